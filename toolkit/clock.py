@@ -1,0 +1,46 @@
+"""Where a run stands."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Clock:
+    """Counts steps, samples and epochs.
+
+    With an `epoch_size` the epoch follows from the samples. Without one, call `tock()` yourself.
+    """
+
+    batch_size: int = 1
+    epoch_size: int | None = None
+    step: int = 0
+    samples: int = 0
+    epoch: int = 0
+    _previous_step: int = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        self._previous_step = self.step
+
+    def tick(self, n: int = 1) -> None:
+        """Advance by `n` steps of `batch_size` samples each."""
+        if n < 0:
+            raise ValueError(f"a clock cannot tick backwards (n={n})")
+        self._previous_step = self.step
+        self.step += n
+        self.samples += n * self.batch_size
+        if self.epoch_size:
+            self.epoch = self.samples // self.epoch_size
+
+    def tock(self) -> None:
+        """End an epoch."""
+        self.epoch += 1
+
+    def every(self, n: int) -> bool:
+        """Whether the last tick reached or crossed a multiple of `n` steps. Never, for 0."""
+        return n > 0 and self.step // n > self._previous_step // n
+
+    def state_dict(self) -> dict[str, int]:
+        return {"step": self.step, "samples": self.samples, "epoch": self.epoch}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.step, self.samples, self.epoch = state["step"], state["samples"], state["epoch"]
+        self._previous_step = self.step

@@ -1,0 +1,160 @@
+"""The settings that every recipe shares, and the files that they come from."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, TypeVar
+
+import yaml
+
+from toolkit import settings
+from toolkit.errors import UserError, require
+
+CONFIG_FILE = "config.yml"
+# These say how one launch finds its run. They are no part of the experiment, and are not saved.
+LAUNCH_KEYS = ("path", "job_name", "mode", "resume")
+_GENERIC_FOLDER_NAMES = {"data", "images", "train", "training"}
+
+
+@dataclass
+class RunConfig:
+    """Subclass this, name the recipe, and add your own settings."""
+
+    recipe: ClassVar[str] = "run"
+    presets: ClassVar[Path | None] = None
+    """The folder of this recipe's `NAME.yml` presets."""
+    may_change: ClassVar[tuple[str, ...]] = ()
+    """Patterns of further keys that may change on resume, as they do not affect training."""
+
+    config: str | None = None
+    """A preset's name or a YAML file. A file may build on another with its own `config:` key."""
+    path: str | None = None
+    """The run folder. By default runs/RECIPE/JOB_NAME."""
+    job_name: str | None = None
+    """By default made from the preset, the variant, the data and the seed."""
+    mode: Literal["train", "test"] = "train"
+    """Train and then test, or only test."""
+    resume: str | None = None
+    """This checkpoint instead of the newest. In test mode also a folder or a glob of them."""
+    init: str | None = None
+    """Start from these weights, at step 0."""
+    data: str | None = None
+    """The training data."""
+    val_data: str | None = None
+    """The validation and test data. By default a stable part of the training data is held out."""
+    seed: int = 0
+    """Decides the initial weights, the sample order and every augmentation."""
+    steps: int = 1000
+    """Where training stops."""
+    schedule_steps: int | None = None
+    """The length of the schedules. By default the `steps` of the first launch."""
+    batch_size: int = 8
+    """Samples per step, over all processes and micro-batches."""
+    accumulate: int = 1
+    """Split each batch into this many micro-batches. Batch norm sees one at a time."""
+    workers: int | None = None
+    """Loader workers per process. By default none on a CPU, and the spare cores with a GPU."""
+    threads: int | None = None
+    """Threads per process. By default the usable cores divided by the processes."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` takes the launch profile's fp16 or bf16, else the best for the device."""
+    deterministic: bool = False
+    """Use only repeatable GPU kernels, for a bit-identical resume. Turns cuDNN tuning off."""
+    cache_dir: str = "~/.cache/steadyloop"
+    """Where derived data is kept."""
+    save_every: int = 1000
+    """Steps between checkpoints. With 0, only the best and the last are saved."""
+    validate_every: int = 1000
+    """Steps between validations. 0 turns them off."""
+    log_every: int = 50
+    """Steps between logged means. 0 turns them off."""
+    keep: int = 3
+    """How many checkpoints to keep besides the best. 0 keeps all."""
+
+    def check(self) -> None:
+        """Raise a `UserError` for values that make no sense. Nested groups may have their own."""
+        settings.at_least(1, self, "batch_size", "accumulate", "threads", "schedule_steps")
+        settings.at_least(0, self, "seed", "steps", "workers", "keep")
+        settings.at_least(0, self, "save_every", "validate_every", "log_every")
+        require(
+            self.job_name is None or Path(self.job_name).name == self.job_name != "..",
+            f"job_name {self.job_name!r} must be a plain name; give a folder with --path",
+        )
+
+    def variant(self) -> list[str]:
+        """Words for the default job name, beyond the preset, the data and the seed."""
+        return []
+
+    @property
+    def folder(self) -> Path:
+        if self.path:
+            return Path(self.path).expanduser()
+        return Path("runs", self.recipe, self.job_name or self._default_job_name())
+
+    @property
+    def cache(self) -> Path:
+        return Path(self.cache_dir).expanduser()
+
+    def _default_job_name(self) -> str:
+        words = [Path(self.config or "demo").stem, *self.variant()]
+        if self.data:
+            data = Path(self.data).expanduser().absolute()
+            words += [data.parent.name] * (data.stem.lower() in _GENERIC_FOLDER_NAMES)
+            words.append(data.stem)
+        if self.init:
+            words.append(f"from-{Path(self.init).stem}")
+        if self.seed != RunConfig.seed:
+            words.append(f"seed{self.seed}")
+        return re.sub(r"[^\w.-]+", "_", "-".join(dict.fromkeys(filter(None, words))))
+
+
+Config = TypeVar("Config", bound=RunConfig)
+
+
+def preset_names(kind: type[RunConfig]) -> list[str]:
+    return sorted(path.stem for path in kind.presets.glob("*.yml")) if kind.presets else []
+
+
+def load_config(kind: type[Config], config: str | Path | None = None, **values: Any) -> Config:
+    """Defaults, then a preset or YAML file, then `values`, whose keys may be nested or dotted."""
+    loaded = layer(kind(), None if config is None else str(config), values)
+    settings.check(loaded)
+    return loaded
+
+
+def layer(base: Config, source: str | None, values: Mapping[str, Any]) -> Config:
+    if source is not None:
+        base = settings.override(_apply_file(base, source, Path(), ()), {"config": source})
+    return settings.override(base, values)
+
+
+def _apply_file(base: Config, source: str, beside: Path, children: tuple[Path, ...]) -> Config:
+    presets = preset_names(type(base))
+    if source in presets and base.presets:
+        path = base.presets / f"{source}.yml"
+    else:
+        path = beside / Path(source).expanduser()
+        known = f"a preset ({', '.join(presets)})" if presets else "a preset"
+        require(path.is_file(), f"config {source} is neither a file nor {known}")
+    require(path.resolve() not in children, f"{path} builds on itself")
+    values = settings.read_yaml(path)
+    parent = next((values.pop(key) for key in list(values) if key.lower() == "config"), None)
+    if parent not in (None, "", "null"):
+        base = _apply_file(base, str(parent), path.parent, (*children, path.resolve()))
+    try:
+        return settings.override(base, values)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def to_yaml(config: RunConfig) -> str:
+    """The whole experiment. As a config file it needs no preset behind it."""
+    values = settings.as_plain(config)
+    kept = {key: value for key, value in values.items() if key not in ("config", *LAUNCH_KEYS)}
+    return yaml.safe_dump(kept, sort_keys=False, default_flow_style=None, width=100)
+
+
+def saved_config(kind: type[Config], folder: Path) -> Config:
+    """The config in a run folder, a checkpoint or an exported model."""
+    return _apply_file(kind(), str(folder / CONFIG_FILE), Path(), ())

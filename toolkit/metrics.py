@@ -1,0 +1,89 @@
+"""Means weighted by count, merged across processes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, SupportsFloat
+
+from toolkit import processes
+from toolkit.errors import require
+
+
+class Means:
+    """Running means by key. A key that some additions lack is averaged over those that have it."""
+
+    def __init__(self) -> None:
+        self._terms: dict[str, list[tuple[float, float]]] = defaultdict(list)
+
+    def add(self, values: Mapping[str, SupportsFloat], count: float = 1) -> None:
+        """Add values that are each a mean over `count` samples."""
+        for key, value in values.items():
+            self._terms[key].append((float(value) * count, count))
+
+    def local(self) -> dict[str, float]:
+        counts = {key: math.fsum(n for _, n in terms) for key, terms in self._terms.items()}
+        return {
+            key: math.fsum(total for total, _ in terms) / counts[key]
+            for key, terms in self._terms.items()
+            if counts[key]
+        }
+
+    def merged(self) -> dict[str, float]:
+        """The means over all processes. Every process must call it."""
+        everyone = Means()
+        for part in processes.gather(self._terms):
+            for key, terms in part.items():
+                everyone._terms[key] += terms
+        return everyone.local()
+
+
+@dataclass
+class Evaluation:
+    """The outcome of a pass over the evaluation data, the same on every process."""
+
+    tasks: list[dict[str, Any]]
+    """One record per sample, in the data's order."""
+    means: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def gather(cls, records: Mapping[int, Mapping[str, Any]], weight: str = "") -> "Evaluation":
+        """Merge each process's `{sample index: record}`. Every process must call it.
+
+        Numbers are averaged, each record counting once or by its `weight` key. Text, lists and
+        values that are None or not finite stay in the records alone.
+        """
+        merged: dict[int, dict[str, Any]] = {}
+        plain = {
+            index: {key: _plain(value) for key, value in record.items()}
+            for index, record in records.items()
+        }
+        for part in processes.gather(plain):
+            if repeated := merged.keys() & part.keys():
+                raise ValueError(f"samples {sorted(repeated)} were evaluated by two processes")
+            merged |= part
+        require(merged, "none of the evaluation samples could be used")
+        tasks = [merged[index] for index in sorted(merged)]
+        means = Means()
+        for task in tasks:
+            numbers = {key: value for key, value in task.items() if isinstance(value, int | float)}
+            count = numbers.pop(weight) if weight else 1
+            means.add(numbers, count)
+        return cls(tasks, {**means.local(), "num_tasks_evaled": len(tasks)})
+
+
+def _plain(value: Any) -> Any:
+    """A value as JSON can hold it."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def format_values(values: Mapping[str, float]) -> str:
+    return ", ".join(
+        f"{key} {value}" if isinstance(value, int) else f"{key} {value:.4g}"
+        for key, value in values.items()
+    )

@@ -1,0 +1,92 @@
+"""Talking to the other processes of a launch, and ending with them."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from toolkit.errors import UserError
+
+T = TypeVar("T")
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def gather(value: T) -> list[T]:
+    """Every process's value, by rank, on every process."""
+    if count() == 1:
+        return [value]
+    values: list[Any] = [None] * count()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def everywhere(work: Callable[[], T]) -> list[T]:
+    """Run `work` on each process and gather the results. A `UserError` on one is raised on all."""
+    outcome: T | UserError
+    try:
+        outcome = work()
+    except UserError as error:
+        if count() == 1:
+            raise
+        outcome = UserError(str(error))
+    outcomes = gather(outcome)
+    for one in outcomes:
+        if isinstance(one, UserError):
+            raise one
+    return outcomes  # type: ignore[return-value]
+
+
+def on_main(work: Callable[[], T]) -> T:
+    """Run `work` on the main process alone. All wait for it, and get its result or its error."""
+    return everywhere(work if rank() == 0 else lambda: None)[0]  # type: ignore[arg-type,return-value]
+
+
+def die_with_parent() -> None:
+    """A killed launcher leaves its children running, and they would go on writing to the run."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    if not any(thread.name == "parent-watch" for thread in threading.enumerate()):
+        threading.Thread(target=watch, name="parent-watch", daemon=True).start()
+
+
+class StopRequest:
+    """While entered, a stop signal only sets `signal_name`. A second Ctrl-C stops at once."""
+
+    def __init__(self) -> None:
+        self.signal_name: str | None = None
+        self._received_at = 0.0
+        self._previous: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> "StopRequest":
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._previous:
+            signal.signal(*self._previous.popitem())
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        if self.signal_name is None:
+            self.signal_name, self._received_at = signal.Signals(number).name, time.monotonic()
+        # A launcher passes the terminal's Ctrl-C on, so one key press can arrive twice.
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > 0.5:
+            raise KeyboardInterrupt

@@ -1,0 +1,443 @@
+"""One launch of a recipe: its folder, devices, clock, logs and checkpoints."""
+
+import dataclasses
+import math
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Generic, Literal
+
+import filelock
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from toolkit import checkpoints, devices, files, loader, processes, run_folder, settings
+from toolkit.batch_norm import synchronise_batch_norms
+from toolkit.clock import Clock
+from toolkit.config import Config, to_yaml
+from toolkit.errors import Stopped, UserError, require, say
+from toolkit.loader import Collate, Indexable, Transform
+from toolkit.logs import Logs, summarise
+from toolkit.losses import LossWindow
+from toolkit.metrics import Evaluation, format_values
+from toolkit.seeding import seed_globals
+from toolkit.state import TrainingState
+
+# Reading a loss waits for the device, so a GPU is asked only this often, and before each save.
+_STEPS_BETWEEN_DEVICE_READS = 10
+# Long enough for the processes of a killed launch to notice and let go.
+_LOCK_SECONDS = 3
+
+
+class Run(Generic[Config]):
+    """The context that a training loop runs in. It never calls back into the loop.
+
+    `data` holds a fingerprint for each data setting, and a resume is refused if one has changed.
+    `best` is the validation metric that picks the best checkpoint.
+    Every process must make the same calls, except to `picture`.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        data: Mapping[str, str] | None = None,
+        best: str | None = None,
+        better: Literal["higher", "lower"] = "higher",
+    ) -> None:
+        settings.check(config)
+        self.config = config
+        self.folder = config.folder
+        self.accelerator = devices.make_accelerator(config)
+        self.device: torch.device = self.accelerator.device
+        self.clock = Clock(config.batch_size)
+        self.checkpoint: Path | None = None
+        """The checkpoint whose weights were last loaded or saved."""
+        self._data = dict(data or {})
+        self._metric, self._sign = best, 1 if better == "higher" else -1
+        self._best: dict[str, Any] | None = None
+        self._logs = Logs(self.folder) if self.accelerator.is_main_process else None
+        self._losses = LossWindow()
+        self._state = TrainingState({})
+        self._stop = processes.StopRequest()
+        self._cleanup = ExitStack()
+        self._trains = config.mode == "train"
+        self._saved_step: int | None = None
+        self._window_start = (time.perf_counter(), 0)
+
+    # Opening and closing
+
+    def __enter__(self) -> "Run[Config]":
+        with ExitStack() as self._cleanup:
+            count = self.accelerator.num_processes
+            if self._trains:
+                loader.check_batch_size(self.config.batch_size, self.config.accumulate, count)
+            self.config, self.checkpoint = processes.on_main(self._open_folder)
+            require(
+                all(processes.gather(self.folder.is_dir())),
+                f"{self.folder} must be on a file system that all machines share",
+            )
+            if self._logs:
+                self._cleanup.callback(self._logs.close)
+            devices.configure_kernels(self.config)
+            seed_globals(self.config.seed, "initial weights")
+            self._cleanup = self._cleanup.pop_all()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._cleanup.__exit__(*exception)
+        if isinstance(exception[1], torch.OutOfMemoryError):
+            raise UserError(
+                f"out of memory on {self.device} at step {self.clock.step}. Raise --accumulate, "
+                "use --precision bf16, or start a run with a smaller --batch_size or input size"
+            ) from None
+
+    def _open_folder(self) -> tuple[Config, Path | None]:
+        config, count = self.config, self.accelerator.num_processes
+        run_folder.check_usable(config)
+        self._lock()
+        inherited = run_folder.inherit(config, devices.cores_per_process(), count)
+        config = dataclasses.replace(config, **inherited)  # type: ignore[arg-type]
+        start, changes = None, []
+        if self._trains:
+            changes = run_folder.review_changes(config, self._data, count)
+            start = self._starting_checkpoint()
+            run_folder.write(config, self._data, count)
+        precision = self.accelerator.mixed_precision.replace("no", "fp32")
+        say(f"{to_yaml(config)}\n{config.mode} in {self.folder}")
+        say(f"{count} × {self.device.type}, {config.threads} threads each, {precision}")
+        for change in changes:
+            say(f"changed {change}")
+        return config, start
+
+    def _lock(self) -> None:
+        is_new = not self.folder.exists()
+        lock = filelock.FileLock(self.folder / ".lock", timeout=_LOCK_SECONDS)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._cleanup.enter_context(lock)
+        except filelock.Timeout:
+            raise UserError(
+                f"the run folder {self.folder} is in use by another launch; wait for it, "
+                "or choose another --path"
+            ) from None
+        except OSError as error:
+            raise UserError(f"cannot write to {self.folder}: {error.strerror}") from None
+
+        def undo_refused_start(kind: type | None, *_: object) -> None:
+            # Or the corrected command would inherit the mistake from the saved config.
+            is_refused = kind is not None and issubclass(kind, UserError)
+            has_output = run_folder.has_progress(self.folder) or run_folder.results(self.folder)
+            if is_new and is_refused and not has_output:
+                shutil.rmtree(self.folder, ignore_errors=True)
+
+        self._cleanup.push(undo_refused_start)
+
+    def _starting_checkpoint(self) -> Path | None:
+        resume = self.config.resume
+        candidates = checkpoints.expand(resume) if resume else checkpoints.in_run(self.folder)
+        if resume and len(candidates) == 1:
+            checkpoints.verify(candidates[0])
+            return candidates[0]
+        start = next(checkpoints.whole(reversed(candidates)), None)
+        require(start or not resume, f"every checkpoint at {resume} is damaged")
+        return start
+
+    # Getting ready
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether no checkpoint will supply the weights, so that `init` and the like apply."""
+        if self._trains:
+            return self.checkpoint is None
+        return not self.config.resume and not checkpoints.in_run(self.folder)
+
+    @property
+    def schedule_steps(self) -> int:
+        return self.config.schedule_steps or self.config.steps
+
+    @property
+    def workers(self) -> int:
+        given = self.config.workers
+        return devices.default_workers(self.device) if given is None else given
+
+    def prepare(self, *objects: Any) -> Any:
+        """`accelerator.prepare`, with batch norm synchronised across the processes."""
+        for one in objects:
+            if isinstance(one, nn.Module) and self.accelerator.num_processes > 1:
+                synchronise_batch_norms(one)
+        return self.accelerator.prepare(*objects)
+
+    def resume(self, **objects: Any) -> Clock:
+        """Name what a checkpoint holds, restore it if there is one, and return the clock."""
+        self._state = TrainingState({**objects, "scaler": self.accelerator.scaler})
+        say(summarise(self._state.modules))
+        if not self._trains:
+            return self.clock
+        if self.checkpoint:
+            manifest = files.read_json(self.checkpoint / checkpoints.MANIFEST)
+            self._state.load(self.checkpoint)
+            self.clock.load_state_dict(manifest["clock"])
+            self._best = manifest["best"]
+            say(f"resuming at step {self.clock.step} from {self.checkpoint}")
+        self._best, self._saved_step = processes.on_main(self._rewind_folder)
+        self._window_start = (time.perf_counter(), self.clock.samples)
+        if not self.finished:
+            self._cleanup.enter_context(self._stop)
+        return self.clock
+
+    def _rewind_folder(self) -> tuple[dict[str, Any] | None, int | None]:
+        assert self._logs
+        step = self.clock.step
+        is_own = self.checkpoint is not None and any(
+            map(self.checkpoint.samefile, checkpoints.in_run(self.folder))
+        )
+        checkpoints.rewind(self.folder, step if is_own else step - 1)
+        self._logs.rewind(step)
+        if self._best and not self._folder_for(self._best["step"]).is_dir():
+            self._best = None
+        self._write_best()
+        return self._best, step if is_own else None
+
+    # The loop
+
+    @property
+    def finished(self) -> bool:
+        """Whether there is nothing left to train. In test mode, always."""
+        return not self._trains or self.clock.step >= self.config.steps
+
+    def batches(
+        self,
+        samples: Indexable,
+        transform: Transform | None = None,
+        collate: Collate = default_collate,
+    ) -> Iterator[Any]:
+        """The infinite loader under this run's settings, on its device, until `finished`."""
+        if self.finished:
+            return
+        self.clock.epoch_size = len(samples)
+        config = self.config
+        first = loader.own_offsets(
+            config.batch_size, config.accumulate, processes.rank(), processes.count()
+        )[0]
+        for batch in loader.infinite_loader(
+            samples,
+            self.clock,
+            transform,
+            seed=config.seed,
+            accumulate=config.accumulate,
+            workers=self.workers,
+            device=self.device,
+            collate=collate,
+        ):
+            seed_globals(
+                config.seed, "step", self.clock.samples + first
+            )  # For dropout and the like.
+            yield batch
+            if self.finished:
+                return
+
+    def evaluation_batches(
+        self,
+        samples: Indexable,
+        transform: Transform | None = None,
+        batch_size: int = 1,
+        collate: Collate = default_collate,
+    ) -> Iterator[tuple[list[int], Any]]:
+        """This process's `(indices, batch)` pairs of one pass. Gather with `Evaluation.gather`."""
+        return loader.evaluation_loader(
+            samples,
+            transform,
+            batch_size=batch_size,
+            workers=self.workers,
+            device=self.device,
+            collate=collate,
+        )
+
+    def log(self, losses: Mapping[str, Tensor | float], **gauges: float) -> None:
+        """After each tick: losses to average, and gauges (a rate, say) to log as they are."""
+        clock, interval = self.clock, self.config.log_every
+        self._losses.add(clock.step, losses)
+        is_due = clock.every(interval) or (self.finished and interval > 0)
+        patience = 1 if self.device.type == "cpu" else _STEPS_BETWEEN_DEVICE_READS
+        latest = self._losses.read() if is_due or len(self._losses) >= patience else {}
+        if self._logs:
+            self._logs.show_progress(self.config.recipe, clock.step, self.config.steps, latest)
+        if is_due:
+            (then, samples), now = self._window_start, time.perf_counter()
+            self._window_start = (now, clock.samples)
+            values = {**self._losses.take_means(), **gauges}
+            if self._logs:
+                self._logs.add_to_row("train", values, clock.state_dict())
+                # Kept out of metrics.jsonl, which is then the same for any two equal runs.
+                speed = {"samples_per_second": (clock.samples - samples) / (now - then)}
+                self._logs.scalars("speed", speed, clock.step)
+
+    @property
+    def validation_due(self) -> bool:
+        """At each interval, and at the last step."""
+        interval = self.config.validate_every
+        return interval > 0 and (self.clock.every(interval) or self.finished)
+
+    def report(self, split: str, outcome: Evaluation | Mapping[str, float]) -> None:
+        """Log means under `split`. Those of "val" are printed, and pick the best checkpoint."""
+        means = outcome.means if isinstance(outcome, Evaluation) else outcome
+        if self._logs:
+            self._logs.add_to_row(split, means, self.clock.state_dict())
+        if split != "val":
+            return
+        say(f"step {self.clock.step}: val {format_values(means)}")
+        score = means.get(self._metric or "", math.nan)
+        record = self._sign * self._best["value"] if self._best else -math.inf
+        if self._sign * score > record:
+            self._best = {"step": self.clock.step, "metric": self._metric, "value": float(score)}
+
+    def picture(self, name: str, picture: np.ndarray) -> Path | None:
+        """Send a uint8 picture, grey or RGB, to TensorBoard and `samples/`. Main process only."""
+        return self._logs.picture(name, picture, self.clock.step) if self._logs else None
+
+    def save_if_due(self) -> None:
+        """End a step: save at the interval, a new best or the end. On a signal, save and stop."""
+        clock = self.clock
+        is_best = self._best is not None and self._best["step"] == clock.step
+        # Agreeing on a stop takes a collective, so it waits for a step whose losses were read.
+        signals = [] if len(self._losses) else processes.gather(self._stop.signal_name)
+        signal_name = next(filter(None, signals), None)
+        if signal_name or is_best or self.finished or clock.every(self.config.save_every):
+            self.save()
+        elif self._logs:
+            self._logs.write_row()
+        if signal_name:
+            say(f"{signal_name}: saved step {clock.step}. Run the same command to go on.")
+            raise Stopped
+
+    def save(self) -> None:
+        if self._saved_step == self.clock.step:
+            return
+        self._losses.read()
+        snapshot = self._state.snapshot()
+        self.checkpoint = folder = self._folder_for(self.clock.step)
+        manifest = {
+            "recipe": self.config.recipe,
+            "step": self.clock.step,
+            "clock": self.clock.state_dict(),
+            "best": self._best,
+            "data": self._data,
+            "processes": self.accelerator.num_processes,
+        }
+
+        def write() -> None:
+            assert self._logs
+            self._logs.flush()
+            snapshot.write(folder, to_yaml(self.config), manifest)
+            self._write_best()
+            best_step = self._best["step"] if self._best else None
+            checkpoints.prune(self.folder, self.config.keep, best_step)
+
+        processes.on_main(write)
+        self._saved_step = self.clock.step
+
+    def _folder_for(self, step: int) -> Path:
+        return self.folder / "checkpoints" / checkpoints.name_for(step)
+
+    def _write_best(self) -> None:
+        path = self.folder / "checkpoints" / checkpoints.BEST
+        if self._best:
+            files.write_json(path, self._best)
+        else:
+            path.unlink(missing_ok=True)
+
+    # Testing
+
+    def checkpoints_to_test(self, every: int = 0) -> Iterator[Path]:
+        """Load each checkpoint that wants testing, in turn. Call `record_test` for each.
+
+        After training that is the best one, unless it has results already. In test mode it is
+        what `resume` names, at least `every` steps apart; else the best; else the `init` weights.
+        """
+        if self._trains:
+            self.save()
+        self._stop.__exit__()
+        if self._logs:
+            self._logs.end_progress()
+        if self.is_fresh and self.config.init and not self._trains:
+            self.checkpoint = None
+            yield Path(self.config.init)
+            return
+        for folder in processes.on_main(lambda: self._choose_tests(every)):
+            manifest = files.read_json(folder / checkpoints.MANIFEST)
+            require(
+                all(other == manifest for other in processes.gather(manifest)),
+                f"the processes see different checkpoints at {folder}",
+            )
+            self._state.load_weights(folder)
+            self.checkpoint, self.clock = (
+                folder,
+                Clock(self.config.batch_size, step=manifest["step"]),
+            )
+            yield folder
+
+    def _choose_tests(self, every: int) -> list[Path]:
+        resume = self.config.resume
+        if resume and not self._trains:
+            chosen, next_step = [], 0
+            for folder in checkpoints.whole(checkpoints.expand(resume)):
+                step = files.read_json(folder / checkpoints.MANIFEST)["step"]
+                if not every or step >= next_step:
+                    chosen.append(folder)
+                    next_step = step + every
+            require(chosen, f"every checkpoint at {resume} is damaged")
+            return chosen
+        best = checkpoints.best_or_newest(self.folder) if checkpoints.in_run(self.folder) else None
+        if best is None:
+            raise UserError(
+                f"{self.folder} has no checkpoint to test; name a run with --path, "
+                "or weights with --init"
+            )
+        if self._trains:
+            for result in reversed(run_folder.results(self.folder)):
+                if result["after_training"] and result["weights"] == _weights_id(best):
+                    say(f"finished at step {self.clock.step}; {best} is already tested")
+                    return []
+        return [best]
+
+    def record_test(self, evaluation: Evaluation, data: str | None = None) -> None:
+        """Append to `results.json`. `data` names what was tested, if `val_data` does not."""
+        config, step = self.config, self.clock.step
+        checkpoint = str(self.checkpoint or config.init)
+        require(
+            len(set(processes.gather((step, checkpoint)))) == 1,
+            "the processes tested different checkpoints",
+        )
+
+        def write() -> None:
+            assert self._logs
+            result = {
+                **evaluation.means,
+                "training_steps": step,
+                "checkpoint": checkpoint,
+                "weights": self.checkpoint and _weights_id(self.checkpoint),
+                "data": data
+                or config.val_data
+                or f"held out from {config.data or 'the built-in data'}",
+                "after_training": self._trains,
+                "tasks": evaluation.tasks,
+            }
+            self._logs.scalars("test", evaluation.means, step)
+            self._logs.flush()
+            results = [*run_folder.results(self.folder), result]
+            files.write_json(self.folder / run_folder.RESULTS, results)
+
+        processes.on_main(write)
+        say(f"test of {checkpoint}: {format_values(evaluation.means)}")
+
+
+def _weights_id(checkpoint: Path) -> str:
+    listed = files.read_json(checkpoint / checkpoints.MANIFEST)["files"]
+    return files.digest(
+        one["sha256"] for name, one in listed.items() if name.endswith(".safetensors")
+    )

@@ -1,0 +1,144 @@
+"""The run folder's identity, and the rules for carrying on in one that exists."""
+
+import dataclasses
+from collections.abc import Mapping
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from toolkit import checkpoints, files, settings
+from toolkit.config import CONFIG_FILE, LAUNCH_KEYS, RunConfig, saved_config, to_yaml
+from toolkit.errors import UserError, require
+
+RECORD = "run.json"
+RESULTS = "results.json"
+_HARMLESS = (
+    *("steps", "save_every", "validate_every", "log_every", "keep"),
+    *("workers", "cache_dir", "data", "val_data"),
+)
+_ENDS_BIT_IDENTITY = (
+    *("schedule_steps", "accumulate", "precision", "threads", "deterministic", "processes"),
+)
+_WAY_ON = "Start a new run with another --path, adding --init to begin from this one's weights"
+
+
+def _record(folder: Path) -> dict[str, Any]:
+    if not (folder / RECORD).is_file():
+        return {}
+    record = files.read_json(folder / RECORD)
+    if not isinstance(record, dict) or "format_version" not in record:
+        return {}
+    checkpoints.check_version(record["format_version"], folder)
+    return record
+
+
+def recipe_of(folder: Path) -> str | None:
+    """The recipe that made this run folder, if it is one."""
+    return _record(folder).get("recipe") if (folder / CONFIG_FILE).is_file() else None
+
+
+def preset_of(folder: Path) -> str | None:
+    return _record(folder).get("config")
+
+
+def owner(checkpoint: Path) -> Path | None:
+    """The run folder that a checkpoint lies in."""
+    return next((folder for folder in checkpoint.absolute().parents[:3] if recipe_of(folder)), None)
+
+
+def has_progress(folder: Path) -> bool:
+    return bool(checkpoints.in_run(folder) or any(folder.glob("stages/*/checkpoints/step-*")))
+
+
+def check_usable(config: RunConfig) -> None:
+    """Refuse a folder whose files this run would overwrite."""
+    folder = config.folder
+    require(not folder.is_file(), f"the run folder {folder} is a file; choose another --path")
+    recipe = _record(folder).get("recipe")
+    if recipe:
+        require(
+            recipe == config.recipe,
+            f"{folder} belongs to the {recipe} recipe; choose another --path",
+        )
+        return
+    for name in (CONFIG_FILE, RECORD, "metrics.jsonl", "checkpoints"):
+        require(
+            not (folder / name).exists(),
+            f"{folder} holds a {name} that is not from a Steadyloop run; choose another --path",
+        )
+
+
+def origin(config: RunConfig) -> Path | None:
+    """The folder whose saved config this launch carries on from, if it carries on."""
+    if has_progress(config.folder):
+        return config.folder
+    return checkpoints.expand(config.resume)[-1] if config.resume else None
+
+
+def inherit(config: RunConfig, threads: int, processes: int) -> dict[str, int]:
+    """Values for the settings that the first launch fixes."""
+    folder = origin(config)
+    saved = saved_config(type(config), folder) if folder else config
+    recorded = config.threads or saved.threads or threads
+    if folder and recorded == saved.threads and _facts(folder).get("processes") != processes:
+        recorded = min(recorded, threads)
+    length = config.schedule_steps or saved.schedule_steps or max(config.steps, 1)
+    return {"threads": recorded, "schedule_steps": length}
+
+
+def _facts(folder: Path) -> dict[str, Any]:
+    return _record(folder) or checkpoints.manifest_of(folder) or {}
+
+
+def review_changes(config: RunConfig, data: Mapping[str, str], processes: int | None) -> list[str]:
+    """Describe what this launch changes in a run under way, or refuse it."""
+    folder = origin(config)
+    if folder is None:
+        return []
+    facts = _facts(folder)
+    saved = dataclasses.replace(saved_config(type(config), folder), config=config.config)
+    before = dict(settings.flatten(settings.as_plain(saved)), processes=facts.get("processes"))
+    after = dict(settings.flatten(settings.as_plain(config)), processes=processes)
+    harmless = (*_HARMLESS, *config.may_change)
+    if not checkpoints.in_run(config.folder) and not config.resume:
+        harmless += ("stages.*",)  # Only earlier stages have trained, and each checks its own.
+
+    notes, refused = [], []
+    for key in {**before, **after}:
+        old, new = before.get(key), after.get(key)
+        if old == new or key in LAUNCH_KEYS:
+            continue
+        change = f"{key}: {old} -> {new}"
+        if key in _ENDS_BIT_IDENTITY:
+            notes.append(f"{change} (no longer bit-identical to an unchanged run)")
+        elif any(fnmatch(key, pattern) for pattern in harmless):
+            notes.append(change)
+        else:
+            refused.append(change)
+    refused += (
+        f"{key}: its files' names or sizes differ"
+        for key, fingerprint in data.items()
+        if facts.get("data", {}).get(key, fingerprint) != fingerprint
+    )
+    if refused:
+        raise UserError(
+            f"{folder} was trained with other settings ({'; '.join(refused)}). {_WAY_ON}"
+        )
+    return notes
+
+
+def write(config: RunConfig, data: Mapping[str, str], processes: int) -> None:
+    record = {
+        "format_version": checkpoints.FORMAT_VERSION,
+        "recipe": config.recipe,
+        "config": config.config or preset_of(config.folder),
+        "processes": processes,
+        "data": dict(data),
+    }
+    # The record first: a kill between the two must not leave a config that looks foreign.
+    files.write_json(config.folder / RECORD, record)
+    files.write_text(config.folder / CONFIG_FILE, to_yaml(config))
+
+
+def results(folder: Path) -> list[dict[str, Any]]:
+    return files.read_json(folder / RESULTS) if (folder / RESULTS).is_file() else []

@@ -1,0 +1,55 @@
+"""Learning rates as functions of the step, so that there is no scheduler to save."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from toolkit import settings
+
+
+@dataclass
+class Schedule:
+    """A linear warm-up, times a decay."""
+
+    rate: float = 1e-3
+    """The peak learning rate."""
+    warmup: int = 0
+    """Steps over which the rate rises to its peak."""
+    decay: Literal["constant", "cosine", "linear", "step"] = "constant"
+    """Cosine and linear run from the end of the warm-up to `schedule_steps`."""
+    floor: float = 0.0
+    """The decay goes no lower than this share of the peak."""
+    every: int = 100_000
+    """Step decay multiplies the rate by `factor` at this interval."""
+    factor: float = 0.5
+
+    def check(self) -> None:
+        settings.at_least(0, self, "rate", "warmup")
+        settings.at_least(1, self, "every")
+        settings.fractions(self, "floor", "factor")
+
+    def __call__(self, step: int, length: int) -> float:
+        """The rate for the update that follows `step` finished ones, in a run of `length`."""
+        progress = ramp(step, self.warmup, max(length, self.warmup + 1))
+        decayed = {
+            "constant": 1.0,
+            "cosine": (1 + math.cos(math.pi * progress)) / 2,
+            "linear": 1 - progress,
+            "step": self.factor ** (step // self.every),
+        }[self.decay]
+        return self.rate * ramp(step + 1, 0, self.warmup) * max(decayed, self.floor)
+
+
+def ramp(step: float, start: float, end: float) -> float:
+    """0 up to `start`, 1 from `end` on, and a straight line between."""
+    return 1.0 if step >= end else 0.0 if step <= start else (step - start) / (end - start)
+
+
+def set_learning_rate(optimizer: Any, *rates: float) -> None:
+    """Set one rate for all parameter groups, or one for each."""
+    groups = optimizer.param_groups
+    for group, rate in zip(groups, rates * len(groups) if len(rates) == 1 else rates, strict=True):
+        if hasattr(group["lr"], "fill_"):
+            group["lr"].fill_(rate)
+        else:
+            group["lr"] = rate

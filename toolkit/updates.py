@@ -1,0 +1,81 @@
+"""The parts of an update that accumulation, DDP and mixed precision make easy to get wrong."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+Batch = TypeVar("Batch")
+
+
+def micro_batches(batch: Batch, accelerator: Accelerator, *models: nn.Module) -> Iterator[Batch]:
+    """Split a batch for accumulation. The models' gradients are shared on the last part only.
+
+    Unlike `accelerator.accumulate` it keeps no counter, so a step may use it once per optimiser.
+    """
+    count = accelerator.gradient_accumulation_steps
+    for number in range(count):
+        with ExitStack() as stack:
+            for model in models if number < count - 1 else ():
+                stack.enter_context(accelerator.no_sync(model))
+            yield batch if count == 1 else _part(batch, number, count)
+
+
+def _part(batch: Any, number: int, count: int) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: _part(value, number, count) for key, value in batch.items()}
+    if isinstance(batch, list | tuple) and not isinstance(batch[0], str):
+        return [_part(value, number, count) for value in batch]
+    size = len(batch) // count
+    return batch[number * size : (number + 1) * size]
+
+
+def step_optimizer(optimizer: Any, accelerator: Accelerator, clip_norm: float = 0.0) -> None:
+    """Clip if asked, step, and clear the gradients."""
+    if clip_norm:
+        # Accelerate's own clipping unscales every optimiser, which is wrong with two under fp16.
+        accelerator.unscale_gradients(optimizer)
+        parameters = [one for group in optimizer.param_groups for one in group["params"]]
+        nn.utils.clip_grad_norm_(parameters, clip_norm)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def mean_losses(parts: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """The micro-batches' losses as the batch's, without waiting for the device."""
+    first, *others = parts
+    if not others:
+        return {key: value.detach() for key, value in first.items()}
+    return {
+        key: torch.stack([part[key].detach() for part in (first, *others)]).mean() for key in first
+    }
+
+
+@contextmanager
+def frozen(module: nn.Module) -> Iterator[None]:
+    """Let gradients pass through `module` without collecting in it."""
+    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    try:
+        for parameter in trainable:
+            parameter.requires_grad_(False)
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[Any]:
+    """Yield the model without DDP's wrapper, in eval mode and with gradients off."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        model = model.module
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad():
+            yield model.eval()
+    finally:
+        for module, training in modes.items():
+            module.training = training
