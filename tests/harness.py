@@ -21,7 +21,10 @@ from toolkit import checkpoints
 ROOT = Path(__file__).parent.parent
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.utils.tensorboard", "accelerate", "datasets", "cv2", "pytest"]
+    [
+        *("torch", "torch._dynamo", "torch.utils.tensorboard", "accelerate", "datasets"),
+        *("cv2", "monai", "pytest", "skimage.feature._canny", "skimage.metrics.simple_metrics"),
+    ]
 )
 
 

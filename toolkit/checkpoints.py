@@ -146,7 +146,8 @@ def expand(pattern: str) -> list[Path]:
     # A file inside a checkpoint stands for the checkpoint.
     folders = (match.parent if manifest_of(match.parent) else match for match in matches)
     found = list(dict.fromkeys(itertools.chain.from_iterable(map(under, folders))))
-    require(found, f"there is no checkpoint at {pattern}")
+    advice = "; another program's weights go with --init" if path.is_file() else ""
+    require(found, f"there is no checkpoint at {pattern}{advice}")
     return found
 
 

@@ -82,6 +82,10 @@ class RunConfig:
             f"job_name {self.job_name!r} must be a plain name; give a folder with --path",
         )
 
+    def translate(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Rewrite another program's keys as this config's, in a file or on the command line."""
+        return values
+
     def variant(self) -> list[str]:
         """Words for the default job name, beyond the preset, the data and the seed."""
         return []
@@ -126,7 +130,7 @@ def load_config(kind: type[Config], config: str | Path | None = None, **values: 
 def layer(base: Config, source: str | None, values: Mapping[str, Any]) -> Config:
     if source is not None:
         base = settings.override(_apply_file(base, source, Path(), ()), {"config": source})
-    return settings.override(base, values)
+    return settings.override(base, base.translate(values))
 
 
 def _apply_file(base: Config, source: str, beside: Path, children: tuple[Path, ...]) -> Config:
@@ -143,7 +147,7 @@ def _apply_file(base: Config, source: str, beside: Path, children: tuple[Path, .
     if parent not in (None, "", "null"):
         base = _apply_file(base, str(parent), path.parent, (*children, path.resolve()))
     try:
-        return settings.override(base, values)
+        return settings.override(base, base.translate(values))
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
 

@@ -108,7 +108,9 @@ class Run(Generic[Config]):
             start = self._starting_checkpoint()
             run_folder.write(config, self._data, count)
         precision = self.accelerator.mixed_precision.replace("no", "fp32")
-        say(f"{to_yaml(config)}\n{config.mode} in {self.folder}")
+        if not run_folder.is_stage(self.folder):  # A stage's settings were shown with its run's.
+            say(to_yaml(config).rstrip())
+        say(f"\n{config.mode} in {self.folder}")
         say(f"{count} × {self.device.type}, {config.threads} threads each, {precision}")
         for change in changes:
             say(f"changed {change}")
@@ -175,6 +177,8 @@ class Run(Generic[Config]):
     def resume(self, **objects: Any) -> Clock:
         """Name what a checkpoint holds, restore it if there is one, and return the clock."""
         self._state = TrainingState({**objects, "scaler": self.accelerator.scaler})
+        # All Accelerators of a process share this number, and a nested run may have changed it.
+        self.accelerator.gradient_accumulation_steps = self.config.accumulate
         say(summarise(self._state.modules))
         if not self._trains:
             return self.clock
@@ -293,7 +297,7 @@ class Run(Generic[Config]):
         say(f"step {self.clock.step}: val {format_values(means)}")
         score = means.get(self._metric or "", math.nan)
         record = self._sign * self._best["value"] if self._best else -math.inf
-        if self._sign * score > record:
+        if self._sign * score >= record:
             self._best = {"step": self.clock.step, "metric": self._metric, "value": float(score)}
 
     def picture(self, name: str, picture: np.ndarray) -> Path | None:

@@ -46,6 +46,10 @@ def owner(checkpoint: Path) -> Path | None:
     return next((folder for folder in checkpoint.absolute().parents[:3] if recipe_of(folder)), None)
 
 
+def is_stage(folder: Path) -> bool:
+    return folder.parent.name == "stages" and recipe_of(folder.parent.parent) is not None
+
+
 def has_progress(folder: Path) -> bool:
     return bool(checkpoints.in_run(folder) or any(folder.glob("stages/*/checkpoints/step-*")))
 

@@ -86,12 +86,12 @@ class TrainingState:
                 continue  # The precision changed to fp16.
             require(name in saved, f"{folder} holds no state for {name}")
             if isinstance(one, torch.optim.Optimizer):
-                _load_optimizer(one, saved[name])
+                load_optimizer(one, saved[name])
             else:
                 one.load_state_dict(saved[name])
 
 
-def _load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     for group, own in zip(saved["param_groups"], optimizer.param_groups, strict=True):
         group.update({key: own[key] for key in _KERNEL_OPTIONS if key in own})
     optimizer.load_state_dict(saved)
