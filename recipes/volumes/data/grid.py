@@ -1,0 +1,61 @@
+"""The grid that the network sees a scan on, and the way back to the scan's own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A scan's voxels at another spacing. The first voxel stays where it is."""
+
+    scan_shape: tuple[int, ...]
+    steps: tuple[float, ...]
+    """Along each axis, how many of the scan's voxels one of the new ones spans."""
+
+    @classmethod
+    def between(cls, shape: Sequence[int], old: Sequence[float], new: Sequence[float]) -> "Grid":
+        return cls(tuple(shape), tuple(b / a for a, b in zip(old, new, strict=True)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        sides = zip(self.scan_shape, self.steps, strict=True)
+        return tuple(round((side - 1) / step + 1) for side, step in sides)
+
+    def resample(self, volume: Tensor) -> Tensor:
+        """`[channels, x, y, z]`: trilinear, or the nearest voxel for integers."""
+        for axis in range(3):
+            if self.steps[axis] != 1:
+                positions = torch.arange(self.shape[axis], dtype=torch.float64) * self.steps[axis]
+                volume = sample_axis(volume, axis + 1, positions)
+        return volume
+
+    def scan_positions(self, axis: int) -> Tensor:
+        """Where the scan's own voxels lie on this grid."""
+        positions = torch.arange(self.scan_shape[axis], dtype=torch.float64) / self.steps[axis]
+        return positions.clamp(max=self.shape[axis] - 1)
+
+
+def sample_axis(volume: Tensor, dim: int, positions: Tensor) -> Tensor:
+    """Read `volume` between its voxels along one dimension. Beyond the ends, read the ends."""
+    positions = positions.clamp(0, volume.shape[dim] - 1).to(volume.device)
+    if not volume.is_floating_point():
+        return volume.index_select(dim, positions.round().long())
+    below = volume.index_select(dim, positions.floor().long())
+    above = volume.index_select(dim, positions.ceil().long())
+    return below.lerp_(above, positions.frac().to(volume).view(-1, *[1] * (volume.ndim - dim - 1)))
+
+
+def cut(volume: Tensor, start: Sequence[int], size: Sequence[int], fill: Tensor) -> Tensor:
+    """A box of `[channels, x, y, z]` that may reach outside, where channel `c` reads `fill[c]`."""
+    inside, padding = [], []
+    for first, length, side in zip(start, size, volume.shape[1:], strict=True):
+        low, high = (min(max(edge, 0), side) for edge in (first, first + length))
+        before = min(max(-first, 0), length)
+        inside.append(slice(low, high))
+        padding[:0] = [before, length - before - (high - low)]
+    channels = zip(volume[:, *inside], fill.tolist(), strict=True)
+    return torch.stack([F.pad(channel, padding, value=value) for channel, value in channels])

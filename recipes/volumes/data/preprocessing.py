@@ -1,0 +1,79 @@
+"""A scan as the network wants it: resampled, normalised and without its empty borders."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from monai.transforms import generate_spatial_bounding_box
+from torch import Tensor
+
+from recipes.volumes.config import Config, Preprocessing
+from recipes.volumes.data.grid import Grid
+from recipes.volumes.data.nifti import MAX_VOXELS, Scan
+from toolkit.errors import require
+
+
+@dataclass(frozen=True)
+class Volume:
+    image: Tensor
+    """float32 `[channels, x, y, z]`."""
+    background: Tensor
+    """Each channel's value for empty space, to pad with."""
+    start: Tensor
+    """Where the image's first voxel lies on the uncropped grid."""
+
+    @property
+    def box(self) -> tuple[slice, ...]:
+        sides = zip(self.start.tolist(), self.image.shape[1:], strict=True)
+        return tuple(slice(first, first + length) for first, length in sides)
+
+
+def grid_for(scan: Scan, settings: Preprocessing) -> Grid:
+    grid = Grid.between(scan.shape, scan.spacing, settings.spacing or scan.spacing)
+    require(
+        scan.channels * math.prod(grid.shape) <= MAX_VOXELS,
+        f"{scan.name} has voxels of {list(scan.spacing)} mm. Resampled it would have the shape "
+        f"{grid.shape}, over the limit of {MAX_VOXELS:,} voxels",
+    )
+    return grid
+
+
+def require_fit(scan: Scan, config: Config) -> None:
+    require(
+        scan.channels == config.channels,
+        f"{scan.name} has {scan.channels} channel(s), and the model takes {config.channels}. "
+        "Modalities belong on a file's fourth axis",
+    )
+    grid_for(scan, config.preprocessing)
+
+
+def preprocess(scan: Scan, settings: Preprocessing) -> Volume:
+    image = grid_for(scan, settings).resample(torch.from_numpy(scan.intensities()))
+    start = [0, 0, 0]
+    if settings.crop:
+        occupied = image > settings.input_range[0] if settings.normalise == "range" else image != 0
+        if occupied.any():
+            start, end = generate_spatial_bounding_box(occupied, allow_smaller=True)
+            image = image[:, *map(slice, start, end)].contiguous()
+    background = [_normalise(channel, settings) for channel in image]
+    return Volume(image, torch.tensor(background), torch.tensor(start))
+
+
+def _normalise(channel: Tensor, settings: Preprocessing) -> float:
+    """Normalise in place, and return what empty space becomes."""
+    if settings.normalise == "range":
+        (low, high), (new_low, new_high) = settings.input_range, settings.output_range
+        channel.clamp_(low, high).sub_(low).mul_((new_high - new_low) / (high - low)).add_(new_low)
+        return new_low
+    if settings.normalise == "nonzero":
+        occupied = channel != 0
+        if occupied.any():
+            channel[occupied] = _standardised(channel[occupied])
+        return 0.0
+    return channel.copy_(_standardised(channel)).min().item()
+
+
+def _standardised(values: Tensor) -> Tensor:
+    # NumPy, because torch's sums depend on the thread count, and the cache must not.
+    mean, spread = values.numpy().mean(dtype=float), values.numpy().std(dtype=float)
+    return (values - mean) / (spread or 1)

@@ -1,0 +1,66 @@
+"""Dice and the 95th-percentile Hausdorff distance of one case, on its own grid."""
+
+import math
+import statistics
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from monai.metrics import compute_hausdorff_distance
+
+
+def dice(predicted: np.ndarray, truth: np.ndarray) -> float:
+    overlap = np.count_nonzero(predicted & truth)
+    return 2 * overlap / (np.count_nonzero(predicted) + np.count_nonzero(truth))
+
+
+def hd95(predicted: np.ndarray, truth: np.ndarray, spacing: Sequence[float]) -> float:
+    """In millimetres. A missed structure scores the scan's diagonal, the worst that is possible."""
+    if not predicted.any():
+        return math.hypot(*np.multiply(truth.shape, spacing))
+    masks = (torch.from_numpy(mask)[None, None] for mask in (predicted, truth))
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # MONAI's, to itself.
+        distance = compute_hausdorff_distance(
+            *masks, include_background=True, percentile=95, spacing=[*map(float, spacing)]
+        )
+    return distance.item()
+
+
+def score_case(
+    predicted: np.ndarray,
+    truth: np.ndarray,
+    spacing: Sequence[float],
+    structures: Mapping[str, Sequence[int]],
+    key_labels: Collection[int] = (),
+) -> dict[str, Any]:
+    """Scores per structure and their means. A structure that the truth lacks has no scores."""
+    dices: dict[str, float] = {}
+    distances: dict[str, float] = {}
+    missed, invented = [], []
+    for name, values in structures.items():
+        found, real = np.isin(predicted, values), np.isin(truth, values)
+        if real.any():
+            dices[name], distances[name] = dice(found, real), hd95(found, real, spacing)
+            missed += [name] * (not found.any())
+        elif found.any():
+            invented.append(name)
+
+    record: dict[str, Any] = {"dice": _mean(dices.values()), "hd95": _mean(distances.values())}
+    if key_labels:
+        record["key_dice"] = _mean(
+            [dices[one] for one in dices if structures[one][0] in key_labels]
+        )
+    for metric, scores in (("dice", dices), ("hd95", distances)):
+        record |= {f"{metric}/{name}": scores.get(name) for name in structures}
+    return record | {
+        "missed": len(missed),
+        "invented": len(invented),
+        "missed_structures": missed,
+        "invented_structures": invented,
+    }
+
+
+def _mean(values: Collection[float]) -> float | None:
+    return statistics.fmean(values) if values else None

@@ -1,0 +1,78 @@
+"""Axial slices that show a prediction, and which patch left the encoder at which stage."""
+
+from collections.abc import Sequence
+
+import matplotlib
+import numpy as np
+import torch
+from PIL import Image
+
+from recipes.volumes.config import Config
+from recipes.volumes.data.grid import cut
+from recipes.volumes.data.nifti import Scan
+from recipes.volumes.data.preprocessing import Volume
+from recipes.volumes.networks.network import Network
+from recipes.volumes.targets import Targets
+from toolkit.images import contact_sheet
+
+_DEPTHS = (0.1, 0.3, 0.5, 0.7, 0.9)
+_SIDE = 192
+
+
+def prediction_picture(
+    scan: Scan, truth: np.ndarray, predicted: np.ndarray, config: Config
+) -> np.ndarray:
+    """Rows of scan, truth and prediction, through the labelled part of the scan."""
+    labelled = np.flatnonzero(truth.any((0, 1)))
+    planes = _planes(labelled if len(labelled) else np.arange(truth.shape[2]))
+    image, values = scan.intensities()[0][..., planes], Targets(config).values
+    if config.preprocessing.normalise == "range":
+        image = image.clip(*config.preprocessing.input_range)
+    grey = _grey(image)
+    palette = np.resize(matplotlib.colormaps["tab10"](range(10))[:, :3], (len(values), 3))
+    rows = [grey]
+    for labels in (truth[..., planes], predicted[..., planes]):
+        colours = palette[values.searchsorted(labels) - 1]
+        rows.append(np.where(labels[..., None] > 0, 0.4 * grey + 0.6 * colours, grey))
+    return _sheet(rows, planes, scan.spacing, ["scan", "truth", "prediction"])
+
+
+def policy_picture(network: Network, volume: Volume, config: Config) -> np.ndarray:
+    """The scan's central window, and its patches tinted by how long the encoder kept them."""
+    model, spacing = config.model, config.preprocessing.spacing or (1, 1, 1)
+    sides = zip(volume.image.shape[1:], model.window, strict=True)
+    start = [int((side - length) / 2) for side, length in sides]
+    window = cut(volume.image, start, model.window, volume.background)
+    stages = network.exit_stages(window[None].to(network.encoder.pos_embed.device))[0].cpu()
+    voxels = torch.kron(stages, stages.new_ones([model.patch] * 3)).numpy()
+
+    planes = _planes(np.arange(model.window[2]))
+    grey = _grey(window[0].numpy()[..., planes])
+    colours = matplotlib.colormaps["viridis"](voxels[..., planes] / len(model.prune_after))
+    blocks = ", ".join(map(str, model.prune_after))
+    legend = f"from dark to bright: pruned after block {blocks}; yellow: kept to the end"
+    return _sheet([grey, (grey + colours[..., :3]) / 2], planes, spacing, ["window", legend])
+
+
+def _planes(candidates: np.ndarray) -> list[int]:
+    return [int(candidates[int(depth * len(candidates))]) for depth in _DEPTHS]
+
+
+def _grey(image: np.ndarray) -> np.ndarray:
+    low, high = np.percentile(image, [0.5, 99.5])
+    return np.clip((image - low) / (high - low or 1), 0, 1)[..., None].repeat(3, -1)
+
+
+def _sheet(
+    rows: Sequence[np.ndarray], planes: list[int], spacing: Sequence[float], captions: list[str]
+) -> np.ndarray:
+    """Lay out `[x, y, plane, rgb]` stacks to scale, with anterior up and the right side right."""
+    extent = np.multiply(rows[0].shape[:2], spacing[:2])
+    width, height = np.ceil(extent * _SIDE / extent.max()).astype(int).tolist()
+
+    def cell(plane: np.ndarray) -> np.ndarray:
+        upright = Image.fromarray(np.rot90(plane * 255).astype(np.uint8))
+        return np.array(upright.resize((width, height), Image.Resampling.NEAREST))
+
+    cells = [[cell(plane) for plane in np.moveaxis(row, 2, 0)] for row in rows]
+    return contact_sheet(cells, [f"slice {plane}" for plane in planes], captions)

@@ -1,0 +1,3 @@
+# The dense UNETR baseline for `demo`.
+config: demo
+model: {prune_ratio: 0}

@@ -1,0 +1,61 @@
+"""A trained model in use: a scan in, a label map on the same grid out."""
+
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import torch
+
+from recipes.volumes.config import Config
+from recipes.volumes.data.nifti import Scan
+from recipes.volumes.data.preprocessing import Volume, grid_for, preprocess, require_fit
+from recipes.volumes.loading import load_network
+from recipes.volumes.networks.network import Network
+from recipes.volumes.sliding_window import classes_on_scan, logit_slabs
+from recipes.volumes.targets import Targets
+from toolkit import load_config
+from toolkit.devices import best_device
+from toolkit.errors import require
+from toolkit.models import SavedModel, find_model
+
+
+class Segmenter:
+    """`Segmenter.load("runs/segmentation/demo")("scan.nii.gz")` gives a NIfTI label map."""
+
+    def __init__(self, network: Network, config: Config) -> None:
+        self.network, self.config = network, config
+
+    @classmethod
+    def load(
+        cls,
+        model: str | Path,
+        config: str | Path | None = None,
+        device: str | torch.device | None = None,
+    ) -> "Segmenter":
+        """`config`, a preset or a YAML file, describes one of the original's checkpoints."""
+        found = find_model(model)
+        require(
+            not (config and isinstance(found, SavedModel)),
+            f"{model} has its own settings; a config is only for the original's checkpoints",
+        )
+        network, settings = load_network(found, load_config(Config, config) if config else None)
+        return cls(network.to(device or best_device()).eval(), settings)
+
+    def __call__(self, scan: str | Path | nibabel.Nifti1Image) -> nibabel.Nifti1Image:
+        """The dataset's label values, with the scan's shape and affine."""
+        if isinstance(scan, str | Path):
+            opened = Scan.open(Path(scan).expanduser())
+        else:
+            opened = Scan(scan, scan.get_filename() or "the scan")
+        require_fit(opened, self.config)
+        volume = preprocess(opened, self.config.preprocessing)
+        return opened.label_image(predict_labels(self.network, opened, volume, self.config))
+
+
+@torch.no_grad()
+def predict_labels(network: Network, scan: Scan, volume: Volume, config: Config) -> np.ndarray:
+    """Label values at the scan's own voxels, in RAS order, from its pre-processed volume."""
+    targets, device = Targets(config), network.encoder.pos_embed.device
+    slabs = logit_slabs(network, volume, config.model.window, config.inference, device)
+    classes = classes_on_scan(slabs, targets.decode, volume, grid_for(scan, config.preprocessing))
+    return targets.values.astype(np.min_scalar_type(targets.values[-1]))[classes.numpy()]

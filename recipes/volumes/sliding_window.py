@@ -1,0 +1,105 @@
+"""Sliding-window inference that never holds the logits of a whole scan.
+
+Windows advance along the first axis. Once a row of them is done, the planes that no later window
+touches are final, and are turned into labels on the scan's own grid straight away.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from monai.data.utils import compute_importance_map
+from torch import Tensor
+
+from recipes.volumes.config import Inference
+from recipes.volumes.data.grid import Grid, cut, sample_axis
+from recipes.volumes.data.preprocessing import Volume
+
+Predict = Callable[[Tensor], Tensor]
+_PLANES_AT_ONCE = 8
+
+
+def window_starts(side: int, window: int, overlap: float) -> list[int]:
+    """The last window ends at the edge. An axis shorter than the window sits in its middle."""
+    if side <= window:
+        return [-((window - side) // 2)]
+    return [*range(0, side - window, max(int(window * (1 - overlap)), 1)), side - window]
+
+
+def logit_slabs(
+    predict: Predict,
+    volume: Volume,
+    window: Sequence[int],
+    settings: Inference,
+    device: torch.device,
+) -> Iterator[Tensor]:
+    """The averaged logits `[outputs, planes, y, z]`, in consecutive slabs."""
+    shape = volume.image.shape[1:]
+    rows, *others = (
+        window_starts(side, length, settings.overlap)
+        for side, length in zip(shape, window, strict=True)
+    )
+    mode = "gaussian" if settings.blend == "gaussian" else "constant"
+    weight = compute_importance_map(tuple(window), mode, device=device)
+    padded = [max(side, length) for side, length in zip(shape, window, strict=True)]
+    corners = list(itertools.product(*others))
+    top, left = corners[0]
+    total: Tensor | None = (
+        None  # The weighted logits, with the sum of the weights as a last channel.
+    )
+
+    for row, next_row in zip(rows, [*rows[1:], shape[0]], strict=True):
+        for first in range(0, len(corners), settings.batch_size):
+            batch = corners[first : first + settings.batch_size]
+            windows = [cut(volume.image, (row, *at), window, volume.background) for at in batch]
+            logits = _mirrored(predict, torch.stack(windows).to(device), settings.mirror_axes)
+            if total is None:
+                total = logits.new_zeros(logits.shape[1] + 1, window[0], *padded[1:])
+            for (y, z), one in zip(batch, logits, strict=True):
+                place = total.narrow(2, y - top, window[1]).narrow(3, z - left, window[2])
+                place[:-1] += one * weight
+                place[-1] += weight
+        assert total is not None
+        done = total[:, max(-row, 0) : next_row - row]
+        done = done.narrow(2, -top, shape[1]).narrow(3, -left, shape[2])
+        yield done[:-1] / done[-1]
+        total = total.roll(row - next_row, 1)
+        total[:, row - next_row :] = 0
+
+
+def _mirrored(predict: Predict, windows: Tensor, axes: Sequence[int]) -> Tensor:
+    choices = itertools.product(*([[], [axis + 2]] for axis in set(axes)))
+    flips = [list(itertools.chain(*choice)) for choice in choices]
+    total = predict(windows).float()
+    for dims in flips[1:]:
+        total = total + predict(windows.flip(dims)).flip(dims)
+    return total / len(flips)
+
+
+def classes_on_scan(
+    slabs: Iterator[Tensor], decode: Callable[[Tensor], Tensor], volume: Volume, grid: Grid
+) -> Tensor:
+    """Interpolate the logits at the scan's own voxels, and decode them. Cropped borders get 0."""
+    inside, positions = [], []
+    for axis, span in enumerate(volume.box):
+        wanted, last = grid.scan_positions(axis) - span.start, span.stop - span.start - 1
+        inside.append((wanted >= -0.5) & (wanted <= last + 0.5))
+        positions.append(wanted[inside[-1]].clamp(0, last))
+
+    planes, end, previous = [], 0, None
+    remaining, *across = positions
+    for slab in slabs:
+        end += slab.shape[1]
+        # A voxel may lie between the last plane of one slab and the first of the next.
+        slab = slab if previous is None else torch.cat([previous, slab], 1)
+        ready, remaining = remaining[remaining <= end - 1], remaining[remaining > end - 1]
+        for chunk in ready.split(_PLANES_AT_ONCE):
+            logits = sample_axis(slab, 1, chunk - (end - slab.shape[1]))
+            for dim, along in enumerate(across, 2):
+                logits = sample_axis(logits, dim, along)
+            planes.append(decode(logits).cpu())
+        previous = slab[:, -1:].clone()
+
+    classes = torch.zeros(grid.scan_shape, dtype=torch.uint8)
+    x, y, z = inside
+    return classes.masked_scatter_(x[:, None, None] & y[:, None] & z, torch.cat(planes))
