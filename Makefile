@@ -8,7 +8,7 @@ setup: $(INSTALLED)
 
 $(INSTALLED): setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --editable ".[policy,segmentation,export,dev]"
+	$(BIN)/python -m pip install --editable ".[policy,segmentation,export,scores,dev]"
 	touch $@
 
 demo: setup

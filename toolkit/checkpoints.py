@@ -11,7 +11,7 @@ import itertools
 import json
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -164,6 +164,15 @@ def best_or_newest(folder: Path) -> Path | None:
         best = record.with_name(name_for(files.read_json(record)["step"]))
         candidates.sort(key=lambda candidate: candidate != best)
     return next(whole(candidates), None)
+
+
+def nearest_multiples(steps: Sequence[int], every: int) -> list[int]:
+    """Thin steps to the one nearest each of 0, `every`, ..., up to the first past the last."""
+    ordered = sorted(set(steps))
+    # Only the multiples on either side of a step can be nearest to it.
+    multiples = {0} | {n * every for step in ordered for n in (step // every, -(-step // every))}
+    nearest = (min(ordered, key=lambda step: abs(step - multiple)) for multiple in multiples)
+    return sorted(set(nearest)) if ordered else []
 
 
 def prune(run: Path, keep: int, best_step: int | None) -> None:

@@ -1,12 +1,10 @@
 """Loaders whose every batch is a function of the seed and a position."""
 
 import itertools
-import signal
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import cv2
 import numpy as np
 import torch
 from accelerate.utils import send_to_device
@@ -125,14 +123,6 @@ class _Batches(Dataset):
         )
 
 
-def _start_worker(_: int) -> None:
-    cv2.setNumThreads(0)
-    # A stop signal reaches the whole process group, and a dying worker would abort the save.
-    for number in processes.STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    processes.die_with_parent()
-
-
 def _load(
     batches: _Batches, requests: Iterable[Any], workers: int, device: torch.device | None
 ) -> Iterator[tuple[list[int], Any]]:
@@ -142,7 +132,7 @@ def _load(
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=workers,
-        worker_init_fn=_start_worker,
+        worker_init_fn=processes.start_worker,
         pin_memory=device is not None and device.type == "cuda",
         generator=torch.Generator(),  # Or starting the loader would draw from the global one.
     )
@@ -189,6 +179,13 @@ def infinite_loader(
     )
     batches = _Batches(samples, transform, collate, seed, stream, replace=True)
     return (batch for _, batch in _load(batches, requests, workers, device))
+
+
+def evaluation_sample(samples: Indexable, transform: Transform, index: int) -> Any:
+    """One sample, exactly as `evaluation_loader` makes it."""
+    batches = _Batches(samples, transform, _unchanged, 0, "evaluation", replace=False)
+    _, (sample,), _ = batches[0, [(index, index)]]
+    return sample
 
 
 def evaluation_loader(

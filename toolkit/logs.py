@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 
 from toolkit import files
 from toolkit.metrics import format_values
+from toolkit.weights import unwrapped
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -133,11 +134,10 @@ def _step_of(line: bytes) -> float:
 
 def summarise(modules: Mapping[str, nn.Module]) -> str:
     """A table of the networks and their parameter counts."""
-    lines = [f"{'network':<16}{'class':<24}{'parameters':>12}{'trained':>12}"]
+    lines = [f"{'network':<20}{'class':<24}{'parameters':>12}{'trained':>12}"]
     for name, module in modules.items():
-        if isinstance(module, nn.parallel.DistributedDataParallel):
-            module = module.module
+        module = unwrapped(module)
         total = sum(one.numel() for one in module.parameters())
         trained = sum(one.numel() for one in module.parameters() if one.requires_grad)
-        lines.append(f"{name:<16}{type(module).__name__:<24}{total:>12,}{trained:>12,}")
+        lines.append(f"{name:<20}{type(module).__name__:<24}{total:>12,}{trained:>12,}")
     return "\n".join(lines)

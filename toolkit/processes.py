@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
+import cv2
 import torch.distributed as dist
 
 from toolkit.errors import UserError
@@ -65,6 +66,15 @@ def die_with_parent() -> None:
 
     if not any(thread.name == "parent-watch" for thread in threading.enumerate()):
         threading.Thread(target=watch, name="parent-watch", daemon=True).start()
+
+
+def start_worker(_: int = 0) -> None:
+    """Call first in a helper process, such as a loader's."""
+    cv2.setNumThreads(0)
+    # A stop signal reaches the whole process group, and a dying worker would abort the save.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    die_with_parent()
 
 
 class StopRequest:

@@ -174,6 +174,12 @@ class Run(Generic[Config]):
                 synchronise_batch_norms(one)
         return self.accelerator.prepare(*objects)
 
+    def start_at(self, step: int) -> None:
+        """Before `resume`: where a fresh run's clock starts, for weights trained elsewhere."""
+        self.clock.load_state_dict(
+            {"step": step, "samples": step * self.clock.batch_size, "epoch": 0}
+        )
+
     def resume(self, **objects: Any) -> Clock:
         """Name what a checkpoint holds, restore it if there is one, and return the clock."""
         self._state = TrainingState({**objects, "scaler": self.accelerator.scaler})
@@ -267,7 +273,8 @@ class Run(Generic[Config]):
         clock, interval = self.clock, self.config.log_every
         self._losses.add(clock.step, losses)
         is_due = clock.every(interval) or (self.finished and interval > 0)
-        patience = 1 if self.device.type == "cpu" else _STEPS_BETWEEN_DEVICE_READS
+        must_wait = any(isinstance(one, Tensor) and not one.is_cpu for one in losses.values())
+        patience = _STEPS_BETWEEN_DEVICE_READS if must_wait else 1
         latest = self._losses.read() if is_due or len(self._losses) >= patience else {}
         if self._logs:
             self._logs.show_progress(self.config.recipe, clock.step, self.config.steps, latest)
@@ -361,7 +368,7 @@ class Run(Generic[Config]):
         """Load each checkpoint that wants testing, in turn. Call `record_test` for each.
 
         After training that is the best one, unless it has results already. In test mode it is
-        what `resume` names, at least `every` steps apart; else the best; else the `init` weights.
+        what `resume` names, thinned to multiples of `every`; else the best; else the `init` weights.
         """
         if self._trains:
             self.save()
@@ -388,12 +395,10 @@ class Run(Generic[Config]):
     def _choose_tests(self, every: int) -> list[Path]:
         resume = self.config.resume
         if resume and not self._trains:
-            chosen, next_step = [], 0
-            for folder in checkpoints.whole(checkpoints.expand(resume)):
-                step = files.read_json(folder / checkpoints.MANIFEST)["step"]
-                if not every or step >= next_step:
-                    chosen.append(folder)
-                    next_step = step + every
+            found = checkpoints.whole(checkpoints.expand(resume))
+            steps = {one: files.read_json(one / checkpoints.MANIFEST)["step"] for one in found}
+            wanted = checkpoints.nearest_multiples(list(steps.values()), every or 1)
+            chosen = [folder for folder, step in steps.items() if step in wanted]
             require(chosen, f"every checkpoint at {resume} is damaged")
             return chosen
         best = checkpoints.best_or_newest(self.folder) if checkpoints.in_run(self.folder) else None
@@ -409,10 +414,12 @@ class Run(Generic[Config]):
                     return []
         return [best]
 
-    def record_test(self, evaluation: Evaluation, data: str | None = None) -> None:
-        """Append to `results.json`. `data` names what was tested, if `val_data` does not."""
+    def record_test(
+        self, evaluation: Evaluation, data: str | None = None, subject: str | None = None
+    ) -> None:
+        """Append to `results.json`. `data` and `subject` name what the config and checkpoint don't."""
         config, step = self.config, self.clock.step
-        checkpoint = str(self.checkpoint or config.init)
+        checkpoint = subject or str(self.checkpoint or config.init)
         require(
             len(set(processes.gather((step, checkpoint)))) == 1,
             "the processes tested different checkpoints",
@@ -424,7 +431,9 @@ class Run(Generic[Config]):
                 **evaluation.means,
                 "training_steps": step,
                 "checkpoint": checkpoint,
-                "weights": self.checkpoint and _weights_id(self.checkpoint),
+                "weights": _weights_id(self.checkpoint)
+                if self.checkpoint and not subject
+                else None,
                 "data": data
                 or config.val_data
                 or f"held out from {config.data or 'the built-in data'}",
@@ -437,7 +446,8 @@ class Run(Generic[Config]):
             files.write_json(self.folder / run_folder.RESULTS, results)
 
         processes.on_main(write)
-        say(f"test of {checkpoint}: {format_values(evaluation.means)}")
+        headline = {key: value for key, value in evaluation.means.items() if "/" not in key}
+        say(f"test of {checkpoint}: {format_values(headline)}")
 
 
 def _weights_id(checkpoint: Path) -> str:

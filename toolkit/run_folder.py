@@ -131,6 +131,11 @@ def review_changes(config: RunConfig, data: Mapping[str, str], processes: int | 
     return notes
 
 
+def check_unchanged(config: RunConfig) -> None:
+    """Refuse now what entering this run would refuse later, as far as its settings go."""
+    review_changes(config, {}, None)
+
+
 def write(config: RunConfig, data: Mapping[str, str], processes: int) -> None:
     record = {
         "format_version": checkpoints.FORMAT_VERSION,

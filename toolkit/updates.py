@@ -8,6 +8,8 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from toolkit.weights import unwrapped
+
 Batch = TypeVar("Batch")
 
 
@@ -33,20 +35,24 @@ def _part(batch: Any, number: int, count: int) -> Any:
     return batch[number * size : (number + 1) * size]
 
 
-def step_optimizer(optimizer: Any, accelerator: Accelerator, clip_norm: float = 0.0) -> None:
-    """Clip if asked, step, and clear the gradients."""
+def step_optimizer(
+    optimizer: Any, accelerator: Accelerator, clip_norm: float = 0.0
+) -> Tensor | None:
+    """Clip if asked, step, and clear the gradients. Returns their norm before any clipping."""
+    norm = None
     if clip_norm:
         # Accelerate's own clipping unscales every optimiser, which is wrong with two under fp16.
         accelerator.unscale_gradients(optimizer)
         parameters = [one for group in optimizer.param_groups for one in group["params"]]
-        nn.utils.clip_grad_norm_(parameters, clip_norm)
+        norm = nn.utils.clip_grad_norm_(parameters, clip_norm)
     optimizer.step()
     optimizer.zero_grad()
+    return norm
 
 
 def mean_losses(parts: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
     """The micro-batches' losses as the batch's, without waiting for the device."""
-    first, *others = parts
+    first, *others = list(parts) or [{}]
     if not others:
         return {key: value.detach() for key, value in first.items()}
     return {
@@ -55,13 +61,13 @@ def mean_losses(parts: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
 
 
 @contextmanager
-def frozen(module: nn.Module) -> Iterator[None]:
-    """Let gradients pass through `module` without collecting in it."""
-    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+def frozen(module: nn.Module | None) -> Iterator[Any]:
+    """Yield the module without DDP's wrapper. Gradients pass through it, and none collect in it."""
+    trainable = [one for one in module.parameters() if one.requires_grad] if module else []
     try:
         for parameter in trainable:
             parameter.requires_grad_(False)
-        yield
+        yield module and unwrapped(module)
     finally:
         for parameter in trainable:
             parameter.requires_grad_(True)
@@ -70,8 +76,7 @@ def frozen(module: nn.Module) -> Iterator[None]:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[Any]:
     """Yield the model without DDP's wrapper, in eval mode and with gradients off."""
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        model = model.module
+    model = unwrapped(model)
     modes = {module: module.training for module in model.modules()}
     try:
         with torch.no_grad():

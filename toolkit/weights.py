@@ -23,10 +23,14 @@ _TENSOR_PARTS = {
 }
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The network inside DDP's wrapper, if there is one."""
+    return module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module
+
+
 def weights_of(module: nn.Module) -> Weights:
     """A copy on the CPU, whose keys carry no trace of DDP or compilation."""
-    if isinstance(module, nn.parallel.DistributedDataParallel):
-        module = module.module
+    module = unwrapped(module)
     return {
         key.replace("_orig_mod.", ""): tensor.detach().to(
             "cpu", copy=True, memory_format=torch.contiguous_format
@@ -37,8 +41,7 @@ def weights_of(module: nn.Module) -> Weights:
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: object) -> None:
     """Load strictly, or say how `source` differs from the network."""
-    if isinstance(module, nn.parallel.DistributedDataParallel):
-        module = module.module
+    module = unwrapped(module)
     own = module.state_dict()
     keys = {key.replace("_orig_mod.", ""): key for key in own}
     # Older files have no batch counters, and nothing here reads them.
