@@ -59,6 +59,8 @@ class RunConfig:
     """Threads per process. By default the usable cores divided by the processes."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` takes the launch profile's fp16 or bf16, else the best for the device."""
+    plain: bool = False
+    """Turn off what is done only for speed: fp32, and tensors in their default layout."""
     deterministic: bool = False
     """Use only repeatable GPU kernels, for a bit-identical resume. Turns cuDNN tuning off."""
     cache_dir: str = "~/.cache/steadyloop"

@@ -59,7 +59,8 @@ def make_accelerator(config: RunConfig) -> Accelerator:
     """May be called again in one process, with other settings: by a later stage, or a notebook."""
     if "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
         processes.die_with_parent()
-    precision = _mixed_precision(config.precision)
+    is_plain = config.plain and config.precision == "auto"
+    precision = _mixed_precision("fp32" if is_plain else config.precision)
     # Accelerate keeps the first precision that it sees for the life of the process.
     AcceleratorState._reset_state()
     was_distributed = dist.is_initialized()

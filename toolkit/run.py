@@ -167,6 +167,11 @@ class Run(Generic[Config]):
         given = self.config.workers
         return devices.default_workers(self.device) if given is None else given
 
+    @property
+    def memory_format(self) -> torch.memory_format:
+        """The layout for a 2-D convolutional network and its inputs."""
+        return torch.contiguous_format if self.config.plain else torch.channels_last
+
     def prepare(self, *objects: Any) -> Any:
         """`accelerator.prepare`, with batch norm synchronised across the processes."""
         for one in objects:

@@ -17,7 +17,15 @@ _HARMLESS = (
     *("workers", "cache_dir", "data", "val_data"),
 )
 _ENDS_BIT_IDENTITY = (
-    *("schedule_steps", "accumulate", "precision", "threads", "deterministic", "processes"),
+    *(
+        "schedule_steps",
+        "accumulate",
+        "precision",
+        "plain",
+        "threads",
+        "deterministic",
+        "processes",
+    ),
 )
 _WAY_ON = "Start a new run with another --path, adding --init to begin from this one's weights"
 

@@ -1,0 +1,126 @@
+"""Train an inpainter: ZITS (Dong, Cao and Fu, 2022) or, with --lama, LaMa (Suvorov et al., 2022).
+
+accelerate launch recipes/ftr.py                          # a demo on built-in photos
+accelerate launch recipes/ftr.py --data photos/ -c zits   # your photos, the paper's settings
+"""
+
+import shlex
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from recipes import ssu, tsr
+from recipes.inpainting import stages
+from recipes.inpainting.config import FtrConfig as Config
+from recipes.inpainting.data import Data
+from recipes.inpainting.evaluation import Judge
+from recipes.inpainting.losses import discriminator_losses, generator_losses, total
+from recipes.inpainting.samples import InpaintingSamples, to_floats
+from recipes.inpainting.training import Networks
+from toolkit import Run, frozen, launch, mean_losses, micro_batches, step_optimizer
+from toolkit.errors import say
+from toolkit.run_folder import is_stage
+from toolkit.seeding import rng_for
+
+__all__ = ["Config", "train"]
+
+
+def update(nets: Networks, batch: dict[str, Tensor], accelerator: Accelerator) -> dict[str, Tensor]:
+    """Update the discriminator, then the generator against the updated discriminator."""
+    weights, critic = nets.config.losses, nets.discriminator
+    # One prediction serves both, unless that would keep every micro-batch's graph alive.
+    is_shared = critic is not None and accelerator.gradient_accumulation_steps == 1
+    critic_parts, parts = [], []
+
+    if critic is not None:
+        for part in micro_batches(batch, accelerator, critic):
+            with torch.set_grad_enabled(is_shared):
+                prediction = nets.painter(part)
+            losses = discriminator_losses(critic, part["image"], prediction, part["mask"], weights)
+            accelerator.backward(total(losses))
+            critic_parts.append(losses)
+        step_optimizer(nets.discriminator_optimizer, accelerator)
+
+    with frozen(critic) as critic:
+        for part in micro_batches(batch, accelerator, nets.painter):
+            if not is_shared:
+                prediction = nets.painter(part)
+            with accelerator.autocast():
+                losses = generator_losses(
+                    critic, nets.perceptual, part["image"], prediction, part["mask"], weights
+                )
+            accelerator.backward(total(losses))
+            parts.append(losses)
+    step_optimizer(nets.optimizer, accelerator)
+    return mean_losses(parts) | mean_losses(critic_parts)
+
+
+def train(config: Config) -> None:
+    data = Data(config, needs_lines=not config.lama)
+    config, given = stages.open_given(config)
+    earlier = stages.plan_stages(config, given)
+
+    with Run(config, data=data.fingerprints, best="psnr") as run:
+        config, accelerator = run.config, run.accelerator
+        nets, judge = Networks(config), Judge(data, run)
+        nets.load(given)
+        if earlier:
+            say(stages.describe_plan(config, given, earlier))
+            nets.load(train_stages(earlier))
+        nets.prepare(run)
+        run.start_at(config.init_step)
+        clock = run.resume(**nets.state())
+
+        structure = nets.model.structure
+        lines = (
+            None
+            if run.finished or not structure
+            else data.training_lines(structure.detector, run.device)
+        )
+        for batch in run.batches(
+            data.training, InpaintingSamples(config, data.training_holes, lines)
+        ):
+            rate = nets.set_learning_rates(clock.step, run.schedule_steps)
+            batch = to_floats(batch, run.memory_format)
+            if structure:
+                with accelerator.autocast():
+                    batch = structure.mix(batch, rng_for(config.seed, "structure", clock.step))
+            losses = update(nets, batch, accelerator)
+            nets.update_average(clock.step)
+            clock.tick()
+            run.log(losses, rate=rate)
+            if run.validation_due:
+                run.report("val", judge.validate(nets.in_use))
+            run.save_if_due()
+
+        for _ in run.checkpoints_to_test():
+            run.record_test(judge.test(nets.in_use))
+        say_what_next(run, judge)
+
+
+def train_stages(planned: dict[str, Any]) -> stages.Given:
+    """Each stage is a run of its own, so it resumes, and a finished one returns at once."""
+    trained: stages.Given = {}
+    for name, stage in planned.items():
+        {"lama": train, "tsr": tsr.train, "ssu": ssu.train}[name](stage)
+        trained |= stages.trained_by(name, stage)
+    return trained
+
+
+def say_what_next(run: Run, judge: Judge) -> None:
+    pictures = sorted(run.folder.glob("samples/test-*.png"))
+    if is_stage(run.folder) or not pictures:
+        return
+    say(f"\nBefore and after: {judge.picture or pictures[-1]}")
+    if run.config.mode == "train":
+        folder = shlex.quote(str(run.folder))
+        say(f"Fill a photo:     steadyloop inpaint {folder} photo.jpg mask.png -o filled.png")
+        say(f"See the curves:   tensorboard --logdir {folder}")
+    if not run.config.data and not run.config.val_data:
+        say("Use your photos:  accelerate launch recipes/ftr.py -c small --data photos/")
+
+
+if __name__ == "__main__":
+    launch(train, Config)

@@ -1,0 +1,268 @@
+"""The settings of the three inpainting recipes. The defaults are the `demo` preset."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from recipes.inpainting.networks.shapes import (
+    DiscriminatorShape,
+    EncoderShape,
+    GeneratorShape,
+    TransformerShape,
+    UpsamplerShape,
+)
+from toolkit import RunConfig, Schedule, settings
+from toolkit.errors import require
+
+_PRESETS = Path(__file__).parent / "presets"
+MAX_SIDE = 4096
+
+
+def _check_sides(group: object, *names: str) -> None:
+    for name in names:
+        side = getattr(group, name)
+        is_off = not side and name in ("crop", "max_size")
+        require(
+            is_off or (32 <= side <= MAX_SIDE and side % 8 == 0),
+            f"{name} must be a multiple of 8 from 32 to {MAX_SIDE}, not {side}",
+        )
+
+
+@dataclass
+class Masks:
+    style: Literal["training", "thin", "medium", "thick"] = "training"
+    """Which of LaMa's mixes of strokes and boxes to generate."""
+    files: list[str] = field(default_factory=list)
+    """Folders or lists of mask images to use instead. White is the hole."""
+    shares: list[float] = field(default_factory=list)
+    """How often each of `files` is drawn from. One more share is for the union of one from each."""
+
+    def check(self) -> None:
+        count = len(self.files)
+        require(
+            len(self.shares) in (0, count, count + bool(count)),
+            f"shares needs a number for each of the {count} masks.files, and at most one more",
+        )
+        require(
+            not self.shares or (min(self.shares) >= 0 and math.isclose(sum(self.shares), 1)),
+            "shares must add up to 1",
+        )
+
+
+@dataclass
+class Sketches:
+    sigma: float = 1.5
+    """The blur before Canny's edge detector, at sides up to 256."""
+    sigma_512: float = 2.5
+    """The same at 512. Other sides are interpolated."""
+    detector: str | None = None
+    """LSM-HAWP weights to find lines with. By default OpenCV's segment detector does."""
+    wireframes: str | None = None
+    """A folder of ZITS's wireframe pickles, with the training photos' lines."""
+
+    def check(self) -> None:
+        settings.at_least(0, self, "sigma", "sigma_512")
+
+    def sigma_at(self, side: int) -> float:
+        return max(self.sigma + (self.sigma_512 - self.sigma) * max(side - 256, 0) / 256, 0)
+
+
+@dataclass
+class Losses:
+    known: float = 1.0
+    """The weight of L1 outside the hole."""
+    hole: float = 10.0
+    """The weight of L1 inside it. The papers have 0, which suits only long runs."""
+    adversarial: float = 0.02
+    """With this and `feature_matching` at 0 there is no discriminator."""
+    feature_matching: float = 0.2
+    """The weight of the distance between the discriminator's features."""
+    r1: float = 0.001
+    """The weight of the penalty on the discriminator's gradient at real images."""
+    fake_only_in_hole: bool = True
+    """Teach the discriminator that a prediction's patches outside the hole are real."""
+    perceptual: float = 0.0
+    """The weight of the distance between a dilated ResNet's features."""
+    perceptual_network: str = "timm/resnet50.a1_in1k"
+    """`timm/NAME`, or the file of MIT's ADE20K encoder, which the papers use."""
+    perceptual_batch_statistics: bool = False
+    """Let that network normalise by each batch's statistics, as ZITS's program does by accident."""
+
+    def check(self) -> None:
+        weights = ("known", "hole", "adversarial", "feature_matching", "r1", "perceptual")
+        settings.at_least(0, self, *weights)
+
+    @property
+    def need_discriminator(self) -> bool:
+        return bool(self.adversarial or self.feature_matching)
+
+
+@dataclass
+class Stage:
+    """An earlier stage of a ZITS run. What is unset here is taken from the last stage."""
+
+    weights: str | None = None
+    """Use these weights, and skip the stage."""
+    steps: int = 100
+    schedule: Schedule = field(default_factory=Schedule)
+    schedule_steps: int | None = None
+    batch_size: int | None = None
+    accumulate: int | None = None
+    save_every: int | None = None
+    validate_every: int | None = None
+    log_every: int | None = None
+    keep: int | None = None
+
+
+@dataclass
+class LamaStage(Stage):
+    steps: int = 300
+    schedule: Schedule = field(default_factory=lambda: Schedule(4e-3, 20, "cosine", 0.05))
+    size: int | None = None
+    crop: int | None = None
+
+
+@dataclass
+class TransformerStage(Stage):
+    steps: int = 200
+    schedule: Schedule = field(default_factory=lambda: Schedule(3e-3, 20, "cosine", 0.1))
+    epochs: int = 0
+    mask_predict_from: float = 0.8
+
+
+@dataclass
+class UpsamplerStage(Stage):
+    steps: int = 150
+    schedule: Schedule = field(default_factory=lambda: Schedule(5e-3))
+
+
+@dataclass
+class Stages:
+    lama: LamaStage = field(default_factory=LamaStage)
+    tsr: TransformerStage = field(default_factory=TransformerStage)
+    ssu: UpsamplerStage = field(default_factory=UpsamplerStage)
+
+
+@dataclass
+class PhotoConfig(RunConfig):
+    """What the three recipes share."""
+
+    data: str | None = None
+    """Photos: a folder tree, a list file, parquet files or a Hub dataset. By default, built in."""
+    save_every: int = 100
+    validate_every: int = 100
+    log_every: int = 20
+    sketches: Sketches = field(default_factory=Sketches)
+
+
+@dataclass
+class MaskedPhotoConfig(PhotoConfig):
+    masks: Masks = field(default_factory=Masks)
+    val_masks: str | None = None
+    """A folder or list of masks; photo i takes mask i, by name. By default, generated ones."""
+
+
+@dataclass
+class SsuConfig(PhotoConfig):
+    """Train SSU, which doubles the size of edge and line maps."""
+
+    recipe = "ssu"
+    presets = _PRESETS / "ssu"
+
+    steps: int = UpsamplerStage.steps
+    size: int = TransformerShape.size
+    """The side of the maps that it learns to double."""
+    upsampler: UpsamplerShape = field(default_factory=UpsamplerShape)
+    schedule: Schedule = field(default_factory=lambda: UpsamplerStage().schedule)
+
+    def check(self) -> None:
+        super().check()
+        require(16 <= self.size <= MAX_SIDE, f"size must be from 16 to {MAX_SIDE}")
+
+
+@dataclass
+class TsrConfig(MaskedPhotoConfig):
+    """Train TSR, the transformer that continues edges and lines into a hole."""
+
+    recipe = "tsr"
+    presets = _PRESETS / "tsr"
+
+    steps: int = TransformerStage.steps
+    epochs: int = 0
+    """With `steps` at 0, the length of the run in passes over the data."""
+    mask_predict_from: float = TransformerStage.mask_predict_from
+    """The share of the schedule after which it also learns from partly filled holes."""
+    init_step: int = 0
+    """The step that the `init` weights had reached, to carry on from there."""
+    transformer: TransformerShape = field(default_factory=TransformerShape)
+    schedule: Schedule = field(default_factory=lambda: TransformerStage().schedule)
+
+    def check(self) -> None:
+        super().check()
+        settings.at_least(0, self, "epochs", "init_step")
+        settings.fractions(self, "mask_predict_from")
+
+
+@dataclass
+class FtrConfig(MaskedPhotoConfig):
+    """Train an inpainter: ZITS, after any earlier stage that has no weights, or LaMa alone."""
+
+    recipe = "ftr"
+    presets = _PRESETS / "ftr"
+    may_change = ("scores", "stages.*_every", "stages.*.keep", "stages.*.accumulate")
+
+    steps: int = 100
+    lama: bool = False
+    """Train LaMa alone, without edges and lines."""
+    init_step: int = 0
+    """The step that the `init` weights had reached, to carry on from there."""
+    size: int = 256
+    """Photos are resized to this side for training."""
+    max_size: int = 0
+    """If set, the side moves between this and `size`, batch by batch."""
+    size_period: int = 1000
+    """Steps in which it goes down and up again."""
+    keep_aspect: bool = False
+    """Resize the shorter side and crop a square, rather than squash the photo as ZITS does."""
+    crop: int = 128
+    """Train on random crops of at most this side, taken after resizing. 0 takes no crop."""
+    val_size: int = 256
+    """Photos are squashed to this side for validation and tests."""
+    mix_start: int = 20
+    """Up to this step the encoder sees true edges and lines."""
+    mix_end: int = 60
+    """From this step on it sees only TSR's."""
+    average: float = 0.0
+    """The decay of an exponential average of the weights, which is then validated and used."""
+    scores: list[Literal["zits", "lpips", "fid", "dino"]] = field(default_factory=list)
+    """More test scores: ZITS's inflated PSNR and SSIM, LPIPS, FID, FID on DINOv2 features."""
+    weight_decay: float = 0.0
+    """AdamW's, for the generator and the encoder."""
+    discriminator_weight_decay: float = 0.0
+    schedule: Schedule = field(default_factory=lambda: Schedule(1e-3, 0, "cosine", 0.05))
+    discriminator_rate: float = 1e-4
+    """It follows the generator's schedule, scaled to this peak."""
+    encoder_warmup: int = 20
+    """Steps over which the encoder's rate rises to the generator's."""
+    losses: Losses = field(default_factory=Losses)
+    generator: GeneratorShape = field(default_factory=GeneratorShape)
+    discriminator: DiscriminatorShape = field(default_factory=DiscriminatorShape)
+    encoder: EncoderShape = field(default_factory=EncoderShape)
+    transformer: TransformerShape = field(default_factory=TransformerShape)
+    upsampler: UpsamplerShape = field(default_factory=UpsamplerShape)
+    stages: Stages = field(default_factory=Stages)
+
+    def check(self) -> None:
+        super().check()
+        _check_sides(self, "size", "max_size", "crop", "val_size")
+        require(not 0 < self.max_size < self.size, "max_size must be 0, or at least size")
+        require(0 <= self.average < 1, "average must be 0, or a decay below 1 such as 0.999")
+        settings.at_least(2, self, "size_period")
+        settings.at_least(0, self, "init_step", "mix_start", "mix_end", "encoder_warmup")
+        settings.at_least(
+            0, self, "discriminator_rate", "weight_decay", "discriminator_weight_decay"
+        )
+
+    def variant(self) -> list[str]:
+        return ["lama"] * self.lama

@@ -1,0 +1,60 @@
+"""A run's photos, holes and lines, opened and checked before any work."""
+
+import copy
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from recipes.inpainting.config import MaskedPhotoConfig, Masks, PhotoConfig
+from recipes.inpainting.lines import DetectedLines, WireframeFiles
+from recipes.inpainting.masks import TrainingHoles, ValidationHoles
+from recipes.inpainting.networks.wireframe import WireframeDetector
+from toolkit.photos import Photo, Photos, built_in_photos, open_photos
+
+Lines = Callable[[Photo], np.ndarray]
+_BUILT_IN_VALIDATION = ("astronaut.png", "chelsea.png", "rocket.jpg")
+
+
+def _split(config: PhotoConfig) -> tuple[Photos, Photos]:
+    if config.val_data:
+        validation = open_photos(config.val_data, config.cache)
+        if config.mode == "test":  # The training photos may be long gone.
+            return validation, validation
+        return open_photos(
+            config.data, config.cache
+        ) if config.data else built_in_photos(), validation
+    if config.data:
+        return open_photos(config.data, config.cache).hold_out()
+    photos = built_in_photos()
+    held_out = [photos.names.index(name) for name in _BUILT_IN_VALIDATION]
+    others = [index for index in range(len(photos)) if index not in held_out]
+    return photos.select(others), photos.select(held_out)
+
+
+class Data:
+    def __init__(self, config: PhotoConfig, needs_lines: bool = True) -> None:
+        self._cache, trains = config.cache, config.mode == "train"
+        self.training, self.validation = _split(config)
+        masked = config if isinstance(config, MaskedPhotoConfig) else MaskedPhotoConfig()
+        self.training_holes = TrainingHoles(masked.masks if trains else Masks(), config.cache)
+        self.validation_holes = ValidationHoles(masked.val_masks, config.cache)
+        folder = config.sketches.wireframes if needs_lines and trains else None
+        self._wireframes = WireframeFiles(folder, self.training) if folder else None
+        self.fingerprints = {
+            "data": self.training.fingerprint,
+            "val_data": self.validation.fingerprint,
+            "masks.files": self.training_holes.fingerprint,
+            "val_masks": self.validation_holes.fingerprint,
+        }
+
+    def training_lines(self, detector: WireframeDetector | None, device: torch.device) -> Lines:
+        """Every process must call it."""
+        return self._wireframes or self.detected_lines(self.training, detector, device)
+
+    def detected_lines(
+        self, photos: Photos, detector: WireframeDetector | None, device: torch.device
+    ) -> Lines:
+        lines = DetectedLines(copy.deepcopy(detector), self._cache)
+        lines.warm(photos, device)
+        return lines

@@ -1,0 +1,1 @@
+"""The networks. Their attribute names are the keys of the published checkpoints."""

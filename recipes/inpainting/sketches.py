@@ -1,0 +1,55 @@
+"""A picture's sketch: its edges and its straight lines, as the two channels of a uint8 map."""
+
+import cv2
+import numpy as np
+from skimage.draw import line_aa
+from skimage.feature import canny
+
+LINE_THRESHOLD = 0.85
+_LUMA = np.array([0.2125, 0.7154, 0.0721]) / 255
+
+
+def resize(picture: np.ndarray, height: int, width: int) -> np.ndarray:
+    shrinks = height < picture.shape[0] and width < picture.shape[1]
+    method = cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
+    return cv2.resize(picture, (width, height), interpolation=method)
+
+
+def resize_known(
+    rgb: np.ndarray, hole: np.ndarray, height: int, width: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """A picture and its hole at another size. Whatever the hole touches becomes hole, and black."""
+    if hole.shape != (height, width):
+        rgb = resize(rgb * ~hole[..., None], height, width)
+        hole = resize(hole.astype(np.float32), height, width) > 0
+    return rgb * ~hole[..., None], hole
+
+
+def find_edges(rgb: np.ndarray, sigma: float, hole: np.ndarray | None = None) -> np.ndarray:
+    """Canny's edges. With a hole, from the known pixels alone, and none along its border."""
+    return canny(rgb @ _LUMA, sigma, mask=None if hole is None else ~hole)
+
+
+def draw_lines(
+    segments: np.ndarray, height: int, width: int, threshold: float = LINE_THRESHOLD
+) -> np.ndarray:
+    """Draw rows of (y1, x1, y2, x2, score), in fractions of the sides, as a float map."""
+    canvas = np.zeros((height, width), np.float32)
+    ends = segments[segments[:, 4] > threshold, :4] * np.array([height, width] * 2, np.float32)
+    for y1, x1, y2, x2 in ends.astype(int).tolist():
+        rows, columns, ink = line_aa(y1, x1, y2, x2)
+        inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+        places = rows[inside], columns[inside]
+        canvas[places] = np.maximum(canvas[places], ink[inside])
+    return canvas
+
+
+def make_sketch(edges: np.ndarray, lines: np.ndarray) -> np.ndarray:
+    return np.dstack([edges.view(np.uint8) * 255, (lines * 255).round().astype(np.uint8)])
+
+
+def show_sketch(sketch: np.ndarray, hole: np.ndarray) -> np.ndarray:
+    """An RGB picture: black edges and blue lines, over a tinted hole."""
+    paper = np.where(hole[..., None], (255, 228, 190), 255)
+    edges, lines = sketch[..., :1] / 255, sketch[..., 1:] / 255
+    return (paper * (1 - edges) * (1 - lines) + lines * (0, 90, 255)).astype(np.uint8)
