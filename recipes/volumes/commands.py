@@ -36,9 +36,11 @@ def recognises(path: Path) -> bool:
 
 def export(model: "SavedModel | Path", out: Path) -> None:
     require_extra()
-    from recipes.volumes.export import export
+    from recipes.volumes.export import export_network
+    from recipes.volumes.loading import load_network
 
-    export(model, out)
+    step = 0 if isinstance(model, Path) else model.manifest["step"]
+    export_network(*load_network(model), out, step)
 
 
 def _segment(arguments: argparse.Namespace) -> None:

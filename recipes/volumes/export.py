@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from recipes.volumes.config import Config
-from recipes.volumes.loading import load_network
+from recipes.volumes.networks.network import Network
 from toolkit import models
 from toolkit.errors import say
 
@@ -31,8 +31,7 @@ IPMI 2023. This model is for research, and is not a medical device.
 """
 
 
-def export(model: models.SavedModel | Path, out: Path, config: Config | None = None) -> None:
-    network, config = load_network(model, config)
+def export_network(network: Network, config: Config, out: Path, step: int = 0) -> None:
     if out.suffix.lower() == ".onnx":
         generator = torch.Generator().manual_seed(0)
         examples = [
@@ -52,6 +51,5 @@ def export(model: models.SavedModel | Path, out: Path, config: Config | None = N
         channels=config.channels,
         labels="\n".join(f"    {value}: {name!r}" for name, value in config.labels.items()),
     )
-    step = model.manifest["step"] if isinstance(model, models.SavedModel) else 0
     models.export_folder(out, config, {"model": network}, card, step)
     say(f"wrote {out}")

@@ -55,8 +55,9 @@ _IS_SPARSE = {
     "proj_name": {"AdaSeg3D": True, "UNETR3D": False},
     "enc_arch": {"VisionTransformerTokenPruningV1": True, "ViTBackbone": False},
 }
-# The preset that holds what the original fixes in code, and the number of training cases.
-_DATASETS = {"btcv": ("btcv", 18), "msd_brats": ("brats", 387)}
+# These presets hold what the original's code fixes for each `dataset`.
+_PRESETS = {"btcv": "btcv", "msd_brats": "brats"}
+_TRAINING_CASES = {"btcv": 18, "brats": 387}
 _LABEL_KEYS = ("channels", "labels", "regions", "key_labels", "fold", "cross_entropy")
 _GROUPS = ("model", "preprocessing", "augmentation", "inference", "schedule")
 
@@ -69,10 +70,8 @@ def translate(values: Mapping[str, Any], base: "Config") -> dict[str, Any]:
         left = {key: value for key, value in left.items() if value not in ("", "null", "~", None)}
 
     ours: dict[str, Any] = {}
-    cases = None
     if "dataset" in left:
-        preset, cases = _choose(left, "dataset", _DATASETS)
-        base = layer(type(base)(), preset, {})
+        base = _preset(_choose(left, "dataset", _PRESETS), base)
         ours |= {key: getattr(base, key) for key in (*_LABEL_KEYS, *_GROUPS)}
     ours |= {new: left.pop(old) for old, new in _RENAMED.items() if old in left}
     current = dict(settings.flatten(settings.as_plain(base)))
@@ -80,10 +79,12 @@ def translate(values: Mapping[str, Any], base: "Config") -> dict[str, Any]:
         if not left.keys().isdisjoint(olds):
             defaults = current[new] or [1] * len(olds)
             ours[new] = [left.pop(old, now) for old, now in zip(olds, defaults, strict=True)]
-    if "data_path" in left:
-        ours["data"] = str(Path(left.pop("data_path"), left.pop("json_list", "")))
+    if "data_path" in left or "json_list" in left:
+        data = Path(base.data or "")
+        folder, name = (data.parent, data.name) if data.suffix == ".json" else (data, "")
+        ours["data"] = str(Path(left.pop("data_path", folder), left.pop("json_list", name)))
     ours |= _architecture(left, base)
-    ours |= _budget(left, cases)
+    ours |= _budget(left, base)
 
     if is_whole_file:
         unused = [key for key in left if key.partition(".")[0] not in vars(base)]
@@ -117,7 +118,7 @@ def _architecture(left: dict[str, Any], base: "Config") -> dict[str, Any]:
     return ours
 
 
-def _budget(left: dict[str, Any], cases: int | None) -> dict[str, Any]:
+def _budget(left: dict[str, Any], base: "Config") -> dict[str, Any]:
     """The original counts its batch in volumes, scales the rate by it, and measures in epochs."""
     ours: dict[str, Any] = {}
     if left.keys().isdisjoint(("lr", "num_samples", *_IN_EPOCHS)):
@@ -133,11 +134,15 @@ def _budget(left: dict[str, Any], cases: int | None) -> dict[str, Any]:
     ours["batch_size"] = round(volumes * crops)
     if "lr" in left:
         ours["schedule.rate"] = _number(left, "lr") * volumes / 256
+    cases = [n for name, n in _TRAINING_CASES.items() if _preset(name, base).labels == base.labels]
     for old in _IN_EPOCHS.keys() & left.keys():
-        if cases is None:
-            raise UserError(f"{old} needs the key dataset beside it; or use {_IN_EPOCHS[old]}")
-        ours[_IN_EPOCHS[old]] = round(_number(left, old) * math.ceil(cases / volumes))
+        require(cases, f"{old} needs the key dataset beside it; or use {_IN_EPOCHS[old]}")
+        ours[_IN_EPOCHS[old]] = round(_number(left, old) * math.ceil(cases[0] / volumes))
     return ours
+
+
+def _preset(name: str, base: "Config") -> "Config":
+    return layer(type(base)(), name, {})
 
 
 def _choose(left: dict[str, Any], key: str, meanings: Mapping[str, Any]) -> Any:

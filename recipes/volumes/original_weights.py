@@ -68,11 +68,11 @@ def published_config(weights: Weights, path: Path) -> Config:
         with torch.device("meta"):
             expected = Network(config.model, config.channels, Targets(config).outputs).state_dict()
         if _shapes(without_unused(weights, config.model)) == _shapes(expected):
-            warn(f"{path} holds no settings; assuming the {name} preset. Give others with -c")
+            warn(f"{path} holds no settings, so the paper's are assumed: the {name} preset")
             return config
     raise UserError(
         f"{path} holds no settings and is none of the paper's models; "
-        "give the YAML file that it was trained with, as -c FILE"
+        "give the YAML file that it was trained with to `segment -c` or to Segmenter.load"
     )
 
 

@@ -1,5 +1,6 @@
 """A trained model in use: a scan in, a label map on the same grid out."""
 
+import copy
 from pathlib import Path
 
 import nibabel
@@ -9,6 +10,7 @@ import torch
 from recipes.volumes.config import Config
 from recipes.volumes.data.nifti import Scan
 from recipes.volumes.data.preprocessing import Volume, grid_for, preprocess, require_fit
+from recipes.volumes.export import export_network
 from recipes.volumes.loading import load_network
 from recipes.volumes.networks.network import Network
 from recipes.volumes.sliding_window import classes_on_scan, logit_slabs
@@ -50,6 +52,10 @@ class Segmenter:
         require_fit(opened, self.config)
         volume = preprocess(opened, self.config.preprocessing)
         return opened.label_image(predict_labels(self.network, opened, volume, self.config))
+
+    def export(self, out: str | Path) -> None:
+        """Write a model folder, or ONNX if `out` ends in .onnx."""
+        export_network(copy.deepcopy(self.network).cpu(), self.config, Path(out).expanduser())
 
 
 @torch.no_grad()

@@ -73,6 +73,10 @@ def test_the_originals_yaml_loads(capsys):
     assert (config.augmentation.flip, len(config.labels)) == (0.3, 13)
     assert "no use here: cache_rate\n" in capsys.readouterr().err
 
+    flags = "-c sparse.yaml --data_path=here --batch_size=2 --num_samples=4 --epochs=10"
+    config = parse_config(Config, flags.split())
+    assert (config.data, config.batch_size, config.steps) == ("here/transunet.json", 8, 90)
+
 
 @pytest.mark.parametrize(
     ("preset", "flags"),
@@ -136,6 +140,8 @@ def test_a_checkpoint_segments_with_its_yaml(checkpoint):
     assert segmenter.config.regions["non_enhancing"] == (2,)
     scan = save("scan.nii", np.random.default_rng(0).random((20, 40, 9, 4)))
     assert segmenter(scan).shape == (20, 40, 9)
+    segmenter.export("model")
+    assert np.array_equal(Segmenter.load("model")(scan).dataobj, segmenter(scan).dataobj)
 
 
 def test_a_checkpoint_with_unknown_or_wrong_settings_is_refused(checkpoint):
