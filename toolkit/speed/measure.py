@@ -1,0 +1,85 @@
+"""Measure a model's inference, or any step that uses it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from toolkit import processes
+from toolkit.speed.macs import count_macs
+from toolkit.speed.meters import Work, latencies, tensors_in, working_memory
+from toolkit.speed.parts import isolate
+from toolkit.speed.report import Speed
+from toolkit.updates import evaluating
+
+
+def measure_speed(
+    model: nn.Module,
+    *inputs: Any,
+    parts: Mapping[str, nn.Module] | None = None,
+    repeats: int | None = None,
+) -> Speed:
+    """Inference: `model(*inputs)` in eval mode. The first tensor's length is the batch size."""
+    first = tensors_in(inputs)[0]
+    with evaluating(model) as network:
+        return measure_step(
+            lambda: network(*inputs),
+            network,
+            len(first),
+            parts=parts,
+            repeats=repeats,
+            device=first.device,
+        )
+
+
+def measure_step(
+    step: Work,
+    model: nn.Module,
+    batch_size: int,
+    *,
+    optimizers: Sequence[torch.optim.Optimizer] = (),
+    parts: Mapping[str, nn.Module] | None = None,
+    repeats: int | None = None,
+    device: torch.device | None = None,
+) -> Speed:
+    """Any `step()` that puts `batch_size` samples through `model` on this process.
+
+    It really runs, many times. Under a launcher, every process must call it.
+    """
+    device = device or next(model.parameters()).device
+    whole = _measure(step, model, optimizers, batch_size, device, repeats)
+    measured = {
+        name: _measure(isolate(part, step, device.type), part, (), batch_size, device, repeats)
+        for name, part in (parts or {}).items()
+    }
+    return dataclasses.replace(whole, parts=measured)
+
+
+def _measure(
+    work: Work,
+    model: nn.Module,
+    optimizers: Sequence[torch.optim.Optimizer],
+    own_samples: int,
+    device: torch.device,
+    repeats: int | None,
+) -> Speed:
+    # Time first: its warm-up also creates the optimiser's state and ends cuDNN's tuning.
+    seconds = latencies(work, device, repeats)
+    low, median, high = np.quantile(seconds, [0.25, 0.5, 0.75]).tolist()
+    states = tensors_in([dict(optimizer.state) for optimizer in optimizers])
+    resident = sum(one.nbytes for one in (*model.parameters(), *model.buffers(), *states))
+    memory = resident + working_memory(work, device)
+    samples = sum(processes.gather(own_samples))
+    return Speed(
+        parameters=sum(one.numel() for one in model.parameters()),
+        macs=round(sum(processes.gather(count_macs(work))) / samples),
+        batch_size=samples,
+        latency_ms=1000 * median,
+        latency_iqr_ms=1000 * (high - low),
+        samples_per_second=samples / median,
+        peak_memory_mib=max(processes.gather(memory)) / 2**20,
+        repeats=len(seconds),
+    )
