@@ -1,0 +1,54 @@
+"""`steadyloop track`, and this recipe's part of `steadyloop export`."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from recipes.tracking.config import TrackerConfig
+
+if TYPE_CHECKING:
+    from toolkit.models import SavedModel
+
+RECIPES = ("tracker",)
+_SETTINGS = [field.name for field in dataclasses.fields(TrackerConfig)]
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("track", help="follow one target through a video")
+    parser.add_argument("model", metavar="MODEL", help="a run, a checkpoint, a folder or a Hub id")
+    parser.add_argument("video", metavar="VIDEO", type=Path, help="a file, or a folder of frames")
+    parser.add_argument(
+        "--box", metavar="X,Y,W,H", required=True, help="the target in the first frame, in pixels"
+    )
+    parser.add_argument("-o", "--out", type=Path, required=True, help="a folder for the results")
+    parser.add_argument("--overwrite", action="store_true", help="replace earlier results")
+    group = parser.add_argument_group("in place of the model's own settings")
+    for name in _SETTINGS:
+        group.add_argument(f"--tracker.{name}", dest=name, metavar="X", default=argparse.SUPPRESS)
+    parser.set_defaults(run=_track)
+
+
+def recognises(path: Path) -> bool:
+    from recipes.tracking.loading import original_weights
+
+    return path.is_file() and bool(original_weights(path))
+
+
+def export(model: "SavedModel | Path", out: Path) -> None:
+    from recipes.tracking.export import export
+
+    export(model, out)
+
+
+def _track(arguments: argparse.Namespace) -> None:
+    from recipes.tracking import results
+    from recipes.tracking.data.annotations import typed_box
+    from recipes.tracking.data.frames import open_frames
+    from recipes.tracking.online import Tracker
+
+    video, out = arguments.video.expanduser(), arguments.out.expanduser()
+    box, frames = typed_box(arguments.box), open_frames(video)
+    results.check_free(out, video, arguments.overwrite)
+    changes = {name: value for name, value in vars(arguments).items() if name in _SETTINGS}
+    results.track_to_folder(Tracker.load(arguments.model, **changes), frames, box, out)

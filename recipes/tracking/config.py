@@ -1,0 +1,210 @@
+"""The tracker's settings. The defaults are the `demo` preset."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from recipes.tracking import original_keys
+from toolkit import RunConfig, Schedule, settings
+from toolkit.errors import require
+
+PUBLISHED_BACKBONES = ("s_tiny", "s_small")
+Protocol = Literal["otb", "got10k", "lasot", "trackingnet"]
+
+
+@dataclass
+class ModelConfig:
+    """The network, and the crops that it is shown."""
+
+    backbone: str = "resnet10t"
+    """s_tiny, s_small, or the name of a timm model."""
+    pretrained: bool = False
+    """Start the backbone from ImageNet weights, which are downloaded once."""
+    pretrained_file: str | None = None
+    """The timm model's weights on this disk, in place of the download."""
+    frozen: bool = False
+    """Leave the backbone as it starts, batch-norm statistics included."""
+    stride: int = 8
+    """Crop pixels per cell of the score map."""
+    stages: list[int] = field(default_factory=list)
+    """The strides of the timm stages whose features are joined. By default only `stride`."""
+    template_size: int = 48
+    """The side of a template crop, in pixels."""
+    search_size: int = 96
+    """The side of a search crop, in pixels."""
+    template_context: float = 0.5
+    """The margin on each side of a template's box, in box sizes."""
+    search_context: float = 1.5
+    """The margin on each side of the last box in which the target is sought, in box sizes."""
+    width: int = 48
+    """Channels in the neck and the heads."""
+    score_layers: int = 2
+    """The depth of the score tower."""
+    correlation: Literal["dot", "cosine"] = "cosine"
+    """`dot` is the paper's. `cosine` matches like with like from the first step."""
+    output_scale: float = 1.0
+    """Multiplies the heads' raw outputs."""
+    dynamic_search: bool = False
+    """Pair the search region with an earlier one. Nearly doubles the cost of training."""
+    head_filtration: bool = True
+    """Fast mixed filtration in the heads too. The earliest published files have none."""
+    projector_width: int = 128
+    """The width of the projector, which only the relation losses use. 0 leaves them out."""
+    predictor_width: int = 32
+    """The bottleneck of the projector's predictor."""
+
+    def check(self) -> None:
+        settings.at_least(1, self, "stride", "width", "score_layers", "predictor_width")
+        settings.at_least(0, self, "template_context", "search_context", "projector_width")
+        require(self.output_scale > 0, f"output_scale must be above 0, not {self.output_scale}")
+        for name in ("template_size", "search_size"):
+            size = getattr(self, name)
+            require(
+                size % self.stride == 0 and 3 * self.stride <= size <= 1024,
+                f"{name} must be a multiple of the stride, from {3 * self.stride} to 1024, "
+                f"not {size}",
+            )
+        require(
+            self.backbone not in PUBLISHED_BACKBONES or (self.stride == 16 and not self.stages),
+            f"backbone {self.backbone} has one stage, of stride 16; start from -c {self.backbone}",
+        )
+
+
+@dataclass
+class TrackerConfig:
+    """How a trained network follows a target. None of this affects training."""
+
+    smooth: bool = True
+    """Penalise jumps and changes of shape, and smooth the size. Off, the best cell wins."""
+    window_influence: float = 0.38
+    """The share of a cell's rank that comes from being near the last position."""
+    penalty_k: float = 0.062
+    """The strength of the penalty on changes of size and aspect ratio."""
+    size_rate: float = 0.4
+    """How far a confident prediction moves the size towards its own."""
+    smoothing: Literal["centre", "corner"] = "centre"
+    """`corner` is the original's: it squares the rate, and holds the top-left corner."""
+    whole_pixels: bool = False
+    """Truncate crops, and round and slide boxes into the frame, as the original does."""
+    dynamic_update: bool = True
+    """Refresh the dynamic template from the latest confident frame."""
+    update_every: int = 10
+    """Frames between such updates."""
+    adaptation: float = 0.1
+    """The share of the heads' batch-norm statistics that comes from the current frame."""
+    lost_below: float = 0.5
+    """A confidence under this flags the target as lost."""
+
+    def check(self) -> None:
+        settings.fractions(self, "window_influence", "size_rate", "adaptation", "lost_below")
+        settings.at_least(0, self, "penalty_k")
+        settings.at_least(1, self, "update_every")
+
+
+@dataclass
+class PairConfig:
+    """How the crops of a training sample are drawn."""
+
+    negatives: float = 0.15
+    """The share of samples whose search crop does not hold the target."""
+    context: float = 3.5
+    """A search crop is half as wide as the box with this margin, in box sizes, on each side."""
+    context_range: float = 0.5
+    """The width of the range that this margin is drawn from."""
+    scale: float = 0.25
+    """Each side of the search crop then changes by up to this share."""
+    shift: float = 0.28
+    """Its centre moves by up to this share of its side."""
+    dynamic_jitter: float = 0.1
+    """The error in the dynamic template's box, as a share of its size. In use it is predicted."""
+
+    def check(self) -> None:
+        settings.fractions(self, "negatives", "scale", "shift", "dynamic_jitter")
+        settings.at_least(0, self, "context_range")
+        settings.at_least(self.context_range / 2, self, "context")
+        require(self.scale < 1, "scale must be below 1")
+
+
+@dataclass
+class LossConfig:
+    """The weight of each term, and the cells that the terms look at."""
+
+    score: float = 1.5
+    """Cross-entropy, with the positive and the negative cells weighing half each."""
+    box: float = 1.5
+    """One minus the IoU, near the target's centre."""
+    rival: float = 0.5
+    """Cross-entropy of the highest score outside the target. Not in the paper."""
+    transitive: float = 0.1
+    """Draws the mixed template and the mixed search features together."""
+    regulariser: float = 0.1
+    """Draws the mixed template and the plain search features together."""
+    absent: float = 0.05
+    """Pushes the two mixed features apart in negative pairs."""
+    positives: Literal["box", "centre"] = "centre"
+    """The cells that should score: all in the box, as in the paper, or its central ones."""
+    signed_overlap: bool = False
+    """Let an intersection be negative, as the original does for cells outside the box."""
+
+    def check(self) -> None:
+        settings.at_least(0, self, "score", "box", "rival", "transitive", "regulariser", "absent")
+
+
+@dataclass
+class Source:
+    """One collection in the training mix."""
+
+    path: str = ""
+    weight: float = 1.0
+    """Samples are drawn from each collection in proportion to this. `data` weighs 1."""
+    frame_gap: int = 150
+    """The most frames between a template and its search frame."""
+
+    def check(self) -> None:
+        require(self.path, "path is missing")
+        require(self.weight > 0, f"weight must be above 0, not {self.weight}")
+        settings.at_least(0, self, "frame_gap")
+
+
+@dataclass
+class Config(RunConfig):
+    """Train the SiamABC single-object tracker on annotated videos, or on plain photos."""
+
+    recipe = "tracker"
+    presets = Path(__file__).parent / "presets"
+    # The data's fingerprint covers the mix, so its collections may move.
+    may_change = ("tracker.*", "protocol", "extra_data", "extra_val_data")
+
+    steps: int = 700
+    batch_size: int = 8
+    save_every: int = 350
+    validate_every: int = 350
+    extra_data: list[Source] = field(default_factory=list)
+    """More training data, as `[{path: lasot, weight: 0.5}, ...]`."""
+    extra_val_data: list[str] = field(default_factory=list)
+    """More validation data, scored together with `val_data`."""
+    photo_clips: int = 12
+    """How many validation clips are made from a collection of photos."""
+    protocol: Protocol = "otb"
+    """Whose rules the success and precision curves follow."""
+    weight_decay: float = 0.01
+    """AdamW's, on every trained parameter."""
+    schedule: Schedule = field(default_factory=lambda: Schedule(3e-3, warmup=30, decay="cosine"))
+    model: ModelConfig = field(default_factory=ModelConfig)
+    tracker: TrackerConfig = field(default_factory=TrackerConfig)
+    pairs: PairConfig = field(default_factory=PairConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+
+    def translate(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        return original_keys.translate(values)
+
+    def check(self) -> None:
+        super().check()
+        settings.at_least(1, self, "photo_clips")
+        settings.at_least(0, self, "weight_decay")
+        require(
+            not self.model.projector_width or self.batch_size >= 2 * self.accumulate,
+            "the projector's batch norm needs 2 samples in each micro-batch; raise --batch_size, "
+            "or leave it out with --model.projector_width 0",
+        )

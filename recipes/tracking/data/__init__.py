@@ -1,0 +1,1 @@
+"""Annotated videos and plain photos, as clips and as training samples."""

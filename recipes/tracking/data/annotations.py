@@ -1,0 +1,90 @@
+"""Text files with a box, or a flag, for each frame."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from recipes.tracking import boxes
+from toolkit import files
+from toolkit.errors import UserError, require
+
+MAX_BYTES = 64 << 20
+NO_BOX = np.full(4, np.nan)
+_BOX_HEADER = re.compile(r"\W*(x\w*|left)\W+(y\w*|top)\W+w(idth)?\W+h(eight)?\W*")
+
+
+def parse_numbers(text: str) -> list[float]:
+    """Numbers between commas, semicolons, tabs or spaces. Raises `ValueError`."""
+    text = re.sub(r"[\"'\[\]()]", "", text).replace("−", "-").strip()
+    wide = re.split(r"[;\s]+", text.strip(";"))
+    has_decimal_commas = len(wide) > 2 and not any(re.search("^,|,$|,.*,", one) for one in wide)
+    fields = wide if has_decimal_commas else re.split(r"[,;\s]+", text.strip(",; \t"))
+    return [float(field.replace(",", ".")) for field in fields]
+
+
+def parse_box(text: str) -> np.ndarray:
+    """`x, y, width, height`, or the upright box around a polygon's corners."""
+    values = np.array(parse_numbers(text))
+    if len(values) not in (4, 8):
+        raise ValueError(text)
+    if not np.isfinite(values).all():
+        return NO_BOX
+    return values if len(values) == 4 else boxes.enclosing(values.reshape(-1, 2))
+
+
+def typed_box(text: str) -> np.ndarray:
+    try:
+        return parse_box(text)
+    except ValueError:
+        raise UserError(f"--box must be four numbers, X,Y,W,H, not {text!r}") from None
+
+
+def read_boxes(path: Path, frame_count: int) -> np.ndarray:
+    """`[lines, 4]`. Blank lines stand for frames without a box only if that makes the count fit."""
+    lines = files.read_text(path, MAX_BYTES).splitlines()
+    rows: list[np.ndarray | None] = []
+    for number, line in enumerate(lines, start=1):
+        if not line.strip(",;\"' \t\x1a"):
+            rows += [None] * bool(rows)
+        elif not line.lstrip().startswith("#"):
+            try:
+                rows.append(parse_box(line))
+            except ValueError:
+                if rows or not _is_title(line):
+                    raise UserError(
+                        f"{path}, line {number}: expected x,y,width,height or four x,y corners, "
+                        f"not {line.strip()[:60]!r}"
+                    ) from None
+    filled = [row for row in rows if row is not None]
+    while len(rows) > frame_count and rows[-1] is None:
+        rows.pop()
+    if len(filled) < len(rows) == frame_count and rows[-1] is not None:
+        filled = [NO_BOX if row is None else row for row in rows]
+    return np.array(filled).reshape(-1, 4)
+
+
+def _is_title(line: str) -> bool:
+    """Words, unless they name columns that are not a box's: corners, say, or another order."""
+    line = line.lower()
+    names_columns = re.fullmatch(
+        r"\W*((x\w*|y\w*|w|h|width|height|left|top|right|bottom)\W*){4}", line
+    )
+    is_words = re.match(r"\W*[^\W\d]", line)
+    return bool(is_words and (not names_columns or _BOX_HEADER.fullmatch(line)))
+
+
+def read_flags(path: Path, count: int) -> np.ndarray:
+    """One number for each of `count` boxes, on one line or on many."""
+    try:
+        flags = np.array(re.findall(r"[^\s,;]+", files.read_text(path, MAX_BYTES)), float)
+    except ValueError:
+        raise UserError(f"{path} should hold only a number for each frame") from None
+    require(len(flags) >= count, f"{path} has {len(flags)} flags for {count} boxes")
+    return flags[:count]
+
+
+def box_line(box: Iterable[float]) -> str:
+    """A line of a result file, as the benchmarks read it."""
+    return ",".join(f"{value:.3f}" for value in box) + "\n"

@@ -1,0 +1,62 @@
+"""A clip is one target's frames and boxes, whether recorded or made from photos."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from recipes.tracking import boxes, crops
+from recipes.tracking.boxes import Size
+from recipes.tracking.data.frames import Frames, Video
+
+
+@dataclass
+class Track:
+    """What is known about one target."""
+
+    name: str
+    sequence: str
+    """What it was seen in. Tracks that share this stay on one side of a split."""
+    size: Size
+    boxes: np.ndarray
+    """`[frames, 4]` as annotated, and NaN where they are not."""
+    absent: np.ndarray
+    """`[frames]`: flagged as hidden or out of view."""
+
+    @cached_property
+    def usable(self) -> np.ndarray:
+        """The numbers of the frames in which the target can be cropped."""
+        return np.flatnonzero(boxes.is_usable(self.boxes, self.size) & ~self.absent)
+
+
+class Clip(Protocol):
+    track: Track
+
+    def frames(self) -> Iterator[np.ndarray]: ...
+
+    def crop(self, number: int, region: np.ndarray, size: Size) -> np.ndarray: ...
+
+
+@dataclass
+class Recording:
+    """A clip on disk."""
+
+    track: Track
+    source: Frames
+    cache: Path
+    _decoded: dict[int, np.ndarray] = field(default_factory=dict)
+
+    def frames(self) -> Iterator[np.ndarray]:
+        return (frame for _, frame in zip(self.track.boxes, self.source, strict=False))
+
+    def crop(self, number: int, region: np.ndarray, size: Size) -> np.ndarray:
+        if number not in self._decoded:
+            source = self.source
+            frame = (
+                source.frame(number, self.cache) if isinstance(source, Video) else source[number]
+            )
+            self._decoded = {number: frame}
+        return crops.crop(self._decoded[number], region, size)

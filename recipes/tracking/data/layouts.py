@@ -1,0 +1,115 @@
+"""Finding annotated sequences in folders, as the benchmarks and as people lay them out."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from recipes.tracking import crops
+from recipes.tracking.data import annotations
+from recipes.tracking.data.clips import Track
+from recipes.tracking.data.frames import Frames, Pictures, frames_in
+from toolkit import files
+from toolkit.errors import require, warn
+
+Split = Literal["train", "val"]
+Found = tuple[Track, Frames]
+
+# OTB numbers the files of a sequence that has several targets.
+_TRUTH = re.compile(r"ground_?truth(?:_rect)?(\.\d+)?\.txt", re.IGNORECASE)
+_SPLIT_FOLDERS = {"train": [r"train(_\d+)?"], "val": ["val", "test"]}
+_SPLIT_LISTS = {"train": "training_set.txt", "val": "testing_set.txt"}
+_ABSENCE_FLAGS = ("absence.label", "full_occlusion.txt", "out_of_view.txt")
+# OTB's David is annotated from its 300th frame on: (name, frames, boxes) to frames skipped.
+_LATE_STARTS = {("David", 770, 471): 299}
+
+
+def find_sequences(root: Path, split: Split) -> Iterator[Found]:
+    """Every annotated target under `root`. A benchmark's own split and lists are respected."""
+    listed = _listed(root / _SPLIT_LISTS[split])
+    visited = set()
+    for name, folders, names in os.walk(root, followlinks=True):
+        folder = Path(name)
+        if folder.resolve() in visited:
+            folders.clear()
+            continue
+        visited.add(folder.resolve())
+        if truths := list(filter(None, map(_TRUTH.fullmatch, sorted(names)))):
+            folders.clear()
+            if not listed or folder.name in listed:
+                yield from _sequence(folder, truths, _relative(folder, root), split)
+        elif {"anno", "frames"} <= set(folders):
+            folders.clear()
+            yield from _trackingnet_chunk(folder, root, split)
+        else:
+            folders[:] = _worth_entering(folder, folders, split)
+
+
+def _relative(folder: Path, root: Path) -> str:
+    return root.resolve().name if folder == root else folder.relative_to(root).as_posix()
+
+
+def _listed(path: Path) -> set[str]:
+    lines = files.read_text(path).splitlines() if path.is_file() else []
+    return {line.strip() for line in lines} - {""}
+
+
+def _worth_entering(folder: Path, children: list[str], split: Split) -> list[str]:
+    children = sorted(name for name in children if not name.startswith((".", "__MACOSX")))
+    for pattern in _SPLIT_FOLDERS[split]:
+        if chosen := [name for name in children if re.fullmatch(pattern, name, re.IGNORECASE)]:
+            return chosen
+    listed = _listed(folder / "list.txt")
+    return [name for name in children if name in listed] or children
+
+
+def _sequence(folder: Path, truths: list[re.Match], name: str, split: Split) -> Iterator[Found]:
+    frames = frames_in(folder)
+    for truth in truths:
+        # OTB's Human4 has an empty file for a target that was withdrawn.
+        if len(truths) == 1 or (folder / truth[0]).stat().st_size:
+            yield _annotated(name + (truth[1] or ""), name, frames, folder / truth[0], split)
+
+
+def _trackingnet_chunk(chunk: Path, root: Path, split: Split) -> Iterator[Found]:
+    missing = []
+    for truth in files.list_files(chunk / "anno", [".txt"]):
+        folder, name = (chunk / part / Path(truth).stem for part in ("frames", ""))
+        if folder.is_dir():
+            sequence = _relative(name, root)
+            yield _annotated(sequence, sequence, frames_in(folder), chunk / "anno" / truth, split)
+        else:
+            missing.append(folder)
+    if missing:
+        warn(f"{len(missing)} sequences of {chunk} have no frames, such as {missing[0]}")
+
+
+def _annotated(name: str, sequence: str, frames: Frames, truth: Path, split: Split) -> Found:
+    given = annotations.read_boxes(truth, len(frames))
+    require(len(given), f"{truth} holds no boxes")
+    require(len(frames), f"the video beside {truth} has no frames")
+    skipped = _LATE_STARTS.get((truth.parent.name, len(frames), len(given)))
+    if skipped and isinstance(frames, Pictures):
+        frames = Pictures(frames.folder, frames.names[skipped:])
+    count = min(len(given), len(frames))
+    absent = _absent(truth.parent, count)
+    if len(given) == 1 and split == "val":
+        # A test set that is scored by a server gives the first box alone.
+        given = np.vstack([given, np.tile(annotations.NO_BOX, (len(frames) - 1, 1))])
+        count, absent = len(frames), np.zeros(len(frames), bool)
+    elif len(given) != len(frames):
+        warn(f"{truth} has {len(given)} boxes for {len(frames)} frames; using the first {count}")
+    return Track(name, sequence, crops.size_of(next(iter(frames))), given[:count], absent), frames
+
+
+def _absent(folder: Path, count: int) -> np.ndarray:
+    absent = np.zeros(count, bool)
+    for name in _ABSENCE_FLAGS:
+        if (folder / name).is_file():
+            absent |= annotations.read_flags(folder / name, count) > 0
+    if (folder / "cover.label").is_file():
+        absent |= annotations.read_flags(folder / "cover.label", count) == 0
+    return absent

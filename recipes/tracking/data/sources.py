@@ -1,0 +1,106 @@
+"""From the paths in a config to the training mix and the validation clips."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from recipes.tracking.config import Config, Source
+from recipes.tracking.data import layouts, tables
+from recipes.tracking.data.clips import Clip
+from recipes.tracking.data.frames import VIDEO_SUFFIXES
+from recipes.tracking.data.layouts import Found, Split
+from recipes.tracking.data.photo_clips import PhotoClips
+from recipes.tracking.data.recordings import Recordings, index_recordings
+from toolkit import files
+from toolkit.errors import UserError, require, say
+from toolkit.photos import built_in_photos, open_photos
+from toolkit.seeding import rng_for
+
+Collection = Recordings | PhotoClips
+Mix = list[tuple[Collection, Source]]
+
+
+class ValidationClips:
+    """Indexable clips, the same for any seed."""
+
+    def __init__(self, collections: Iterable[Collection], photo_clips: int) -> None:
+        self._entries = [
+            (one, number)
+            for one in collections
+            for number in range(photo_clips if isinstance(one, PhotoClips) else len(one))
+        ]
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, index: int) -> Clip:
+        collection, number = self._entries[index]
+        lap, row = divmod(number, len(collection))
+        clip = collection.validation_clip(row, rng_for(0, "validation", number))
+        clip.track.name += f"#{lap + 1}" if lap else ""
+        return clip
+
+
+@dataclass
+class Data:
+    training: Mix
+    validation: ValidationClips
+    fingerprints: dict[str, str]
+
+
+def open_data(config: Config) -> Data:
+    """Without validation data of its own, a stable part of each collection is held out."""
+    given = [path for path in (config.val_data, *config.extra_val_data) if path]
+    validation = [open_collection(path, "val", config.cache) for path in given]
+    sources = [Source(config.data), *config.extra_data] if config.data else config.extra_data
+    training: Mix = []
+    for source in [] if given and config.mode == "test" else sources or [Source()]:
+        collection = open_collection(source.path, "train", config.cache)
+        if not given:
+            collection, held_out = collection.hold_out()
+            validation.append(held_out)
+        training.append((collection, source))
+    fingerprints = {
+        "data": files.digest((one.fingerprint, how.weight, how.frame_gap) for one, how in training),
+        "val_data": files.digest(one.fingerprint for one in validation),
+    }
+    return Data(training, ValidationClips(validation, config.photo_clips), fingerprints)
+
+
+def open_collection(source: str, split: Split, cache: Path) -> Collection:
+    """Annotated clips in any known layout, else photos. An empty path gives the built-in ones."""
+    if not source:
+        return PhotoClips(built_in_photos())
+    path = Path(source).expanduser()
+    try:
+        if recordings := index_recordings(_annotated(path, split), source, cache):
+            return recordings
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
+    if path.is_dir():
+        # Or misnamed annotations would silently turn a video's frames into unrelated photos.
+        strays = files.list_files(path, VIDEO_SUFFIXES) or [
+            name
+            for name in files.list_files(path, [".txt", ".csv", ".json"])
+            if any(word in name.lower() for word in ("truth", "gt.", "anno", "boxes"))
+        ]
+        if strays:
+            raise UserError(
+                f"{source} holds {strays[0]}, but no folder with a groundtruth.txt. Give each "
+                "video a folder with one, or name the CSV or COCO file itself"
+            )
+    require(
+        path.suffix.lower() not in VIDEO_SUFFIXES,
+        f"{source} is a video; name a folder that holds it and its groundtruth.txt",
+    )
+    photos = open_photos(source, cache)
+    say(f"{source}: {len(photos):,} unlabelled photos, to be made into clips")
+    return PhotoClips(photos)
+
+
+def _annotated(path: Path, split: Split) -> Iterable[Found]:
+    if path.is_dir():
+        coco = tables.coco_file(path, split)
+        return tables.read_coco(coco) if coco else layouts.find_sequences(path, split)
+    reader = {".csv": tables.read_csv, ".tsv": tables.read_csv, ".json": tables.read_coco}
+    return reader[path.suffix.lower()](path) if path.suffix.lower() in reader else ()

@@ -1,0 +1,160 @@
+"""Pieces of photos that move and change over a clip's frames.
+
+A sprite has its own coordinates, in which it spans about −0.5 to 0.5. Its pose maps them to the
+frame, and its textures map them to photos.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+from einops import rearrange
+
+from recipes.tracking import boxes, crops
+
+FRAME_COUNT = 40
+_CORNERS = 16
+_SUBPIXEL_BITS = 4
+
+
+def log_uniform(rng: np.random.Generator, low: float, high: float, size: Any = None) -> Any:
+    return np.exp(rng.uniform(np.log(low), np.log(high), size))
+
+
+def wander(rng: np.random.Generator, count: int, pace: float = 0.15) -> np.ndarray:
+    """`[frames, count]` smooth paths between −1 and 1. `pace` is in radians per frame."""
+    paces, phases = pace * rng.uniform(0.3, 1.7, (2, count)), rng.uniform(0, 2 * np.pi, (2, count))
+    return np.sin(np.arange(FRAME_COUNT)[:, None, None] * paces + phases).mean(axis=1)
+
+
+def affine(scale: np.ndarray, angle: Any = 0.0, shift: Any = 0.0) -> np.ndarray:
+    """`[..., 3, 3]` matrices that scale, then turn, then shift."""
+    matrix = np.zeros((*scale.shape[:-1], 3, 3))
+    cos, sin = np.cos(angle), np.sin(angle)
+    matrix[..., 0, 0], matrix[..., 0, 1] = cos * scale[..., 0], -sin * scale[..., 1]
+    matrix[..., 1, 0], matrix[..., 1, 1] = sin * scale[..., 0], cos * scale[..., 1]
+    matrix[..., :2, 2], matrix[..., 2, 2] = shift, 1
+    return matrix
+
+
+def moving_pose(
+    path: np.ndarray, sides: np.ndarray, rng: np.random.Generator, agility: float = 1.0
+) -> np.ndarray:
+    """`[frames, 3, 3]`: along `path`, growing, stretching and turning. A few turn a long way."""
+    growth, stretch, turn = agility * wander(rng, 3, pace=0.1).T
+    change = 0.5 * growth[:, None] + rng.uniform(0, 0.3) * stretch[:, None] * [1, -1]
+    return affine(sides * np.exp(change), log_uniform(rng, 0.1, 1.5) * turn, path)
+
+
+@dataclass
+class Texture:
+    """A patch of a photo. A negative width mirrors it."""
+
+    photo: np.ndarray
+    centre: np.ndarray
+    sides: np.ndarray
+
+    @classmethod
+    def choose(cls, photo: np.ndarray, shape: np.ndarray, rng: np.random.Generator) -> "Texture":
+        """The liveliest of a few patches, since a piece of sky cannot be followed."""
+        size = np.array(crops.size_of(photo))
+        sides = shape * min(log_uniform(rng, 0.7, 2.2), (size / shape).min())
+        corners = rng.random((3, 2)) * np.maximum(size - sides, 0)
+        width, height = np.ceil(sides).astype(int)
+        patches = [photo[y : y + height : 3, x : x + width : 3] for x, y in corners.astype(int)]
+        best = np.argmax([cv2.meanStdDev(patch)[1].sum() for patch in patches])
+        return cls(photo, corners[best] + sides / 2, sides * [rng.choice([-1, 1]), 1])
+
+    def nearby(self, rng: np.random.Generator) -> "Texture":
+        """A look-alike: an overlapping patch."""
+        offset = rng.uniform(0.25, 0.7, 2) * rng.choice([-1, 1], 2)
+        return Texture(self.photo, self.centre + offset * self.sides, self.sides)
+
+
+@dataclass
+class Sprite:
+    """Parts with a texture each. With no outlines, one texture that fills the view."""
+
+    textures: list[Texture]
+    pose: np.ndarray
+    outlines: np.ndarray | None = None
+    """`[frames, parts, corners, 2]`."""
+    drift: np.ndarray | None = None
+    """`[frames, parts, 3]`: each texture's slide in x and y, and its brightness."""
+
+    def boxes(self) -> np.ndarray:
+        points = rearrange(self.outlines, "frame part corner xy -> frame (part corner) xy")
+        return boxes.enclosing(_apply(self.pose, points))
+
+    def paint(self, canvas: np.ndarray, frame: int, view: np.ndarray) -> None:
+        """Draw on a canvas whose pixels `view` maps the frame's to."""
+        to_canvas, size = view @ self.pose[frame], crops.size_of(canvas)
+        from_canvas = np.linalg.inv(to_canvas)
+        if self.outlines is None or self.drift is None:
+            canvas[:] = _sample(self.textures[0], 0.0, from_canvas, np.zeros(2), size)
+            return
+        polygons = _apply(to_canvas, self.outlines[frame])
+        lows = np.maximum(polygons.min(axis=1) - 1, 0).astype(int)
+        highs = np.minimum(polygons.max(axis=1) + 2, size).astype(int)
+        for part in np.flatnonzero((highs > lows).all(axis=1)):
+            low, high, drift = lows[part], highs[part], self.drift[frame, part]
+            under = canvas[low[1] : high[1], low[0] : high[0]]
+            over = _sample(self.textures[part], drift[:2], from_canvas, low, crops.size_of(under))
+            alpha = _coverage(polygons[part] - low, under.shape[:2])
+            lit = cv2.convertScaleAbs(over, alpha=drift[2])
+            under[:] = cv2.blendLinear(lit, under, alpha, 1 - alpha)
+
+
+def cut_out(
+    textures: list[Texture], pose: np.ndarray, rng: np.random.Generator, is_rigid: bool = False
+) -> Sprite:
+    """A blob for each texture: a body, and limbs that move about it."""
+    parts, looseness = len(textures), 0.0 if is_rigid else rng.uniform(0.1, 1)
+
+    def sway(*shape: int, pace: float) -> np.ndarray:
+        return looseness * wander(rng, int(np.prod(shape)), pace).reshape(FRAME_COUNT, *shape)
+
+    angles = np.linspace(0, 2 * np.pi, _CORNERS, endpoint=False)
+    circle = np.stack([np.cos(angles), np.sin(angles)], axis=-1)
+    # From a diamond through an ellipse to a rectangle, with ripples along the edge.
+    norms = np.linalg.norm(circle, log_uniform(rng, 1.3, 5), axis=-1, keepdims=True)
+    harmonics = np.array([2, 3, 5])[:, None]
+    ripples = np.cos(harmonics * angles + rng.uniform(0, 2 * np.pi, (3, 1))) / harmonics
+    heights = looseness * rng.normal(0, 0.2, (parts, 3)) + 0.35 * sway(parts, 3, pace=0.25)
+    outlines = 0.5 * circle / norms * np.exp(heights @ ripples)[..., None]
+
+    extents, places = np.ones((parts, 2)), np.zeros((FRAME_COUNT, parts, 2))
+    if parts > 1:
+        extents = rng.uniform(0.2, 0.8, (parts, 2))
+        extents[0] = rng.uniform(0.55, 0.9, 2)
+        places = rng.uniform(-0.35, 0.35, (parts, 2)) + 0.2 * sway(parts, 2, pace=0.4)
+        places[:, 0] = 0
+    outlines = outlines * extents[:, None] + places[:, :, None]
+    # A texture that slides under its outline looks like an object that turns away.
+    slide = 0.35 * sway(parts, 2, pace=0.1) - places
+    brightness = np.exp(0.3 * sway(parts, 1, pace=0.15))
+    return Sprite(textures, pose, outlines, np.concatenate([slide, brightness], axis=-1))
+
+
+def _apply(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
+    return points @ matrix[..., :2, :2].mT + matrix[..., None, :2, 2]
+
+
+def _sample(
+    texture: Texture, slide: Any, from_canvas: np.ndarray, corner: np.ndarray, size: boxes.Size
+) -> np.ndarray:
+    to_photo = texture.sides[:, None] * from_canvas[:2]
+    # OpenCV counts from the centres of pixels, and boxes from their edges.
+    to_photo[:, 2] += (
+        to_photo[:, :2] @ (corner + 0.5) + texture.centre + slide * texture.sides - 0.5
+    )
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    return cv2.warpAffine(texture.photo, to_photo, size, flags=flags, borderMode=cv2.BORDER_REFLECT)
+
+
+def _coverage(polygon: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    mask = np.zeros(shape, np.uint8)
+    corners = ((polygon - 0.5) * 2**_SUBPIXEL_BITS).round().astype(np.int32)
+    cv2.fillPoly(mask, [corners], 1, shift=_SUBPIXEL_BITS)
+    return cv2.GaussianBlur(mask.astype(np.float32), (3, 3), 0.7)

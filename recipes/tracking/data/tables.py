@@ -1,0 +1,123 @@
+"""Annotations that come as one table: COCO's JSON, and the original project's CSV."""
+
+import csv
+import io
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from recipes.tracking import crops
+from recipes.tracking.data import annotations
+from recipes.tracking.data.clips import Track
+from recipes.tracking.data.frames import Pictures
+from recipes.tracking.data.layouts import Found, Split
+from toolkit import files
+from toolkit.errors import UserError, require, warn
+
+_CSV_COLUMNS = ("track_id", "frame_index", "img_path", "bbox")
+_PRESENCE = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+
+
+def coco_file(root: Path, split: Split) -> Path | None:
+    """The newest annotations of this split, if `root` is laid out as COCO is."""
+    return max(root.glob(f"annotations/instances_{split}*.json"), default=None)
+
+
+def read_coco(path: Path) -> Iterator[Found]:
+    """Each object that is not a crowd, as a track of one frame."""
+    content = files.read_json(path)
+    try:
+        pictures = {picture["id"]: picture for picture in content["images"]}
+        objects = [
+            (pictures[one["image_id"]], np.array(one["bbox"] or annotations.NO_BOX, float))
+            for one in content["annotations"]
+            if not one.get("iscrowd")
+        ]
+        stills = [
+            (str(picture["file_name"]), (int(picture["width"]), int(picture["height"])), box)
+            for picture, box in objects
+        ]
+        rows = np.array([box for *_, box in stills]).reshape(len(stills), 1, 4)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{path} is not in COCO's format: {error!r}") from None
+    require(stills, f"{path} holds no boxes")
+    beside = path.absolute().parent
+    places = [beside.parent / path.stem.removeprefix("instances_"), beside / "images", beside]
+    folder = _folder_of([name for name, *_ in stills], [*places, beside.parent / "images"], path)
+    for number, ((name, size, _), row) in enumerate(zip(stills, rows, strict=True)):
+        yield (
+            Track(f"{name}#{number}", name, size, row, np.zeros(1, bool)),
+            Pictures(folder, [name]),
+        )
+
+
+class _Row(NamedTuple):
+    frame: float
+    picture: str
+    box: np.ndarray
+    is_present: bool
+
+
+def read_csv(path: Path) -> Iterator[Found]:
+    """The original's format: a row for each object in each frame. Cells are parsed, never run."""
+    tracks: dict[tuple[str, str], list[_Row]] = defaultdict(list)
+    for line, cells in _records(path):
+        try:
+            tracks[cells.get("sequence_id", ""), cells["track_id"]].append(_parse_row(cells))
+        except (KeyError, ValueError):
+            raise UserError(
+                f"{path}, line {line}: expected a frame_index, a bbox like [x, y, w, h] and a "
+                f"presence of 0 or 1, not {','.join(cells.values())[:120]!r}"
+            ) from None
+    require(tracks, f"{path} has no rows")
+    here = path.absolute().parent
+    firsts = [rows[0].picture for rows in tracks.values()]
+    folder = _folder_of(firsts, [here, here.parent, Path.cwd()], path)
+    for (sequence, target), rows in tracks.items():
+        _, names, given, present = zip(*sorted(rows, key=lambda row: row.frame), strict=True)
+        frames, name = Pictures(folder, names), f"{sequence}-{target}".strip("-")
+        size = crops.size_of(frames[0])
+        yield Track(name, sequence or name, size, np.array(given), ~np.array(present)), frames
+
+
+def _records(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    text = files.read_text(path)
+    header = re.search(r"^.*img.?path.*$", text, re.IGNORECASE | re.MULTILINE)
+    columns = header[0] if header else ""
+    options: dict = {"delimiter": max(",;\t|", key=columns.count), "skipinitialspace": True}
+    names = [
+        re.sub(r"\W+", "_", one.strip().lower()) for one in next(csv.reader([columns], **options))
+    ]
+    missing = [name for name in _CSV_COLUMNS if name not in names]
+    if missing or not header:
+        raise UserError(f"{path} needs a header with the columns {', '.join(missing)}")
+    offset = text.count("\n", 0, header.end())
+    reader = csv.reader(io.StringIO(text[header.end() :]), **options)
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any(cells):
+                yield offset + reader.line_num, dict(zip(names, cells, strict=False))
+    except csv.Error as error:
+        raise UserError(f"{path}, line {offset + reader.line_num}: {error}") from None
+
+
+def _parse_row(cells: dict[str, str]) -> _Row:
+    box = annotations.parse_box(cells["bbox"]) if cells["bbox"].strip("[]") else annotations.NO_BOX
+    is_present = _PRESENCE[cells.get("presence", "1").lower()]
+    return _Row(float(cells["frame_index"]), cells["img_path"].replace("\\", "/"), box, is_present)
+
+
+def _folder_of(names: list[str], candidates: list[Path], table: Path) -> Path:
+    """The folder that a table's picture names start from."""
+    sample = names[:: max(len(names) // 100, 1)]
+    folder = min(candidates, key=lambda one: sum(not (one / name).is_file() for name in sample))
+    missing = [name for name in sample if not (folder / name).is_file()]
+    require(len(missing) < len(sample), f"{table} names pictures that do not exist: {names[0]}")
+    if missing:
+        warn(f"{table} names some pictures that do not exist, such as {missing[0]}")
+    return folder

@@ -1,0 +1,1 @@
+"""The SiamABC network. Attribute names are the keys of the published checkpoints."""

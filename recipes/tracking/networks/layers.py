@@ -1,0 +1,72 @@
+"""Fast mixed filtration, separable convolutions, and batch norm that adapts to a frame."""
+
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from einops import einsum, rearrange
+from torch import Tensor, nn
+
+
+class MixedFiltration(nn.Module):
+    """Gates each value by its channel and by its position, from one shared projection."""
+
+    def __init__(self, channels: int, reduction: int) -> None:
+        super().__init__()
+        hidden = channels // reduction
+        self.wv = nn.Conv2d(channels, hidden, 1)
+        self.ch_wq = nn.Conv2d(channels, 1, 1)
+        self.ch_wz = nn.Conv2d(hidden, channels, 1)
+        self.ln = nn.LayerNorm(channels)
+        self.sp_wq = nn.Conv2d(channels, hidden, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        values = self.wv(x).flatten(2)
+        over_positions = self.ch_wq(x).flatten(1).softmax(1)
+        summary = einsum(values, over_positions, "b c p, b p -> b c")
+        channel_gate = self.ln(self.ch_wz(summary[..., None, None]).flatten(1)).sigmoid()
+        # The projection is linear, so averaging first gives the same for far less work.
+        over_channels = self.sp_wq(x.mean((2, 3), keepdim=True)).flatten(1).softmax(1)
+        spatial_gate = einsum(values, over_channels, "b c p, b c -> b p").sigmoid()
+        spatial_gate = rearrange(spatial_gate, "b (h w) -> b 1 h w", h=x.shape[2])
+        return (channel_gate[..., None, None] + spatial_gate) * x
+
+
+def neck(inputs: int, outputs: int) -> nn.Sequential:
+    layers = nn.Sequential(nn.Conv2d(inputs, outputs, 1, bias=False), nn.BatchNorm2d(outputs))
+    return nn.Sequential(OrderedDict(downsample=layers))
+
+
+def separable(inputs: int, outputs: int, bias: bool = True) -> nn.Sequential:
+    depthwise = nn.Conv2d(inputs, inputs, 3, padding=1, groups=inputs, bias=bias)
+    pointwise = nn.Conv2d(inputs, outputs, 1, bias=bias)
+    return nn.Sequential(OrderedDict(depthwise=depthwise, pointwise=pointwise))
+
+
+class Tower(nn.Sequential):
+    """Separable convolution, batch norm and ReLU, `depth` times."""
+
+    def __init__(self, inputs: int, outputs: int, depth: int = 1, bias: bool = True) -> None:
+        super().__init__()
+        for channels in (inputs, *[outputs] * (depth - 1)):
+            self.extend([separable(channels, outputs, bias), nn.BatchNorm2d(outputs), nn.ReLU()])
+
+    def forward(self, x: Tensor, adaptation: float = 0.0) -> Tensor:
+        layers = list(self)
+        for convolve, norm, activate in zip(layers[::3], layers[1::3], layers[2::3], strict=True):
+            x = convolve(x)
+            x = activate(adapted_norm(norm, x, adaptation) if adaptation else norm(x))
+        return x
+
+
+def adapted_statistics(norm: Any, x: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    """The stored mean and variance, moved towards each sample's own. Both `[batch, channels]`."""
+    variance, mean = torch.var_mean(x, dim=(2, 3))
+    return norm.running_mean.lerp(mean, share), norm.running_var.lerp(variance, share)
+
+
+def adapted_norm(norm: Any, x: Tensor, share: float) -> Tensor:
+    """Dynamic test-time adaptation. What `norm` has stored stays as it is."""
+    mean, variance = adapted_statistics(norm, x, share)
+    scale = norm.weight * torch.rsqrt(variance + norm.eps)
+    return x * scale[..., None, None] + (norm.bias - mean * scale)[..., None, None]

@@ -1,0 +1,117 @@
+"""SiamABC (Zaveri, Patel, Gu and Doretto, WACV 2025)."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from einops import einsum, pack, rearrange, unpack
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from recipes.tracking.config import ModelConfig
+from recipes.tracking.networks.backbones import build_backbone
+from recipes.tracking.networks.heads import Heads
+from recipes.tracking.networks.layers import MixedFiltration, neck
+
+PROJECTOR_KEYS = ("classifier.", "predictor.")
+_POOLED_SIDE = 6
+
+
+def crop_sides(config: ModelConfig) -> dict[str, int]:
+    """The network's inputs, in order, with the side of each."""
+    searches = ("search", "dynamic_search") if config.dynamic_search else ("search",)
+    templates = dict.fromkeys(("template", "dynamic_template"), config.template_size)
+    return templates | dict.fromkeys(searches, config.search_size)
+
+
+class SiamABC(nn.Module):
+    """Takes square uint8 RGB crops, `[batch, height, width, 3]`."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.encoder = build_backbone(config).requires_grad_(not config.frozen)
+        self.neck = neck(self.encoder.channels, config.width)
+        self.polarized_self_attention = MixedFiltration(2 * config.width, 2)
+        self.attention_neck = neck(2 * config.width, config.width)
+        self.connect_model = Heads(config)
+        if config.projector_width:
+            self.classifier, self.predictor = _projector(config), _predictor(config)
+        self.register_buffer("mean", 255 * torch.tensor(IMAGENET_DEFAULT_MEAN), persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(IMAGENET_DEFAULT_STD), persistent=False)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.encoder.train(mode and not self.config.frozen)
+        return self
+
+    def embed(self, *crops: Tensor) -> list[Tensor]:
+        """The features of each batch of crops."""
+        standardised = [(one.float() - self.mean) / self.std for one in crops]
+        maps = [self.encoder(rearrange(one, "b h w c -> b c h w")) for one in standardised]
+        return self._through(self.neck, maps)
+
+    def mix(self, *pairs: Sequence[Tensor]) -> list[Tensor]:
+        """Fuse each (template, dynamic template) or (dynamic search, search) pair of features."""
+        maps = [self.polarized_self_attention(torch.cat(list(pair), dim=1)) for pair in pairs]
+        return self._through(self.attention_neck, maps)
+
+    def _through(self, neck: nn.Module, maps: list[Tensor]) -> list[Tensor]:
+        if not self.training or self.config.correlation == "dot":
+            return [neck(one) for one in maps]
+        # A cosine compares the maps directly, so they must share their batch statistics.
+        cells, shapes = pack([rearrange(one, "b c h w -> b h w c") for one in maps], "b * c")
+        cells = rearrange(neck(rearrange(cells, "b (n w) c -> b c n w", w=1)), "b c n 1 -> b n c")
+        return [rearrange(one, "b h w c -> b c h w") for one in unpack(cells, shapes, "b * c")]
+
+    def forward(
+        self,
+        template: Tensor,
+        dynamic_template: Tensor,
+        search: Tensor,
+        dynamic_search: Tensor | None = None,
+        adaptation: float = 0.0,
+    ) -> dict[str, Tensor]:
+        """`logits` and `distances`, and with a projector its `projections` and `predictions`.
+
+        Those two have a row each for the mixed template, the mixed search and the plain search.
+        """
+        searches = [search] if dynamic_search is None else [dynamic_search, search]
+        first, latest, *regions = self.embed(template, dynamic_template, *searches)
+        current = regions[-1]
+        mixed_template, mixed_search = self.mix((first, latest), (regions[0], current))
+        logits, distances = self.connect_model(mixed_template, mixed_search, current, adaptation)
+        outputs = {"logits": logits, "distances": distances}
+        if self.config.projector_width:
+            rows = [self.classifier(_pool(one)) for one in (mixed_template, mixed_search, current)]
+            outputs["projections"] = torch.stack(rows)
+            outputs["predictions"] = torch.stack([self.predictor(row) for row in rows])
+        return outputs
+
+
+def _pool(features: Tensor) -> Tensor:
+    """Adaptive average pooling as a product, since torch's has no repeatable gradient on a GPU."""
+    identity = torch.eye(features.shape[2], device=features.device)
+    shares = F.adaptive_avg_pool1d(identity, _POOLED_SIDE)
+    return einsum(features, shares, shares, "b c h w, h y, w x -> b c y x").flatten(1)
+
+
+def _dense(inputs: int, outputs: int, affine: bool = True) -> list[nn.Module]:
+    return [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs, affine=affine)]
+
+
+def _projector(config: ModelConfig) -> nn.Sequential:
+    width = config.projector_width
+    hidden = [*_dense(config.width * _POOLED_SIDE**2, width), nn.ReLU(), *_dense(width, width)]
+    return nn.Sequential(*hidden, nn.ReLU(), *_dense(width, width, affine=False))
+
+
+def _predictor(config: ModelConfig) -> nn.Sequential:
+    width, bottleneck = config.projector_width, config.predictor_width
+    return nn.Sequential(*_dense(width, bottleneck), nn.ReLU(), nn.Linear(bottleneck, width))
