@@ -20,10 +20,10 @@ def hd95(predicted: np.ndarray, truth: np.ndarray, spacing: Sequence[float]) -> 
     """In millimetres. A missed structure scores the scan's diagonal, the worst that is possible."""
     if not predicted.any():
         return math.hypot(*np.multiply(truth.shape, spacing))
-    masks = (torch.from_numpy(mask)[None, None] for mask in (predicted, truth))
+    found, real = (torch.from_numpy(mask)[None, None] for mask in (predicted, truth))
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # MONAI's, to itself.
         distance = compute_hausdorff_distance(
-            *masks, include_background=True, percentile=95, spacing=[*map(float, spacing)]
+            found, real, include_background=True, percentile=95, spacing=[*map(float, spacing)]
         )
     return distance.item()
 

@@ -51,7 +51,8 @@ def sample_axis(volume: Tensor, dim: int, positions: Tensor) -> Tensor:
 
 def cut(volume: Tensor, start: Sequence[int], size: Sequence[int], fill: Tensor) -> Tensor:
     """A box of `[channels, x, y, z]` that may reach outside, where channel `c` reads `fill[c]`."""
-    inside, padding = [], []
+    inside: list[slice] = []
+    padding: list[int] = []
     for first, length, side in zip(start, size, volume.shape[1:], strict=True):
         low, high = (min(max(edge, 0), side) for edge in (first, first + length))
         before = min(max(-first, 0), length)

@@ -15,7 +15,7 @@ def phantom(number: int) -> tuple[np.ndarray, np.ndarray]:
     """An image and its labels, in 1 mm voxels."""
     rng = rng_for(0, "phantom", number)
     shape = rng.integers(30, 45, 3)
-    points = np.moveaxis(np.indices(shape), 0, -1)
+    points = np.moveaxis(np.indices(shape.tolist()), 0, -1)
 
     def ellipsoid(centre: np.ndarray, radii: np.ndarray | float) -> np.ndarray:
         return np.linalg.norm((points - centre) / radii, axis=-1) < 1

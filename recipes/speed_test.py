@@ -1,0 +1,159 @@
+"""Time any recipe's model or training step, with random weights and no data.
+
+accelerate launch recipes/speed_test.py segmentation -c btcv --parts
+accelerate launch recipes/speed_test.py ftr -c lama --train --json speed.json
+accelerate launch recipes/speed_test.py segmentation --sweep model.prune_ratio=0,0.5,0.9
+"""
+
+import argparse
+import dataclasses
+import importlib
+import itertools
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from recipes.workloads import RECIPES
+from toolkit import Run, RunConfig, UserError, devices, files, load_config, processes
+from toolkit.command_line import Parser, parse_flags
+from toolkit.errors import exit_on_user_error, require, say
+from toolkit.loader import check_batch_size
+from toolkit.seeding import seed_globals
+from toolkit.speed import Speed, measure_step, report
+from toolkit.updates import evaluating
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """The speed test's own flags, and the rest, which are the recipe's."""
+    parser = Parser(
+        description="Time a recipe's model or training step, with random weights and no data.",
+        epilog="Any setting of the recipe is a flag too: --batch_size, --precision, --threads ...",
+    )
+    parser.add_argument("recipe", metavar="RECIPE", choices=RECIPES, help=", ".join(RECIPES))
+    parser.add_argument("-c", "--config", help="a preset of the recipe, or a YAML file")
+    parser.add_argument("--train", action="store_true", help="time the update step")
+    parser.add_argument("--parts", action="store_true", help="also time each part alone")
+    parser.add_argument(
+        "--sweep", metavar="KEY=A,B,C", action="append", default=[], help="compare these values"
+    )
+    parser.add_argument("--repeats", type=int, help="timed runs (default: 5 to 100, in about 2 s)")
+    parser.add_argument("--json", metavar="FILE", type=Path, help="save the results")
+    parser.add_argument("--plot", metavar="FILE", type=Path, help="where a sweep's plot goes")
+    arguments, rest = parser.parse_known_args(argv)
+    require(arguments.repeats is None or arguments.repeats > 0, "--repeats must be at least 1")
+    if arguments.sweep and not arguments.plot:
+        default = Path("runs", "speed_test", arguments.recipe)
+        arguments.plot = (arguments.json or default).with_suffix(".png")
+    require(
+        not arguments.plot or arguments.plot.suffix.lower() in _PLOT_SUFFIXES,
+        f"--plot must end in one of {', '.join(_PLOT_SUFFIXES)}",
+    )
+    return arguments, rest
+
+
+def parse_sweeps(sweeps: Sequence[str]) -> list[dict[str, str]]:
+    """Every combination of the values. A comma inside brackets belongs to a list."""
+    choices = {}
+    for sweep in sweeps:
+        key, _, text = (part.strip() for part in sweep.partition("="))
+        values = [value.strip() for value in re.split(r",(?![^\[]*\])", text)]
+        require(key and all(values), f"--sweep needs KEY=A,B,C, not {sweep!r}")
+        require(key not in choices, f"--sweep names {key} twice")
+        choices[key] = dict.fromkeys(values)
+    return [dict(zip(choices, one, strict=True)) for one in itertools.product(*choices.values())]
+
+
+def configure(kind: type[RunConfig], flags: dict[str, Any], trains: bool) -> tuple[RunConfig, int]:
+    """The config, and this process's share of the batch. By default inference takes 1 each."""
+    count = int(os.environ.get("WORLD_SIZE", "1"))
+    if trains:
+        config = batching = load_config(kind, **flags)
+    else:
+        # Kept out of the recipe's config, which may refuse a batch too small to train on.
+        batching = load_config(RunConfig, batch_size=flags.pop("batch_size", count))
+        config = load_config(kind, **flags)
+    check_batch_size(batching.batch_size, batching.accumulate, count)
+    config = dataclasses.replace(config, threads=config.threads or devices.cores_per_process())
+    return config, batching.batch_size // count
+
+
+def measure(
+    recipe: ModuleType, config: RunConfig, share: int, arguments: argparse.Namespace
+) -> tuple[Speed, dict[str, Any]]:
+    """One setting's figures, and the conditions that they hold under."""
+    run = Run(config)
+    devices.configure_kernels(config)
+    seed_globals(config.seed, "speed test")
+    with ExitStack() as stack:
+        workload = (recipe.training if arguments.train else recipe.inference)(run, share)
+        if not arguments.train:
+            stack.enter_context(evaluating(workload.model))
+            stack.enter_context(run.accelerator.autocast())
+        speed = measure_step(
+            workload.step,
+            workload.model,
+            workload.samples or share,
+            optimizers=workload.optimizers,
+            parts=workload.parts if arguments.parts else None,
+            repeats=arguments.repeats,
+        )
+    precision = run.accelerator.mixed_precision.replace("no", "fp32")
+    return speed, {"sample": workload.sample, "precision": precision, "threads": config.threads}
+
+
+def check_writable(path: Path) -> None:
+    require(not path.is_dir(), f"{path} is a folder; name a file")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None
+
+
+def speed_test(argv: Sequence[str]) -> None:
+    arguments, rest = parse_arguments(argv)
+    recipe = importlib.import_module(f"recipes.workloads.{arguments.recipe}")
+    flags = {"config": arguments.config, **parse_flags(recipe.Config, rest)}
+    sweep = parse_sweeps(arguments.sweep)
+    configs = [configure(recipe.Config, flags | setting, arguments.train) for setting in sweep]
+    for path in filter(None, (arguments.json, arguments.plot)):
+        check_writable(path)
+
+    mode, speeds, results = "training" if arguments.train else "inference", {}, []
+    for setting, (config, share) in zip(sweep, configs, strict=True):
+        name = " ".join(map("=".join, setting.items())) or config.config or "demo"
+        try:
+            speeds[name], conditions = measure(recipe, config, share, arguments)
+        except torch.OutOfMemoryError:
+            raise UserError(f"{name} ran out of memory; try a smaller --batch_size") from None
+        say("{}: {sample} per sample, {precision}, {threads} threads".format(name, **conditions))
+        results.append({"setting": setting, **dataclasses.asdict(speeds[name]), **conditions})
+    if processes.rank():
+        return
+
+    hardware = report.hardware(devices.best_device())
+    title = f"{arguments.recipe} {mode} on {hardware['processes']} × {hardware['name']}"
+    say(f"\n{title}\n{report.table(speeds)}")
+    if arguments.json:
+        request = {"recipe": arguments.recipe, "mode": mode, "flags": flags}
+        machine = {"hardware": hardware, "versions": report.versions()}
+        files.write_json(arguments.json, {**request, **machine, "results": results})
+        say(f"wrote {arguments.json}")
+    if arguments.plot:
+        report.plot(speeds, title, arguments.plot)
+        say(f"wrote {arguments.plot}")
+
+
+if __name__ == "__main__":
+    with exit_on_user_error():
+        speed_test(sys.argv[1:])

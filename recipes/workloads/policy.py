@@ -1,0 +1,48 @@
+"""A policy. Its environment is opened once, for the shapes of its observations and actions."""
+
+from functools import partial
+
+import torch
+from accelerate.utils import send_to_device
+from torch import nn
+
+from recipes.policy import Config, build, update
+from recipes.rl.envs.probing import with_spaces
+from recipes.rl.networks.actor_critic import ActorCritic
+from recipes.rl.rollouts import made_up_rollout
+from recipes.workloads import Workload
+from toolkit import Run
+
+__all__ = ["Config", "inference", "training"]
+
+
+def inference(run: Run[Config], batch_size: int) -> Workload:
+    config = with_spaces(run.config)
+    network = ActorCritic(config.spaces, config.network).to(run.device)
+    seen = {name: torch.from_numpy(one) for name, one in config.spaces.blank(1, batch_size).items()}
+    starts = torch.zeros(1, batch_size, dtype=torch.bool)
+    inputs = send_to_device((seen, network.blank_state(batch_size), starts), run.device)
+    return Workload(partial(network, *inputs), network, _parts(network), f"a step of {config.env}")
+
+
+def training(run: Run[Config], batch_size: int) -> Workload:
+    """An update is every epoch over one rollout, so the rollout is its batch."""
+    config = with_spaces(run.config)
+    model, optimizer = build(config, run.accelerator)
+    network = run.accelerator.unwrap_model(model)
+    rollout = made_up_rollout(config, network)
+    return Workload(
+        partial(update, model, optimizer, rollout, run.accelerator, config, 0),
+        network,
+        _parts(network),
+        f"a step of {config.env}, in {config.epochs} epochs",
+        [optimizer],
+        samples=rollout.starts.numel(),
+    )
+
+
+def _parts(network: ActorCritic) -> dict[str, nn.Module]:
+    parts = {f"{name} encoder": network.encoders[n] for n, name in enumerate(network.names)}
+    if network.memory:
+        parts["memory"] = network.memory
+    return {**parts, "actor and critic": network.twins}

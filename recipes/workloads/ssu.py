@@ -1,0 +1,31 @@
+"""ZITS's structure upsampler, doubling one map."""
+
+from functools import partial
+
+from recipes.inpainting.networks.upsampler import StructureUpsampler
+from recipes.inpainting.samples import UpsamplerSamples
+from recipes.ssu import Config, build_optimizer, update
+from recipes.workloads import Workload
+from recipes.workloads.photos import batch_of, no_lines
+from toolkit import Run
+
+__all__ = ["Config", "inference", "training"]
+
+
+def inference(run: Run[Config], batch_size: int) -> Workload:
+    network = StructureUpsampler(run.config.upsampler).to(run.device)
+    batch = batch_of(UpsamplerSamples(run.config, no_lines), batch_size, run)
+    step = partial(network, batch["given"])
+    return Workload(step, network, dict(network.named_children()), _sample(run.config))
+
+
+def training(run: Run[Config], batch_size: int) -> Workload:
+    network = StructureUpsampler(run.config.upsampler)
+    model, optimizer = run.prepare(network, build_optimizer(network))
+    batch = batch_of(UpsamplerSamples(run.config, no_lines), batch_size, run)
+    step = partial(update, model, optimizer, batch, run.accelerator)
+    return Workload(step, network, dict(network.named_children()), _sample(run.config), [optimizer])
+
+
+def _sample(config: Config) -> str:
+    return f"a {config.size}×{config.size} map"

@@ -1,0 +1,62 @@
+"""The tracker. Inference is the network's work for one frame, with the template already known."""
+
+import dataclasses
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from recipes.tracker import Config, build_optimizer, update
+from recipes.tracking.networks.siamabc import SiamABC
+from recipes.workloads import Workload
+from toolkit import Run, evaluating
+
+__all__ = ["Config", "inference", "training"]
+
+
+def inference(run: Run[Config], batch_size: int) -> Workload:
+    network = SiamABC(dataclasses.replace(run.config.model, projector_width=0)).to(run.device)
+    crops = _crops(run, batch_size)
+    with evaluating(network):
+        (template,) = network.mix(network.embed(crops["template"], crops["dynamic_template"]))
+
+    def step() -> object:
+        (current,) = network.embed(crops["search"])
+        (mixed,) = network.mix((current, current))
+        return network.connect_model(template, mixed, current, run.config.tracker.adaptation)
+
+    side = run.config.model.search_size
+    return Workload(step, network, _parts(network), f"a {side}×{side} search region")
+
+
+def training(run: Run[Config], batch_size: int) -> Workload:
+    config, network = run.config, SiamABC(run.config.model)
+    model, optimizer = run.prepare(network, build_optimizer(network, config))
+    box = config.model.search_size * torch.tensor([0.4, 0.4, 0.2, 0.2], device=run.device)
+    batch = _crops(run, batch_size) | {
+        "box": box.repeat(batch_size, 1),
+        "present": torch.ones(batch_size, dtype=torch.bool, device=run.device),
+    }
+    step = partial(update, model, optimizer, batch, run.accelerator, config)
+    return Workload(step, network, _parts(network), "a set of crops", [optimizer])
+
+
+def _crops(run: Run[Config], batch_size: int) -> dict[str, Tensor]:
+    model = run.config.model
+    sides = dict.fromkeys(("template", "dynamic_template"), model.template_size)
+    sides["search"] = model.search_size
+    if model.dynamic_search:
+        sides["dynamic_search"] = model.search_size
+    return {
+        name: torch.randint(256, (batch_size, side, side, 3), dtype=torch.uint8, device=run.device)
+        for name, side in sides.items()
+    }
+
+
+def _parts(network: SiamABC) -> dict[str, nn.Module]:
+    return {
+        "backbone": network.encoder,
+        "neck": network.neck,
+        "filtration": network.polarized_self_attention,
+        "heads": network.connect_model,
+    }
