@@ -1,0 +1,72 @@
+"""Train and test the policies whose scores docs/policy.md reports.
+
+    python -m benchmarks.policy_quality [NAME ...] [--out runs/policy-quality]
+
+Times are CPU seconds on one thread, with validation and the test, without imports.
+"""
+
+import argparse
+import contextlib
+import io
+import os
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from recipes.policy import Config, train
+from toolkit import files, load_config
+
+_BLIND = {"env": "benchmarks.policy_quality:cartpole_without_speeds", "steps": 100_000, "epochs": 4}
+_DOOM_AT_RANDOM = {"mode": "test", "expert": "uniform", "test_expert": True}
+# Each has a preset, further settings, and a number of seeds.
+EXPERIMENTS: dict[str, tuple[str | None, dict[str, Any], int]] = {
+    "default": (None, {}, 3),
+    "cartpole": ("cartpole", {}, 3),
+    "empty": ("minigrid_empty", {}, 3),
+    "doorkey": ("minigrid", {}, 3),
+    "doorkey_untuned": (None, {"env": "MiniGrid-DoorKey-5x5-v0"}, 1),
+    "acrobot_untuned": (None, {"env": "Acrobot-v1"}, 1),
+    "pendulum_untuned": (None, {"env": "Pendulum-v1"}, 1),
+    "dagger": ("minigrid_dagger", {}, 1),
+    "lunar_lander": ("lunar_lander", {}, 1),
+    "mujoco": ("mujoco", {}, 1),
+    "vizdoom": ("vizdoom", {}, 1),
+    "vizdoom_random": ("vizdoom", _DOOM_AT_RANDOM, 1),
+    "memory": (None, {**_BLIND, "network.memory": "gru"}, 1),
+    "no_memory": (None, _BLIND, 1),
+}
+
+
+def cartpole_without_speeds(render_mode: str | None = None) -> gym.Env:
+    """Only the cart's place and the pole's angle show, so their speeds must be remembered."""
+    env = gym.make("CartPole-v1", render_mode=render_mode)
+    full: Any = env.observation_space
+    space = gym.spaces.Box(full.low[::2], full.high[::2])
+    return gym.wrappers.TransformObservation(env, lambda observation: observation[::2], space)
+
+
+def measure(name: str, out: Path) -> None:
+    preset, values, seeds = EXPERIMENTS[name]
+    for seed in range(seeds):
+        path = out / f"{name}-{seed}"
+        config = load_config(Config, preset, path=str(path), seed=seed, threads=1, **values)
+        start, quiet = sum(os.times()[:4]), io.StringIO()
+        with contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
+            train(config)
+        result = files.read_json(path / "results.json")[-1]
+        print(
+            f"{name}, seed {seed}: reward {result['reward']:.4g}, success {result['success']:.2f}, "
+            f"length {result['ep_length']:.4g}, from step {result['training_steps']}, "
+            f"{sum(os.times()[:4]) - start:.0f} s",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(EXPERIMENTS))
+    parser.add_argument("--out", type=Path, default=Path("runs/policy-quality"))
+    arguments = parser.parse_args()
+    for name in arguments.names or EXPERIMENTS:
+        measure(name, arguments.out)

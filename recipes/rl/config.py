@@ -1,0 +1,235 @@
+"""The policy recipe's settings."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from recipes.rl.spaces import Spaces
+from toolkit import settings
+from toolkit.config import RunConfig
+from toolkit.errors import require
+from toolkit.schedules import Schedule
+
+LOSSES = ("ppo", "a2c", "value", "imitation", "demonstrations")
+MAX_TASKS = 1_000_000
+
+
+@dataclass
+class Network:
+    """The policy's size. Its encoders follow from the observations."""
+
+    hidden: list[int] = field(default_factory=lambda: [64, 64])
+    """The widths of the actor's layers, and of the critic's."""
+    memory: Literal["none", "gru", "lstm"] = "none"
+    """A recurrent core that the actor and the critic share."""
+    memory_size: int = 64
+    pixel_features: int = 256
+    """The width of the layer that follows a picture's convolutions."""
+    log_std: float = 0.0
+    """Continuous actions start with this log deviation, in halves of their range."""
+    normalise_observations: bool = True
+    """Standardise vector observations by their running mean and variance."""
+    normalise_rewards: bool = True
+    """Divide rewards by the running deviation of the discounted return."""
+
+    def check(self) -> None:
+        settings.at_least(1, self, "memory_size", "pixel_features")
+        require(all(width > 0 for width in self.hidden), "hidden must list positive widths")
+
+
+@dataclass
+class Stop:
+    """Ends a stage early."""
+
+    on: Literal["val", "train"] = "val"
+    """Watch each validation, or the last 100 training episodes."""
+    metric: Literal["reward", "success", "ep_length"] = "reward"
+    at_least: float | None = None
+    """Stop once the metric is this high."""
+    at_most: float | None = None
+    """Stop once the metric is this low."""
+
+    @property
+    def is_set(self) -> bool:
+        return self.at_least is not None or self.at_most is not None
+
+
+@dataclass
+class Stage:
+    """A stage before the last. It takes the run's value for whatever is left as null."""
+
+    steps: int = 10_000
+    losses: dict[str, float] = field(default_factory=lambda: {"ppo": 1.0})
+    teacher_forcing: list[float] = field(default_factory=list)
+    stop: Stop = field(default_factory=Stop)
+    rate: float | None = None
+    envs: int | None = None
+    rollout_steps: int | None = None
+    batch_size: int | None = None
+    epochs: int | None = None
+    demonstration_epochs: int | None = None
+    gamma: float | None = None
+    gae_lambda: float | None = None
+    clip: float | None = None
+    value_weight: float | None = None
+    entropy_weight: float | None = None
+    clip_norm: float | None = None
+    save_every: int | None = None
+    validate_every: int | None = None
+    log_every: int | None = None
+
+
+@dataclass
+class Config(RunConfig):
+    """Train a policy for a Gymnasium environment, by reinforcement, imitation or both."""
+
+    recipe = "policy"
+    presets = Path(__file__).parent / "presets"
+    may_change = ("timeout", "tasks", "test_every", "pictures", "stop.*")
+
+    data: str | None = None
+    """Demonstrations, as `steadyloop record` writes them."""
+    val_data: str | None = None
+    """Not used: a policy is validated and tested in its environment."""
+    steps: int = 100_000
+    """Environment steps over all processes, as in every interval. The last rollout is finished."""
+    batch_size: int = 256
+    """Steps in a minibatch, over all processes. With memory, rounded to whole environments."""
+    workers: int | None = None
+    """Subprocesses that share each process's environments. By default they step in-process."""
+    save_every: int = 20_000
+    validate_every: int = 20_000
+    log_every: int = 2000
+
+    env: str = "CartPole-v1"
+    """A Gymnasium id, `module:id`, or `module:factory`."""
+    env_kwargs: dict[str, bool | int | float | str | list[float] | list[str]] = field(
+        default_factory=dict
+    )
+    """Arguments for a registered environment or an environment class, as --env_kwargs.NAME."""
+    envs: int = 16
+    """How many environments run, over all processes."""
+    native: bool = False
+    """Use the environment's own batched implementation. A factory is then given `num_envs`."""
+    observe: list[str] = field(default_factory=list)
+    """The keys of a Dict observation that the policy sees. By default all."""
+    actions: int | None = None
+    """Use only this many discrete actions, from the first."""
+    image_size: int = 84
+    """Pictures are shrunk until no side is longer."""
+    episode_limit: int = 10_000
+    """An episode that lasts this long is truncated."""
+    timeout: float = 60
+    """Seconds to wait for the environments to answer. 0 waits for ever."""
+    network: Network = field(default_factory=Network)
+
+    losses: dict[str, float] = field(default_factory=lambda: {"ppo": 1.0})
+    """Weights for any of ppo, a2c, value, imitation (of the expert) and demonstrations."""
+    expert: str | None = None
+    """`shortest_path` for MiniGrid, `uniform`, or your own `module:function`."""
+    teacher_forcing: list[float] = field(default_factory=list)
+    """How often the expert acts instead, at evenly spaced points of the stage: [1], [1, 0, 0]."""
+    stop: Stop = field(default_factory=Stop)
+    stages: dict[str, Stage] = field(default_factory=dict)
+    """Stages that train first, in order, as --stages.NAME.KEY."""
+    schedule: Schedule = field(default_factory=lambda: Schedule(1e-3, decay="linear"))
+    rollout_steps: int = 32
+    """Steps that each environment takes between updates."""
+    epochs: int = 8
+    """Passes over each rollout."""
+    demonstration_epochs: int = 1
+    """Passes over each rollout's worth of demonstrations."""
+    gamma: float = 0.99
+    """The discount."""
+    gae_lambda: float = 0.95
+    """With 1, plain discounted returns."""
+    clip: float = 0.2
+    """How far PPO lets the probability ratio move."""
+    clip_decay: bool = False
+    """Let `clip` fall to 0 over the stage."""
+    clip_values: bool = False
+    """Keep PPO's values within `clip` of the rollout's, too."""
+    normalise_advantages: bool = True
+    """For PPO, over the whole rollout."""
+    value_weight: float = 0.5
+    entropy_weight: float = 0.01
+    clip_norm: float = 0.5
+    """The largest gradient norm. 0 turns clipping off."""
+
+    tasks: int = 100
+    """How many test episodes."""
+    val_tasks: int = 16
+    """How many validation episodes. None of them is a test or training episode."""
+    greedy: bool = False
+    """Validate and test with the likeliest action instead of a sampled one."""
+    test_every: int = 0
+    """Of many checkpoints, test only the nearest to each multiple of this many steps."""
+    test_expert: bool = False
+    """In test mode, test the expert instead of a checkpoint."""
+    pictures: int = 2
+    """How many test episodes to draw, up to 8."""
+
+    spaces: Spaces = field(default_factory=Spaces)
+
+    def check(self) -> None:
+        super().check()
+        settings.at_least(1, self, "envs", "actions", "episode_limit", "tasks", "val_tasks")
+        settings.at_least(1, self, "rollout_steps", "epochs", "demonstration_epochs")
+        settings.at_least(16, self, "image_size")
+        settings.at_least(0, self, "timeout", "test_every", "pictures", "clip", "clip_norm")
+        settings.at_least(0, self, "value_weight", "entropy_weight")
+        settings.fractions(self, "gamma", "gae_lambda")
+        require(self.pictures <= 8, f"pictures must be at most 8, not {self.pictures}")
+        require(
+            max(self.tasks, self.val_tasks) <= MAX_TASKS,
+            f"tasks and val_tasks must be at most {MAX_TASKS:,}",
+        )
+        require(not self.val_data, "val_data is not used: a policy is tested in its environment")
+        require(
+            not (self.native and (self.workers or self.needs_expert)),
+            "native environments step as one batch, so they take no workers and no expert",
+        )
+        require(
+            not self.test_expert or (self.expert and self.mode == "test"),
+            "test_expert needs --expert and -m test",
+        )
+        require(
+            not (self.stop.is_set and self.stop.on == "val") or self.validate_every,
+            "stop watches the validation, which validate_every 0 turns off",
+        )
+        self._check_losses()
+
+    def _check_losses(self) -> None:
+        for name, weight in self.losses.items():
+            require(name in LOSSES, f"losses has no {name}; choose from {', '.join(LOSSES)}")
+            require(weight >= 0, f"losses.{name} must be at least 0, not {weight}")
+        require(any(self.losses.values()), "losses must give at least one loss a weight above 0")
+        require(
+            all(0 <= share <= 1 for share in self.teacher_forcing),
+            f"teacher_forcing must list probabilities, not {self.teacher_forcing}",
+        )
+        require(
+            self.expert or not self.needs_expert,
+            "losses.imitation and teacher_forcing need --expert",
+        )
+        require(
+            self.data or not self.losses.get("demonstrations"),
+            "losses.demonstrations needs --data; `steadyloop record` makes some",
+        )
+
+    @property
+    def live_losses(self) -> dict[str, float]:
+        """The losses in use that learn from the environments."""
+        return {name: one for name, one in self.losses.items() if one and name != "demonstrations"}
+
+    @property
+    def needs_expert(self) -> bool:
+        return bool(self.losses.get("imitation")) or any(self.teacher_forcing)
+
+    def progress(self, step: int) -> float:
+        """The share of the stage's schedules that lies behind `step`."""
+        return min(step / max(self.schedule_steps or self.steps, 1), 1.0)
+
+    def variant(self) -> list[str]:
+        memory = self.network.memory
+        return [self.env, "" if memory == "none" else memory]

@@ -1,0 +1,1 @@
+"""Making environments, and stepping them in-process, in subprocesses or as a native batch."""

@@ -1,0 +1,146 @@
+"""From what a user typed to a Gymnasium environment."""
+
+import importlib
+import inspect
+import os
+import sys
+import warnings
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from recipes.rl.config import Config
+from toolkit.errors import UserError, require
+
+# The module that registers ids with this prefix, and what installs it.
+_FAMILIES = {
+    "minigrid-": ("minigrid", "'.[policy]'"),
+    "babyai-": ("minigrid", "'.[policy]'"),
+    "vizdoom": ("vizdoom.gymnasium_wrapper", "'.[vizdoom]'"),
+    "ale/": ("ale_py", "ale-py"),
+}
+
+
+def _import_extra(module: str, package: str, env: str) -> ModuleType:
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"the environment {env} needs {error.name}: pip install {package}"
+        ) from None
+
+
+def import_users(module: str, what: str) -> ModuleType:
+    """An installed module, or one in the working folder, which launchers leave off the path."""
+    if (folder := str(Path.cwd())) not in sys.path:
+        sys.path.append(folder)
+    try:
+        return importlib.import_module(module)
+    except (ImportError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{what} cannot be imported: {error}. Write `module:name`, for a module that is "
+            "installed or in the working folder"
+        ) from None
+
+
+def make_env(config: Config, *, rendered: bool = False) -> Any:
+    """One environment."""
+    if config.native:
+        return _BatchOfOne(make_batch(config, 1, rendered=rendered))
+    return _make(config, None, rendered)
+
+
+def make_batch(config: Config, count: int, *, rendered: bool = False) -> Any:
+    """A natively batched environment."""
+    return _make(config, count, rendered)
+
+
+def _make(config: Config, count: int | None, rendered: bool) -> Any:
+    gym = _import_extra("gymnasium", "'.[policy]'", config.env)
+    module, _, name = config.env.rpartition(":")
+    factory = None
+    if module:
+        factory = getattr(import_users(module, f"the environment {config.env}"), name, None)
+    for prefix, family in _FAMILIES.items():
+        if name.lower().startswith(prefix) and not module:
+            _import_extra(*family, config.env)
+
+    options: dict[str, Any] = {"render_mode": "rgb_array"} if rendered else {}
+    options |= {"num_envs": count} if count else {}
+    if callable(factory) and name not in gym.registry:
+        env = _call_factory(gym, factory, config, options)
+    else:
+        env = _make_registered(gym, name, config, options)
+    wanted = gym.vector.VectorEnv if count else gym.Env
+    require(
+        isinstance(env, wanted),
+        f"the environment {config.env} is a {type(env).__name__}, not a Gymnasium "
+        f"{wanted.__name__}; a VectorEnv goes with --native, and an Env without",
+    )
+    return env
+
+
+def _call_factory(gym: Any, factory: Any, config: Config, options: dict[str, Any]) -> Any:
+    is_env_class = inspect.isclass(factory) and issubclass(factory, gym.Env | gym.vector.VectorEnv)
+    # Or a config file could call any installed function, with arguments of its own choice.
+    require(
+        is_env_class or not config.env_kwargs,
+        f"{config.env} is not an environment class, so it is given no env_kwargs; "
+        "set them inside the factory",
+    )
+    if "render_mode" not in inspect.signature(factory).parameters:
+        options.pop("render_mode", None)
+    return factory(**config.env_kwargs | options)
+
+
+def _make_registered(gym: Any, name: str, config: Config, options: dict[str, Any]) -> Any:
+    arguments = config.env_kwargs | options
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            if config.native:
+                return gym.make_vec(name, vectorization_mode="vector_entry_point", **arguments)
+            return gym.make(name, disable_env_checker=True, **arguments)
+    except (gym.error.Error, ImportError) as error:
+        cause = " ".join(str(error).split())
+        raise UserError(f"the environment {config.env} cannot be made: {cause}") from None
+
+
+class _BatchOfOne:
+    """A vector environment of size 1 as a plain one, for the episode that follows each reset."""
+
+    def __init__(self, batch: Any) -> None:
+        self._batch = self.unwrapped = batch
+        self.spec, self.metadata, self.close = batch.spec, batch.metadata, batch.close
+        self.observation_space = batch.single_observation_space
+        self.action_space = batch.single_action_space
+
+    def reset(self, seed: int) -> tuple[Any, dict[str, Any]]:
+        observation, info = self._batch.reset(seed=seed)
+        return self._first(observation), info_row(info, 0)
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        from gymnasium.vector.utils import concatenate, create_empty_array
+
+        actions = concatenate(self.action_space, [action], create_empty_array(self.action_space))
+        observation, *signals, info = self._batch.step(actions)
+        observation, info = self._first(observation), info_row(info, 0)
+        final = info.get("final_obs", observation), info.get("final_info", info)
+        return final[0], *(signal[0] for signal in signals), final[1]
+
+    def render(self) -> Any:
+        return self._batch.render()[0]
+
+    def _first(self, observation: Any) -> Any:
+        from gymnasium.vector.utils import iterate
+
+        return next(iterate(self._batch.observation_space, observation))
+
+
+def info_row(info: dict[str, Any], row: int) -> dict[str, Any]:
+    """One environment's part of a vector environment's `info`."""
+    return {
+        key: info_row(values, row) if isinstance(values, dict) else values[row]
+        for key, values in info.items()
+        if not key.startswith("_") and (f"_{key}" not in info or info[f"_{key}"][row])
+    }

@@ -1,0 +1,142 @@
+"""A natively batched environment, under any of Gymnasium's autoreset modes."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from recipes.rl.config import Config
+from recipes.rl.envs.guard import guarded
+from recipes.rl.envs.making import info_row, make_batch
+from recipes.rl.envs.sampler import episode_record
+from recipes.rl.envs.seeded import Transition
+from recipes.rl.envs.seeds import training_seed
+from recipes.rl.spaces import Misbehaved, Observation, Observations
+from toolkit import processes
+from toolkit.errors import UserError
+
+
+class NativeEnvs:
+    """This process's `slots` of the run's environments, as one vector environment.
+
+    Its episodes share a generator, so none can be replayed alone. Its attributes are saved
+    instead, provided that they are all plain data.
+    """
+
+    def __init__(self, config: Config, slots: range) -> None:
+        self._config, self._spaces, self._slots = config, config.spaces, slots
+        with guarded(config.env, config.timeout):
+            self._batch = make_batch(config, len(slots))
+        mode = self._batch.metadata.get("autoreset_mode", "NextStep")
+        self._mode = getattr(mode, "value", mode)
+        self._rewards, self._lengths = np.zeros(len(slots)), np.zeros(len(slots), int)
+        self._is_resetting = np.zeros(len(slots), bool)
+        self._steps = 0
+
+    def start(self, saved: list[Any] | None) -> tuple[Observations, np.ndarray]:
+        self._steps = saved[0]["steps"] if saved else 0
+        seed = training_seed(self._config.seed, "native", self._slots.start, self._steps)
+        with guarded(self._config.env, self._config.timeout):
+            self._seen = self._spaces.read_batch(*self._batch.reset(seed=seed))
+        own = saved[processes.rank()] if saved and len(saved) == processes.count() else None
+        if own is None or own["attributes"] is None:
+            return self._seen, np.ones(len(self._slots), bool)
+        vars(self._batch).update(_from_plain(own["attributes"]))
+        self._seen, self._rewards, self._lengths, self._is_resetting = _from_plain(own["episodes"])
+        return self._seen, np.zeros(len(self._slots), bool)
+
+    def step(self, actions: np.ndarray) -> Transition:
+        with guarded(self._config.env, self._config.timeout):
+            return self._step(self._spaces.for_env(actions))
+
+    def _step(self, actions: np.ndarray) -> Transition:
+        observation, rewards, terminated, truncated, info = self._batch.step(actions)
+        if not np.isfinite(rewards).all():
+            raise Misbehaved("returned a reward of NaN or infinity")
+        self._seen = self._spaces.read_batch(observation, info)
+        is_real, ended = ~self._is_resetting, np.logical_or(terminated, truncated)
+        self._steps += 1
+        self._rewards += rewards
+        self._lengths += is_real
+
+        records, cut_short = {}, {}
+        for row in np.flatnonzero(ended).tolist():
+            last, last_info = self._ending(info_row(info, row), row)
+            totals = float(self._rewards[row]), int(self._lengths[row])
+            records[row] = episode_record(*totals, last_info, self._batch.spec)
+            if not terminated[row]:
+                cut_short[row] = last
+        self._rewards[ended] = self._lengths[ended] = 0
+
+        starts = ended
+        if self._mode == "NextStep":
+            starts, self._is_resetting = self._is_resetting, ended
+        elif self._mode == "Disabled" and records:
+            fresh = self._reset(ended)
+            for name, values in self._seen.items():
+                values[ended] = fresh[name][ended]
+        return Transition(self._seen, starts, np.array(rewards), is_real, records, cut_short)
+
+    def _ending(self, info: dict[str, Any], row: int) -> tuple[Observation, dict[str, Any]]:
+        if self._mode == "SameStep":
+            last_info = info.get("final_info", {})
+            return self._spaces.read(info["final_obs"], last_info), last_info
+        return {name: values[row].copy() for name, values in self._seen.items()}, info
+
+    def _reset(self, rows: np.ndarray) -> Observations:
+        return self._spaces.read_batch(*self._batch.reset(options={"reset_mask": rows.copy()}))
+
+    def state(self) -> dict[str, Any]:
+        from gymnasium import Space
+        from gymnasium.envs.registration import EnvSpec
+
+        changing = {
+            name: value
+            for name, value in vars(self._batch).items()
+            if name != "metadata" and not isinstance(value, Space | EnvSpec)
+        }
+        try:
+            attributes = _to_plain(changing)
+        except TypeError:
+            attributes = None
+        episodes = _to_plain([self._seen, self._rewards, self._lengths, self._is_resetting])
+        return {"steps": self._steps, "attributes": attributes, "episodes": episodes}
+
+    def close(self) -> None:
+        with suppress(UserError), guarded(self._config.env, self._config.timeout):
+            self._batch.close()
+
+
+def _to_plain(value: Any) -> tuple[str, Any]:
+    """A tagged copy that a checkpoint may hold. Raises `TypeError` for any other object."""
+    if isinstance(value, np.ndarray | np.generic):
+        return "array" if value.ndim else "number", torch.from_numpy(np.array(value))
+    if isinstance(value, np.random.Generator) and type(value.bit_generator) is np.random.PCG64:
+        return "generator", value.bit_generator.state
+    if type(value) is dict:
+        return "dict", [(_to_plain(key), _to_plain(item)) for key, item in value.items()]
+    if type(value) in (list, tuple):
+        return type(value).__name__, [_to_plain(item) for item in value]
+    if value is None or type(value) in (bool, int, float, str):
+        return "scalar", value
+    raise TypeError(type(value))
+
+
+def _from_plain(tagged: tuple[str, Any]) -> Any:
+    match tagged:
+        case "array", tensor:
+            return tensor.numpy().copy()
+        case "number", tensor:
+            return tensor.numpy()[()]
+        case "generator", state:
+            generator = np.random.default_rng()
+            generator.bit_generator.state = state
+            return generator
+        case "dict", pairs:
+            return {_from_plain(key): _from_plain(item) for key, item in pairs}
+        case "list", items:
+            return [_from_plain(item) for item in items]
+        case "tuple", items:
+            return tuple(_from_plain(item) for item in items)
+    return tagged[1]

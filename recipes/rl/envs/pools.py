@@ -1,0 +1,113 @@
+"""Numbered samplers, in this process or shared among subprocesses.
+
+Gymnasium's vector environments take a process each, and choose each episode's seed themselves.
+"""
+
+import multiprocessing
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from recipes.rl.config import Config
+from recipes.rl.envs.guard import guarded, silence
+from toolkit import processes
+from toolkit.errors import UserError
+
+_SECONDS_TO_CLOSE = 2
+
+
+class LocalPool:
+    """Makes each sampler when it is first called."""
+
+    def __init__(self, make: Callable[[], Any], env: str, timeout: float) -> None:
+        self._samplers: dict[int, Any] = defaultdict(make)
+        self._env, self._timeout = env, timeout
+
+    def call(self, method: str, arguments: Mapping[int, Any]) -> dict[int, Any]:
+        """Call a method of each numbered sampler with its argument. Results keep the order."""
+        with guarded(self._env, self._timeout):
+            return {
+                slot: getattr(self._samplers[slot], method)(argument)
+                for slot, argument in arguments.items()
+            }
+
+    def close(self) -> None:
+        # A failure here would hide the one that led to it.
+        with suppress(UserError):
+            self.call("close", dict.fromkeys(self._samplers))
+
+
+class ProcessPool:
+    """The same calls, served by subprocesses that start when they are first needed."""
+
+    def __init__(self, make: Callable[[], Any], env: str, timeout: float, count: int) -> None:
+        self._make, self._env, self._timeout, self._count = make, env, timeout, count
+        self._workers: dict[int, tuple[multiprocessing.Process, Connection]] = defaultdict(
+            self._start
+        )
+
+    def _start(self) -> tuple[multiprocessing.Process, Connection]:
+        ours, theirs = multiprocessing.Pipe()
+        worker = multiprocessing.Process(
+            target=_serve, args=(theirs, self._make, self._env), daemon=True
+        )
+        worker.start()
+        theirs.close()
+        return worker, ours
+
+    def call(self, method: str, arguments: Mapping[int, Any]) -> dict[int, Any]:
+        shares: dict[int, dict[int, Any]] = defaultdict(dict)
+        for slot, argument in arguments.items():
+            shares[slot % self._count][slot] = argument
+        for number, share in shares.items():
+            with suppress(OSError):  # A worker's death shows when its answer is due.
+                self._workers[number][1].send((method, share))
+        results: dict[int, Any] = {}
+        for number in shares:
+            results |= self._receive(*self._workers[number])
+        return {slot: results[slot] for slot in arguments}
+
+    def _receive(self, worker: multiprocessing.Process, pipe: Connection) -> dict[int, Any]:
+        try:
+            if not pipe.poll(self._timeout or None):
+                raise silence(self._env, self._timeout)
+            answer = pipe.recv()
+        except (EOFError, OSError):
+            worker.join(_SECONDS_TO_CLOSE)
+            raise UserError(
+                f"the environment {self._env} crashed: its process ended with status "
+                f"{worker.exitcode}"
+            ) from None
+        if isinstance(answer, UserError):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        for _, pipe in self._workers.values():
+            with suppress(OSError):
+                pipe.send(None)
+        for worker, pipe in self._workers.values():
+            worker.join(_SECONDS_TO_CLOSE)
+            worker.kill()
+            pipe.close()
+
+
+def _serve(pipe: Connection, make: Callable[[], Any], env: str) -> None:
+    processes.start_worker()
+    with closing(LocalPool(make, env, timeout=0)) as pool, suppress(EOFError, OSError):
+        while request := pipe.recv():
+            try:
+                pipe.send(pool.call(*request))
+            except UserError as error:
+                pipe.send(error)
+
+
+Pool = LocalPool | ProcessPool
+
+
+def make_pool(make: Callable[[], Any], config: Config) -> Pool:
+    if config.workers:
+        return ProcessPool(make, config.env, config.timeout, config.workers)
+    return LocalPool(make, config.env, config.timeout)

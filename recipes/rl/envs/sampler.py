@@ -1,0 +1,89 @@
+"""One environment as the recipe uses it: seeded episodes, checked steps and their records."""
+
+import math
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from recipes.rl.config import Config
+from recipes.rl.envs.making import make_env
+from recipes.rl.envs.views import Look, look_at
+from recipes.rl.experts import Expert
+from recipes.rl.spaces import Misbehaved, Observation
+
+Record = dict[str, Any]
+
+
+class Outcome(NamedTuple):
+    observation: Observation
+    reward: float = 0.0
+    is_truncated: bool = False
+    """The episode was cut short, so its future has a value."""
+    record: Record | None = None
+    """Present when the episode has ended."""
+
+
+def episode_record(reward: float, length: int, info: Mapping[str, Any], spec: Any) -> Record:
+    """An episode's metrics, with the numbers and text of its last `info`."""
+    extras = {
+        key: value.item() if isinstance(value, np.generic) else value
+        for key, value in info.items()
+        if isinstance(key, str)
+        and isinstance(value, int | float | str | np.number | np.bool_ | None)
+    }
+    threshold = getattr(spec, "reward_threshold", None)
+    success = reward > 0 if threshold is None else reward >= threshold
+    success = extras.pop("success", extras.pop("is_success", success))
+    own = {"reward": reward, "success": success if success is None else float(success)}
+    own["ep_length"] = length
+    return own | {key: value for key, value in extras.items() if key not in own}
+
+
+class Sampler:
+    def __init__(self, config: Config, env: Any = None, *, rendered: bool = False) -> None:
+        self._config, self._spaces = config, config.spaces
+        self._env = make_env(config, rendered=rendered) if env is None else env
+        self._expert = Expert(config.expert, config.spaces) if config.expert else None
+
+    def begin(self, seed: int) -> Observation:
+        self._reward, self._length, self._checksum = 0.0, 0, 0
+        return self._see(*self._env.reset(seed=seed))
+
+    def step(self, action: Any) -> Outcome:
+        observation, reward, terminated, truncated, info = self._env.step(
+            self._spaces.for_env(action)
+        )
+        reward = float(reward)
+        if not math.isfinite(reward):
+            raise Misbehaved(f"returned a reward of {reward}")
+        self._reward += reward
+        self._length += 1
+        seen = self._see(observation, info)
+        if not (terminated or truncated or self._length >= self._config.episode_limit):
+            return Outcome(seen, reward)
+        record = episode_record(self._reward, self._length, info, self._env.spec)
+        return Outcome(seen, reward, not terminated, record)
+
+    def _see(self, observation: Any, info: Mapping[str, Any]) -> Observation:
+        self._raw, self._info = observation, info
+        self._seen = self._spaces.read(observation, info)
+        for value in self._seen.values():
+            content = value.encode() if isinstance(value, str) else value.tobytes()
+            self._checksum = zlib.crc32(content, self._checksum)
+        return self._seen
+
+    def fingerprint(self, _: None = None) -> str:
+        """Stands for all that the episode has shown and paid so far."""
+        return f"{self._checksum} {self._reward}"
+
+    def advise(self, _: None = None) -> np.ndarray | None:
+        assert self._expert
+        return self._expert(self._env, self._raw)
+
+    def look(self, _: None = None) -> Look:
+        return look_at(self._env, self._spaces, self._seen, self._info)
+
+    def close(self, _: None = None) -> None:
+        self._env.close()

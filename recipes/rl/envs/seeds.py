@@ -1,0 +1,18 @@
+"""An episode is named by its seed. Test, validation and training seeds never meet."""
+
+from typing import Literal
+
+from toolkit.seeding import rng_for
+
+Split = Literal["test", "val"]
+_FIRST_TASK = {"test": 0, "val": 2**29}
+_FIRST_TRAINING = 2**30
+
+
+def task_seeds(split: Split, count: int) -> range:
+    """The same for every run, and a longer list begins with a shorter one."""
+    return range(_FIRST_TASK[split], _FIRST_TASK[split] + count)
+
+
+def training_seed(seed: int, *keys: int | str) -> int:
+    return int(rng_for(seed, "episode", *keys).integers(_FIRST_TRAINING, 2**31 - 2**20))

@@ -1,0 +1,63 @@
+"""What there is to see of an environment, for pictures."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from recipes.rl.experts import is_minigrid
+from recipes.rl.spaces import Observation, Spaces
+
+_SIDE = 320
+
+
+@dataclass
+class Look:
+    """One moment of an episode. An environment may offer any of these."""
+
+    scene: np.ndarray | None = None
+    """The environment's own rendering."""
+    view: np.ndarray | None = None
+    """What the agent sees."""
+    position: tuple[float, float] | None = None
+    """Where the agent is, seen from above."""
+    is_map: bool = False
+    """Whether `position` is a place in `scene`, as shares of its width and height."""
+
+
+def look_at(env: Any, spaces: Spaces, seen: Observation, info: Mapping[str, Any]) -> Look:
+    core = env.unwrapped
+    if is_minigrid(env):
+        x, y = core.agent_pos
+        centre = ((x + 0.5) / core.width, (y + 0.5) / core.height)
+        return Look(_fit(core.get_frame()), _fit(core.get_frame(agent_pov=True)), centre, True)
+    pictures = (seen[name] for name, one in spaces.inputs.items() if one.kind == "pixels")
+    picture = next(pictures, None)
+    view = None if picture is None else _fit(picture if picture.shape[2] == 3 else picture[..., -1])
+    return Look(_render(env), view, _position(core, info))
+
+
+def _render(env: Any) -> np.ndarray | None:
+    if getattr(env.unwrapped, "render_mode", None) != "rgb_array":
+        return None
+    frame = env.render()
+    return None if frame is None else _fit(frame)
+
+
+def _fit(frame: np.ndarray) -> np.ndarray:
+    image = Image.fromarray(np.asarray(frame, np.uint8)).convert("RGB")
+    method = Image.Resampling.NEAREST if max(image.size) < _SIDE else Image.Resampling.BOX
+    return np.array(ImageOps.contain(image, (_SIDE, _SIDE), method))
+
+
+def _position(core: Any, info: Mapping[str, Any]) -> tuple[float, float] | None:
+    if "x_position" in info:
+        return float(info["x_position"]), float(info.get("y_position", 0))
+    if type(core).__module__.startswith("vizdoom"):
+        from vizdoom import GameVariable
+
+        read = core.game.get_game_variable
+        return read(GameVariable.POSITION_X), read(GameVariable.POSITION_Y)
+    return None

@@ -1,0 +1,78 @@
+"""The policy: encoders chosen by the spaces, optional memory, an actor and a critic."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from recipes.rl.config import Network
+from recipes.rl.networks.distributions import Categorical, Gaussian
+from recipes.rl.networks.encoders import build_encoder
+from recipes.rl.networks.memory import Memory
+from recipes.rl.networks.normalisers import Normaliser
+from recipes.rl.networks.twins import TwinPerceptrons
+from recipes.rl.spaces import MASK, Observations, Spaces
+
+
+class ActorCritic(nn.Module):
+    def __init__(self, spaces: Spaces, network: Network) -> None:
+        super().__init__()
+        self.names = list(spaces.inputs)
+        encoders = [build_encoder(source, network) for source in spaces.inputs.values()]
+        self.encoders = nn.ModuleList(encoder for encoder, _ in encoders)
+        width = sum(features for _, features in encoders)
+        self.memory = None
+        if network.memory != "none":
+            self.memory = Memory(network.memory, width, network.memory_size)
+            width = network.memory_size
+        self.twins = TwinPerceptrons(width, *network.hidden, spaces.actions)
+        self.head = Gaussian(spaces, network.log_std) if spaces.is_continuous else Categorical()
+        self.returns = Normaliser() if network.normalise_rewards else None
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                nn.init.orthogonal_(layer.weight, 2**0.5)
+                nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+
+    def forward(
+        self, observations: Mapping[str, Tensor], state: Tensor, starts: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Choices, values and the next state. All but the state are `[time, environments, ...]`."""
+        parts = [
+            encoder(observations[name].flatten(0, 1)).float()
+            for name, encoder in zip(self.names, self.encoders, strict=True)
+        ]
+        features = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+        # Only the encoders use half precision, whose rounding would show in probability ratios.
+        device = features.device.type
+        is_halved = torch.is_autocast_enabled(device)
+        with torch.autocast(device, enabled=False) if is_halved else nullcontext():
+            if self.memory:
+                features, state = self.memory(features.unflatten(0, starts.shape), state, starts)
+                features = features.flatten(0, 1)
+            outputs, values = self.twins(features)
+            choices = self.head(outputs.view(*starts.shape, -1), observations.get(MASK))
+        return choices, values.view(starts.shape), state
+
+    def blank_state(self, count: int) -> Tensor:
+        weight = next(self.twins.parameters())
+        return weight.new_zeros(count, self.memory.state_size if self.memory else 0)
+
+    @torch.inference_mode()
+    def step(
+        self, observations: Observations, state: Tensor, starts: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, Tensor]:
+        """One step in time, from the host and back. The state stays on the device."""
+        device = state.device
+        inputs = {
+            name: torch.from_numpy(one[None]).to(device) for name, one in observations.items()
+        }
+        choices, values, state = self(inputs, state, torch.from_numpy(starts[None]).to(device))
+        return choices.cpu().numpy()[0], values.cpu().numpy()[0], state
+
+    def observe(self, observations: Observations) -> None:
+        """Move the observation normalisers on. Every process must call it."""
+        for name, encoder in zip(self.names, self.encoders, strict=True):
+            if isinstance(encoder, Normaliser):
+                encoder.observe(observations[name])

@@ -1,0 +1,81 @@
+"""Mistakes and broken environments end in one message."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.rl.helpers import TOYS, policy, trained
+from toolkit import UserError, newest_checkpoint
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"env": "CartPol-v1"}, "CartPol-v1 cannot be made.*Did you mean: `CartPole`"),
+        ({"env": "nowhere:make"}, "nowhere:make cannot be imported"),
+        ({"env": "builtins:dict"}, "builtins:dict (is a dict|crashed)"),
+        ({"env": TOYS + "Buttons"}, "Buttons has the unsupported action space MultiBinary"),
+        ({"env": TOYS + "Sign", "env_kwargs.kind": "graph"}, "unsupported space Graph.*a.b/0"),
+        ({"env": "Pendulum-v1", "native": True}, "Pendulum-v1 cannot be made.*vector entry point"),
+        ({"env_kwargs.colour": "red"}, "CartPole-v1 crashed.*colour"),
+        ({"observe": ["image"]}, "observe names image"),
+        ({"actions": 3}, "CartPole-v1 has only 2"),
+        ({"losses.imitation": 1}, "need --expert"),
+        ({"losses.dqn": 1}, "losses has no dqn"),
+        ({"expert": "shortest_path"}, "MiniGrid environments only"),
+        ({"expert": TOYS + "answer"}, "the expert .*answer crashed with AttributeError"),
+        ({"env": TOYS + "Sign", "expert": TOYS + "answer"}, "answered ., but the policy has 3"),
+        ({"stages.warm.gamma": 2}, "in the stage warm, gamma must be between 0 and 1"),
+        ({"stages": {"../up": {}}}, "the stage name '../up'"),
+        ({"data": "."}, "no loss uses --data"),
+        ({"data": ".", "losses.demonstrations": 1}, "is not a dataset"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(values, message):
+    with pytest.raises(UserError, match=message):
+        trained(**values)
+    assert not Path("run").exists()
+
+
+def test_a_config_cannot_call_a_function_with_its_own_arguments():
+    with pytest.raises(UserError, match="is given no env_kwargs"):
+        trained(env="os:mkdir", env_kwargs={"path": "made"})
+    assert not Path("made").exists()
+
+
+@pytest.mark.parametrize(
+    ("env", "module", "extra"),
+    [("CartPole-v1", "gymnasium", "policy"), ("VizdoomBasic-v1", "vizdoom", "vizdoom")],
+)
+def test_a_missing_extra_is_named(env, module, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UserError, match=rf"{env} needs {module}.*\[{extra}\]"):
+        trained(env=env)
+
+
+@pytest.mark.parametrize(
+    ("fault", "workers", "cause"),
+    [
+        ("raise", 0, "crashed with KeyError: 'a loose wire'"),
+        ("raise", 2, "crashed with KeyError: 'a loose wire'"),
+        ("exit", 1, "crashed: its process ended with status 7"),
+        ("hang", 0, "gave no answer for 2 s"),
+        ("hang", 1, "gave no answer for 2 s"),
+        ("nan reward", 0, "returned a reward of nan"),
+        ("nan observation", 0, "returned NaN or infinity in `observation`"),
+    ],
+)
+def test_a_broken_environment_is_named_and_the_checkpoint_survives(fault, workers, cause):
+    broken = {"env": TOYS + "Counter", "env_kwargs": {"fault": fault, "after": 10}, "timeout": 2}
+    with pytest.raises(UserError, match=f"the environment {TOYS}Counter {cause}"):
+        trained(**broken, envs=2, rollout_steps=4, save_every=8, workers=workers)
+    assert newest_checkpoint("run").name == "step-00000016"
+
+
+def test_several_processes_end_with_one_message_and_a_failing_status():
+    broken = ("--env", TOYS + "Counter", "--env_kwargs.fault", "raise")
+    outcome = policy("run", *broken, processes=2)
+    assert outcome.codes[0] == 2
+    assert outcome.output.count("a loose wire") == 1
+    assert "Traceback" not in outcome.output

@@ -1,0 +1,113 @@
+"""Playing, recording, imitating the recordings, and exporting."""
+
+import shutil
+from pathlib import Path
+
+import datasets
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from recipes.cli import main
+from recipes.rl import Policy
+from recipes.rl.trained import find_policy, load_network
+from tests.harness import assert_same_weights, metrics
+from tests.rl.helpers import TOYS, trained
+from toolkit import UserError
+
+RECALL = {"env": TOYS + "Recall", "network.memory": "gru", "envs": 8, "rollout_steps": 6}
+OFFLINE = {"data": "shown", "losses": {"demonstrations": 1}, "demonstration_epochs": 4}
+
+
+def refusal(capsys, *arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    return capsys.readouterr().err
+
+
+def test_an_exported_policy_repeats_a_test_episode():
+    tiny = {"steps": 64, "envs": 2, "tasks": 2, "greedy": False, "network.memory": "lstm"}
+    task = trained(env="Pendulum-v1", **tiny)["tasks"][1]
+    main(["export", "run", "-o", "model"])
+    shutil.rmtree("run")
+
+    policy, env = Policy("model"), gym.make("Pendulum-v1")
+    policy.reset(seed=1)
+    (observation, _), total = env.reset(seed=1), 0
+    for _ in range(task["ep_length"]):
+        observation, reward, *_ = env.step(policy.act(observation))
+        total += reward
+    assert total == pytest.approx(task["reward"], rel=1e-3)
+
+
+def test_onnx_takes_every_input_and_the_memory():
+    onnxruntime = pytest.importorskip("onnxruntime")
+    tiny = {"steps": 0, "tasks": 1, "episode_limit": 2, "network.memory": "lstm"}
+    trained(env="MiniGrid-Empty-5x5-v0", **tiny)
+    main(["export", "run", "-o", "policy.onnx"])
+    network, config = load_network(find_policy("run"))
+    seen, memory = config.spaces.blank(3), torch.rand(3, 128)
+    session = onnxruntime.InferenceSession("policy.onnx")
+    outputs = session.run(["choices", "value", "next_memory"], {**seen, "memory": memory.numpy()})
+    for ours, theirs in zip(network.step(seen, memory, np.zeros(3, bool)), outputs, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_play_writes_the_test_episode_as_a_gif(capsys):
+    task = trained(steps=0, tasks=2, greedy=False)["tasks"][1]
+    main(["play", "run", "-o", "episode.gif", "--seed", "1"])
+    assert f"seed 1: reward {task['reward']:g} in" in capsys.readouterr().out
+    with Image.open("episode.gif") as gif:
+        assert task["ep_length"] // 2 < gif.n_frames <= task["ep_length"] + 1
+    assert "already exists" in refusal(capsys, "play", "run", "-o", "episode.gif")
+    other = ("play", "run", "-o", "other.gif", "--env", "Acrobot-v1")
+    assert "Acrobot-v1 has other observations" in refusal(capsys, *other)
+
+
+def test_play_imports_no_code_on_a_models_word(capsys):
+    trained(**RECALL, steps=0)
+    assert "repeat its name as --env" in refusal(capsys, "play", "run", "-o", "a.gif")
+    trusted = ("play", "run", "-o", "a.gif", "--env", RECALL["env"])
+    assert "draws nothing" in refusal(capsys, *trusted)
+
+
+def test_recorded_demonstrations_teach_with_memory_across_windows_and_resume_exactly():
+    main(["record", "--env", RECALL["env"], "--expert", TOYS + "answer", "-o", "shown"])
+    shown = datasets.load_from_disk("shown")
+    assert (len(shown), shown.column_names) == (400, ["episode", "action", "observation"])
+    assert trained("whole", **RECALL, **OFFLINE, steps=960)["success"] == 1
+    trained("halves", **RECALL, **OFFLINE, steps=432, schedule_steps=960)
+    trained("halves", **RECALL, **OFFLINE, steps=960)
+    assert_same_weights("halves", "whole")
+
+    both = OFFLINE | {"losses": {"demonstrations": 1, "ppo": 1}}
+    trained("both", **RECALL, **both, steps=48)
+    assert {"train/demonstrations", "train/ppo"} <= metrics("both")[0].keys()
+
+
+def test_a_policy_records_text_and_masks_for_another():
+    task = {"env": TOYS + "Sign", "env_kwargs.kind": "text", "envs": 8, "rollout_steps": 16}
+    assert trained("teacher", **task, steps=1024)["success"] == 1
+    main(["record", "teacher", "--env", task["env"], "--episodes", "20", "-o", "shown"])
+    assert "put the key by the box" in datasets.load_from_disk("shown")["a.b/0"][:]
+    assert trained("pupil", **task, **OFFLINE, steps=1024, schedule={"rate": 0.01})["success"] == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"observation": None}, "has no column `observation`"),
+        ({"observation": [[1.0, 2.0]] * 2}, "`observation` must hold 1 numbers a step"),
+        ({"observation": [[1.0], [np.nan]]}, "`observation` has missing values or NaN"),
+        ({"action": [0, 2]}, "actions beyond the 2 in use"),
+    ],
+)
+def test_demonstrations_that_do_not_fit_are_refused(change, message):
+    columns = {"episode": [0, 0], "action": [0, 1], "observation": [[1.0], [0.0]]} | change
+    columns = {name: values for name, values in columns.items() if values}
+    datasets.Dataset.from_dict(columns).save_to_disk("shown")
+    with pytest.raises(UserError, match=message):
+        trained(**RECALL, **OFFLINE)
+    assert not Path("run").exists()
