@@ -51,7 +51,7 @@ def visible_part(box: np.ndarray, frame: Size) -> np.ndarray:
 
 def is_usable(box: np.ndarray, frame: Size) -> np.ndarray:
     """Whether enough of a box lies in the frame to crop it. False for NaN."""
-    return (visible_part(box, frame)[..., 2:] >= MIN_SIDE).all(axis=-1)
+    return visible_part(box, frame)[..., 2:].min(axis=-1) >= MIN_SIDE
 
 
 def slid_inside(box: np.ndarray, frame: Size) -> np.ndarray:

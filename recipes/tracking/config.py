@@ -174,7 +174,7 @@ class Config(RunConfig):
     recipe = "tracker"
     presets = Path(__file__).parent / "presets"
     # The data's fingerprint covers the mix, so its collections may move.
-    may_change = ("tracker.*", "protocol", "extra_data", "extra_val_data")
+    may_change = ("tracker.*", "extra_data", "extra_val_data")
 
     steps: int = 700
     batch_size: int = 8

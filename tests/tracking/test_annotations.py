@@ -50,6 +50,7 @@ def test_a_blank_line_is_a_frame_without_a_box_when_the_count_says_so():
         ("1,2,3,4\n5,6,7", 2),
         ("1,1,2,3,4\n2,5,6,7,8", 1),
         ("x1,y1,x2,y2\n1,2,3,4", 1),
+        ("#N/A,2,3,4\n5,6,7,8", 1),
         ("y,x,h,w\n1,2,3,4", 1),
         ("1,2,3,4\n__import__('os').getcwd()", 2),
     ],

@@ -8,6 +8,7 @@ import pytest
 from recipes.tracking.data.frames import Video
 from tests.tracking.footage import moving_square, write_video
 from toolkit import SkipSample
+from toolkit.images import read_rgb
 
 
 @pytest.mark.parametrize("name", ["clip.mp4", "clip.mkv", "clip.avi", "clip.ts"])
@@ -17,14 +18,14 @@ def test_a_frame_by_number_is_the_right_one_whatever_the_cache_holds(name):
     video = Video(Path(name))
     assert len(video) == 20
     for number in (13, 2, 19, 0, 12):
-        frame = video.frame(number, Path("warm"))
+        frame = read_rgb(video.file_of(number, Path("warm")))
         assert np.abs(frames - frame.astype(int)).mean((1, 2, 3)).argmin() == number
-        assert np.array_equal(frame, video.frame(number, Path(f"cold{number}")))
+        assert np.array_equal(frame, read_rgb(video.file_of(number, Path(f"cold{number}"))))
 
 
 def test_a_late_frame_is_reached_from_its_keyframe():
     write_video("clip.mp4", moving_square(60)[0], keyframe_every=4)
-    Video(Path("clip.mp4")).frame(54, Path("cache"))
+    Video(Path("clip.mp4")).file_of(54, Path("cache"))
     decoded = {int(path.stem) for path in Path("cache").rglob("*.jpg")}
     assert 54 in decoded <= {51, 52, 53, 54}
 

@@ -43,6 +43,12 @@ def test_folders_of_videos_and_frames():
     assert list(clips_in("data/video")) == ["video"]
 
 
+def test_a_clip_or_a_class_called_train_is_not_a_split():
+    assert list(clips_in(write_clips("clips", ["car", "train"]))) == ["car", "train"]
+    names = ["bus/bus-1", "cat/cat-1", "train/train-1"]
+    assert list(clips_in(write_clips("classes", names))) == names
+
+
 def test_got10k():
     for name in ("train/one", "train/unlisted", "val/two"):
         sequence(f"got/{name}")

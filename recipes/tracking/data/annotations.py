@@ -12,6 +12,7 @@ from toolkit.errors import UserError, require
 
 MAX_BYTES = 64 << 20
 NO_BOX = np.full(4, np.nan)
+_THREE_NUMBERS = re.compile(r"(?:\d[,;\s]+[-.\d]+)[,;\s]+[-.\d]")
 _BOX_HEADER = re.compile(r"\W*(x\w*|left)\W+(y\w*|top)\W+w(idth)?\W+h(eight)?\W*")
 
 
@@ -48,7 +49,7 @@ def read_boxes(path: Path, frame_count: int) -> np.ndarray:
     for number, line in enumerate(lines, start=1):
         if not line.strip(",;\"' \t\x1a"):
             rows += [None] * bool(rows)
-        elif not line.lstrip().startswith("#"):
+        elif not (line.lstrip().startswith("#") and _is_title(line)):
             try:
                 rows.append(parse_box(line))
             except ValueError:
@@ -66,12 +67,12 @@ def read_boxes(path: Path, frame_count: int) -> np.ndarray:
 
 
 def _is_title(line: str) -> bool:
-    """Words, unless they name columns that are not a box's: corners, say, or another order."""
+    """Words, but not a damaged box, nor the names of other columns: corners, or another order."""
     line = line.lower()
     names_columns = re.fullmatch(
         r"\W*((x\w*|y\w*|w|h|width|height|left|top|right|bottom)\W*){4}", line
     )
-    is_words = re.match(r"\W*[^\W\d]", line)
+    is_words = re.search(r"[^\W\d]", line) and not _THREE_NUMBERS.search(line)
     return bool(is_words and (not names_columns or _BOX_HEADER.fullmatch(line)))
 
 

@@ -24,7 +24,7 @@ def _apply(
 ) -> np.ndarray:
     for chance, changes in groups:
         if rng.random() < chance:
-            image = changes[rng.integers(len(changes))](image, rng)
+            image = changes[int(rng.integers(len(changes)))](image, rng)
     return image
 
 
@@ -116,7 +116,7 @@ def _median_blur(image: np.ndarray, rng: Generator) -> np.ndarray:
 
 def _motion_blur(image: np.ndarray, rng: Generator) -> np.ndarray:
     side = _kernel_side(image, rng)
-    end = rng.permutation([0, rng.integers(side)])
+    end = rng.permutation([0, int(rng.integers(side))])
     streak = cv2.line(np.zeros((side, side)), end.tolist(), (side - 1 - end).tolist(), 1)
     return cv2.filter2D(image, -1, streak / streak.sum())
 

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+from PIL import Image
 
 from recipes.tracking import boxes, crops
 from recipes.tracking.boxes import Size
-from recipes.tracking.data.frames import Frames, Video
+from recipes.tracking.data.frames import Frames
+from toolkit import images
 
 
 @dataclass
@@ -47,16 +49,17 @@ class Recording:
     track: Track
     source: Frames
     cache: Path
-    _decoded: dict[int, np.ndarray] = field(default_factory=dict)
+    _decoded: dict[int, Image.Image] = field(default_factory=dict)
 
     def frames(self) -> Iterator[np.ndarray]:
         return (frame for _, frame in zip(self.track.boxes, self.source, strict=False))
 
     def crop(self, number: int, region: np.ndarray, size: Size) -> np.ndarray:
         if number not in self._decoded:
-            source = self.source
-            frame = (
-                source.frame(number, self.cache) if isinstance(source, Video) else source[number]
-            )
-            self._decoded = {number: frame}
-        return crops.crop(self._decoded[number], region, size)
+            self._decoded = {number: images.open_image(self.source.file_of(number, self.cache))}
+        frame = self._decoded[number]
+        # Turning a whole frame into an array would take as long again as decoding it.
+        part = boxes.kept_usable(region.round() + np.array([-2, -2, 4, 4]), frame.size).astype(int)
+        pixels = images.to_rgb(frame.crop((*part[:2], *(part[:2] + part[2:]))))
+        fill = crops.mean_colour(images.to_rgb(frame.resize((16, 16), Image.Resampling.NEAREST)))
+        return crops.crop(pixels, region - np.array([*part[:2], 0, 0]), size, fill)

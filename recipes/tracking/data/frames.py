@@ -48,11 +48,11 @@ class Pictures:
     def __len__(self) -> int:
         return len(self.names)
 
-    def __getitem__(self, number: int) -> np.ndarray:
-        return images.read_rgb(self.folder / self.names[number])
-
     def __iter__(self) -> Iterator[np.ndarray]:
-        return (self[number] for number in range(len(self)))
+        return (images.read_rgb(self.folder / name) for name in self.names)
+
+    def file_of(self, number: int, cache: Path) -> Path:
+        return self.folder / self.names[number]
 
 
 @dataclass
@@ -74,11 +74,10 @@ class Video:
         with self._open() as container:
             return float(container.streams.video[0].average_rate or _DEFAULT_RATE)
 
-    def frame(self, number: int, cache: Path) -> np.ndarray:
-        """One frame, decoded from the keyframe before it, unless `cache` has it already.
+    def file_of(self, number: int, cache: Path) -> Path:
+        """A JPEG in `cache`, decoded from the keyframe before it if need be.
 
-        The frames on the way are kept too. The result always comes from the cached JPEG, so that
-        it does not depend on what was asked for earlier.
+        The frames on the way are kept too.
         """
         status = self.path.stat()
         key = files.digest([self.path.resolve(), status.st_size, status.st_mtime_ns])
@@ -89,7 +88,7 @@ class Video:
                 _store(frame, folder / f"{passed}.jpg")
         if not wanted.exists():
             raise SkipSample(f"{self.path} has no readable frame {number}")
-        return images.read_rgb(wanted)
+        return wanted
 
     def _leading_to(self, number: int) -> Iterator[tuple[int, av.VideoFrame]]:
         stamps = self._timestamps

@@ -13,14 +13,15 @@ from recipes.tracking.data import annotations
 from recipes.tracking.data.clips import Track
 from recipes.tracking.data.frames import Frames, Pictures, frames_in
 from toolkit import files
-from toolkit.errors import require, warn
+from toolkit.errors import UserError, require, warn
 
 Split = Literal["train", "val"]
 Found = tuple[Track, Frames]
 
 # OTB numbers the files of a sequence that has several targets.
 _TRUTH = re.compile(r"ground_?truth(?:_rect)?(\.\d+)?\.txt", re.IGNORECASE)
-_SPLIT_FOLDERS = {"train": [r"train(_\d+)?"], "val": ["val", "test"]}
+_ANY_SPLIT = re.compile(r"train(_\d+)?|val|test", re.IGNORECASE)
+_SPLIT_FOLDERS = {"train": ["train"], "val": ["val", "test"]}
 _SPLIT_LISTS = {"train": "training_set.txt", "val": "testing_set.txt"}
 _ABSENCE_FLAGS = ("absence.label", "full_occlusion.txt", "out_of_view.txt")
 # OTB's David is annotated from its 300th frame on: (name, frames, boxes) to frames skipped.
@@ -59,8 +60,15 @@ def _listed(path: Path) -> set[str]:
 
 def _worth_entering(folder: Path, children: list[str], split: Split) -> list[str]:
     children = sorted(name for name in children if not name.startswith((".", "__MACOSX")))
-    for pattern in _SPLIT_FOLDERS[split]:
-        if chosen := [name for name in children if re.fullmatch(pattern, name, re.IGNORECASE)]:
+    # A clip, or one of LaSOT's many classes, may be called "train" too.
+    splits = [
+        name
+        for name in children
+        if _ANY_SPLIT.fullmatch(name)
+        and not any(_TRUTH.fullmatch(path.name) for path in (folder / name).iterdir())
+    ]
+    for prefix in _SPLIT_FOLDERS[split] if 2 * len(splits) >= len(children) else ():
+        if chosen := [name for name in splits if name.lower().startswith(prefix)]:
             return chosen
     listed = _listed(folder / "list.txt")
     return [name for name in children if name in listed] or children
@@ -90,7 +98,9 @@ def _trackingnet_chunk(chunk: Path, root: Path, split: Split) -> Iterator[Found]
 def _annotated(name: str, sequence: str, frames: Frames, truth: Path, split: Split) -> Found:
     given = annotations.read_boxes(truth, len(frames))
     require(len(given), f"{truth} holds no boxes")
-    require(len(frames), f"the video beside {truth} has no frames")
+    first = next(iter(frames), None)
+    if first is None:
+        raise UserError(f"the video beside {truth} has no frame that can be read")
     skipped = _LATE_STARTS.get((truth.parent.name, len(frames), len(given)))
     if skipped and isinstance(frames, Pictures):
         frames = Pictures(frames.folder, frames.names[skipped:])
@@ -102,7 +112,7 @@ def _annotated(name: str, sequence: str, frames: Frames, truth: Path, split: Spl
         count, absent = len(frames), np.zeros(len(frames), bool)
     elif len(given) != len(frames):
         warn(f"{truth} has {len(given)} boxes for {len(frames)} frames; using the first {count}")
-    return Track(name, sequence, crops.size_of(next(iter(frames))), given[:count], absent), frames
+    return Track(name, sequence, crops.size_of(first), given[:count], absent), frames
 
 
 def _absent(folder: Path, count: int) -> np.ndarray:

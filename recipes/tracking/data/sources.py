@@ -11,8 +11,8 @@ from recipes.tracking.data.frames import VIDEO_SUFFIXES
 from recipes.tracking.data.layouts import Found, Split
 from recipes.tracking.data.photo_clips import PhotoClips
 from recipes.tracking.data.recordings import Recordings, index_recordings
-from toolkit import files
-from toolkit.errors import UserError, require, say
+from toolkit import files, images
+from toolkit.errors import UserError, require, say, warn
 from toolkit.photos import built_in_photos, open_photos
 from toolkit.seeding import rng_for
 
@@ -78,17 +78,7 @@ def open_collection(source: str, split: Split, cache: Path) -> Collection:
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
     if path.is_dir():
-        # Or misnamed annotations would silently turn a video's frames into unrelated photos.
-        strays = files.list_files(path, VIDEO_SUFFIXES) or [
-            name
-            for name in files.list_files(path, [".txt", ".csv", ".json"])
-            if any(word in name.lower() for word in ("truth", "gt.", "anno", "boxes"))
-        ]
-        if strays:
-            raise UserError(
-                f"{source} holds {strays[0]}, but no folder with a groundtruth.txt. Give each "
-                "video a folder with one, or name the CSV or COCO file itself"
-            )
+        _check_meant_as_photos(path)
     require(
         path.suffix.lower() not in VIDEO_SUFFIXES,
         f"{source} is a video; name a folder that holds it and its groundtruth.txt",
@@ -104,3 +94,20 @@ def _annotated(path: Path, split: Split) -> Iterable[Found]:
         return tables.read_coco(coco) if coco else layouts.find_sequences(path, split)
     reader = {".csv": tables.read_csv, ".tsv": tables.read_csv, ".json": tables.read_coco}
     return reader[path.suffix.lower()](path) if path.suffix.lower() in reader else ()
+
+
+def _check_meant_as_photos(folder: Path) -> None:
+    """Or misnamed annotations would silently turn a video's frames into unrelated photos."""
+    videos = files.list_files(folder, VIDEO_SUFFIXES)
+    strays = [
+        name
+        for name in files.list_files(folder, [".txt", ".csv", ".json"])
+        if any(word in name.lower() for word in ("truth", "gt.", "anno", "boxes"))
+    ]
+    if strays or (videos and not files.list_files(folder, images.SUFFIXES)):
+        raise UserError(
+            f"{folder} holds {(strays or videos)[0]}, but no folder with a groundtruth.txt. Give "
+            "each video a folder with one, or name the CSV or COCO file itself"
+        )
+    if videos:
+        warn(f"{folder}: leaving out {len(videos)} videos with no groundtruth.txt")

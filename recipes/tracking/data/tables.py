@@ -19,7 +19,7 @@ from toolkit import files
 from toolkit.errors import UserError, require, warn
 
 _CSV_COLUMNS = ("track_id", "frame_index", "img_path", "bbox")
-_PRESENCE = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+_PRESENCE = {1: True, "true": True, 0: False, "false": False}
 
 
 def coco_file(root: Path, split: Split) -> Path | None:
@@ -35,7 +35,7 @@ def read_coco(path: Path) -> Iterator[Found]:
         objects = [
             (pictures[one["image_id"]], np.array(one["bbox"] or annotations.NO_BOX, float))
             for one in content["annotations"]
-            if not one.get("iscrowd")
+            if not int(one.get("iscrowd") or 0)
         ]
         stills = [
             (str(picture["file_name"]), (int(picture["width"]), int(picture["height"])), box)
@@ -80,7 +80,7 @@ def read_csv(path: Path) -> Iterator[Found]:
     for (sequence, target), rows in tracks.items():
         _, names, given, present = zip(*sorted(rows, key=lambda row: row.frame), strict=True)
         frames, name = Pictures(folder, names), f"{sequence}-{target}".strip("-")
-        size = crops.size_of(frames[0])
+        size = crops.size_of(next(iter(frames)))
         yield Track(name, sequence or name, size, np.array(given), ~np.array(present)), frames
 
 
@@ -108,7 +108,8 @@ def _records(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
 
 def _parse_row(cells: dict[str, str]) -> _Row:
     box = annotations.parse_box(cells["bbox"]) if cells["bbox"].strip("[]") else annotations.NO_BOX
-    is_present = _PRESENCE[cells.get("presence", "1").lower()]
+    presence = cells.get("presence", "1").lower()
+    is_present = _PRESENCE[presence if presence.isalpha() else float(presence)]
     return _Row(float(cells["frame_index"]), cells["img_path"].replace("\\", "/"), box, is_present)
 
 
