@@ -5,6 +5,7 @@ accelerate launch recipes/ftr.py --data photos/ -c zits   # your photos, the pap
 """
 
 import shlex
+import sys
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from recipes import ssu, tsr
-from recipes.inpainting import stages
+from recipes.inpainting import stages, zits
 from recipes.inpainting.config import FtrConfig as Config
 from recipes.inpainting.data import Data
 from recipes.inpainting.evaluation import Judge
@@ -20,7 +21,7 @@ from recipes.inpainting.losses import discriminator_losses, generator_losses, to
 from recipes.inpainting.samples import InpaintingSamples, to_floats
 from recipes.inpainting.training import Networks
 from toolkit import Run, frozen, launch, mean_losses, micro_batches, step_optimizer
-from toolkit.errors import say
+from toolkit.errors import exit_on_user_error, say
 from toolkit.run_folder import is_stage
 from toolkit.seeding import rng_for
 
@@ -123,4 +124,5 @@ def say_what_next(run: Run, judge: Judge) -> None:
 
 
 if __name__ == "__main__":
-    launch(train, Config)
+    with exit_on_user_error():
+        launch(train, Config, zits.ftr_flags(sys.argv[1:], __file__))

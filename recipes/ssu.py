@@ -33,6 +33,10 @@ __all__ = ["Config", "train"]
 cross_entropy = F.binary_cross_entropy_with_logits
 
 
+def build_optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.Adam(model.parameters(), fused=True)
+
+
 def update(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
@@ -80,7 +84,7 @@ def train(config: Config) -> None:
         model = StructureUpsampler(config.upsampler)
         if given:
             given.load_into(model)
-        optimizer = torch.optim.Adam(model.parameters(), fused=True)
+        optimizer = build_optimizer(model)
         model, optimizer = run.prepare(model.to(memory_format=run.memory_format), optimizer)
         clock = run.resume(upsampler=model, optimizer=optimizer)
 

@@ -5,11 +5,13 @@ accelerate launch recipes/tsr.py --data photos/ -c zits
 
 import dataclasses
 import math
+import sys
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from recipes.inpainting import zits
 from recipes.inpainting.config import TsrConfig as Config
 from recipes.inpainting.data import Data, Lines
 from recipes.inpainting.losses import sketch_losses, total
@@ -32,10 +34,15 @@ from toolkit import (
     set_learning_rate,
     step_optimizer,
 )
+from toolkit.errors import exit_on_user_error
 from toolkit.images import contact_sheet
 from toolkit.loader import evaluation_loader
 
 __all__ = ["Config", "train"]
+
+
+def build_optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0, fused=True)
 
 
 def update(
@@ -99,9 +106,7 @@ def train(config: Config) -> None:
         model = StructureTransformer(config.transformer)
         if given:
             given.load_into(model)
-        optimizer = torch.optim.AdamW(
-            model.parameters(), betas=(0.9, 0.95), weight_decay=0, fused=True
-        )
+        optimizer = build_optimizer(model)
         model, optimizer = run.prepare(model.to(memory_format=run.memory_format), optimizer)
         run.start_at(config.init_step)
         clock = run.resume(transformer=model, optimizer=optimizer)
@@ -112,7 +117,7 @@ def train(config: Config) -> None:
         first_phase = round(config.mask_predict_from * run.schedule_steps)
         samples = TransformerSamples(config, data.training_holes, lines, first_phase)
         for batch in run.batches(data.training, samples):
-            rate = config.schedule(clock.step, first_phase)
+            rate = config.schedule(clock.step, first_phase or run.schedule_steps)
             set_learning_rate(optimizer, rate)
             losses = update(model, optimizer, to_floats(batch, run.memory_format), run.accelerator)
             clock.tick()
@@ -126,4 +131,5 @@ def train(config: Config) -> None:
 
 
 if __name__ == "__main__":
-    launch(train, Config)
+    with exit_on_user_error():
+        launch(train, Config, zits.tsr_flags(sys.argv[1:], __file__))

@@ -23,6 +23,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         *("torch", "torch._dynamo", "torch.utils.tensorboard", "accelerate", "datasets"),
+        *("av", "matplotlib.figure", "timm"),
         *("cv2", "monai", "pytest", "skimage.feature._canny", "skimage.metrics.simple_metrics"),
     ]
 )

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from toolkit.run import Run as Run
     from toolkit.schedules import Schedule as Schedule
     from toolkit.schedules import set_learning_rate as set_learning_rate
+    from toolkit.speed import Speed as Speed
+    from toolkit.speed import measure_speed as measure_speed
+    from toolkit.speed import measure_step as measure_step
     from toolkit.updates import evaluating as evaluating
     from toolkit.updates import frozen as frozen
     from toolkit.updates import mean_losses as mean_losses
@@ -33,6 +36,7 @@ _MODULES = {
     "RunConfig": "config",
     "Schedule": "schedules",
     "SkipSample": "loader",
+    "Speed": "speed",
     "UserError": "errors",
     "evaluating": "updates",
     "frozen": "updates",
@@ -40,6 +44,8 @@ _MODULES = {
     "launch": "command_line",
     "load_config": "config",
     "mean_losses": "updates",
+    "measure_speed": "speed",
+    "measure_step": "speed",
     "micro_batches": "updates",
     "newest_checkpoint": "checkpoints",
     "set_learning_rate": "schedules",

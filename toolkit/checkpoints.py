@@ -13,6 +13,7 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,7 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+@cache
 def _versions() -> dict[str, str]:
     found = (next(iter(importlib.metadata.distributions(name=name)), None) for name in _LIBRARIES)
     return {library.name: library.version for library in found if library}

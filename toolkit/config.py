@@ -148,6 +148,7 @@ def _apply_file(base: Config, source: str, beside: Path, children: tuple[Path, .
     parent = next((values.pop(key) for key in list(values) if key.lower() == "config"), None)
     if parent not in (None, "", "null"):
         base = _apply_file(base, str(parent), path.parent, (*children, path.resolve()))
+        base = settings.override(base, {"config": str(parent)})
     try:
         return settings.override(base, base.translate(values))
     except UserError as error:

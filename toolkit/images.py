@@ -46,14 +46,17 @@ def open_image(source: str | Path | bytes, name: object = None, at_least: int = 
         ) from None
 
 
+def white_level(image: Image.Image) -> int:
+    """The value of white in an image of 16 or 32 bits."""
+    return 65535 if image.mode.startswith("I") else 1 if np.asarray(image).max() <= 1 else 255
+
+
 def to_rgb(image: Image.Image) -> np.ndarray:
     """uint8 `[height, width, 3]` from any colour mode. Alpha is dropped."""
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion clips deep grey to white, where it should scale.
-        values = np.asarray(image)
-        full = 65535 if image.mode.startswith("I") else 1 if values.max() <= 1 else 255
-        grey = np.nan_to_num(values * (255 / full)).round().clip(0, 255).astype(np.uint8)
-        image = Image.fromarray(grey)
+        grey = np.nan_to_num(np.asarray(image, np.float32) * (255 / white_level(image)))
+        image = Image.fromarray(grey.round().clip(0, 255).astype(np.uint8))
     elif image.mode == "P":
         image = image.convert("RGBA")
     return np.array(image.convert("RGB"))

@@ -373,7 +373,7 @@ class Run(Generic[Config]):
         """Load each checkpoint that wants testing, in turn. Call `record_test` for each.
 
         After training that is the best one, unless it has results already. In test mode it is
-        what `resume` names, thinned to multiples of `every`; else the best; else the `init` weights.
+        what `resume` names, thinned to multiples of `every`; else the best; else `init`.
         """
         if self._trains:
             self.save()
@@ -422,7 +422,7 @@ class Run(Generic[Config]):
     def record_test(
         self, evaluation: Evaluation, data: str | None = None, subject: str | None = None
     ) -> None:
-        """Append to `results.json`. `data` and `subject` name what the config and checkpoint don't."""
+        """Append to `results.json`. `data` and `subject` replace those names, where given."""
         config, step = self.config, self.clock.step
         checkpoint = subject or str(self.checkpoint or config.init)
         require(

@@ -6,6 +6,7 @@ import math
 import re
 import typing
 from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -80,7 +81,7 @@ def _override(current: Any, hint: Any, value: Any, key: str) -> Any:
             current = _set(current, hint, name, item, key)
         return current
     if typing.get_origin(hint) is dict:
-        entries = _typed(dict[str, str], value, key) if isinstance(value, str) else value
+        entries = typed(dict[str, str], value, key) if isinstance(value, str) else value
         require(isinstance(entries, Mapping), f"{key} must be a mapping, not {value!r}")
         entry_hint = typing.get_args(hint)[1]
         return {
@@ -91,7 +92,7 @@ def _override(current: Any, hint: Any, value: Any, key: str) -> Any:
         items = _split(value) if isinstance(value, str) else value
         items = items if isinstance(items, list | tuple) else [items]
         return [_override(None, typing.get_args(hint)[0], item, key) for item in items]
-    return value if dataclasses.is_dataclass(value) else _typed(hint, value, key)
+    return value if dataclasses.is_dataclass(value) else typed(hint, value, key)
 
 
 def _split(text: str) -> Any:
@@ -110,7 +111,7 @@ def _set(current: Any, hint: Any, dotted: str, value: Any, parent: str) -> Any:
         inner, inner_hint = current.get(name), typing.get_args(hint)[1]
     else:
         name = _field_name(hint, name, prefix, rest)
-        inner, inner_hint = getattr(current, name), typing.get_type_hints(hint)[name]
+        inner, inner_hint = getattr(current, name), _hints(hint)[name]
     if rest:
         inner = _set(_group(inner, inner_hint), inner_hint, rest, value, prefix + name)
     else:
@@ -125,17 +126,18 @@ def _group(current: Any, hint: Any) -> Any:
     return hint() if current is None and is_group else current
 
 
-def _field_name(hint: Any, typed: str, prefix: str, rest: str) -> str:
+def _field_name(hint: Any, spelled: str, prefix: str, rest: str) -> str:
     names = [f.name for f in dataclasses.fields(hint)] if dataclasses.is_dataclass(hint) else []
-    name = re.sub(r"[- ]", "_", typed.strip().lower())
+    name = re.sub(r"[- ]", "_", spelled.strip().lower())
     if name in names:
         return name
     close = difflib.get_close_matches(name, names, n=1)
     advice = f"did you mean {prefix}{close[0]}?" if close else "--help lists the known ones"
-    raise UserError(f"unknown setting {prefix}{typed}{'.' * bool(rest)}{rest}; {advice}")
+    raise UserError(f"unknown setting {prefix}{spelled}{'.' * bool(rest)}{rest}; {advice}")
 
 
-def _typed(hint: Any, value: Any, key: str) -> Any:
+def typed(hint: Any, value: Any, key: str) -> Any:
+    """Read text or a plain value as the type `hint`, or say what the setting `key` should be."""
     options = typing.get_args(hint) or (hint,)
     value = as_plain(value)
     if value in (None, "") and type(None) in options:
@@ -143,19 +145,33 @@ def _typed(hint: Any, value: Any, key: str) -> Any:
     if isinstance(value, str):
         if typing.get_origin(hint) is typing.Literal:
             value = next((one for one in options if str(one).lower() == value.lower()), value)
-        elif int in options and re.fullmatch(r"\d+[eE]\+?\d", value):
-            value = int(float(value))
-    parser = jsonargparse.ArgumentParser(exit_on_error=False)
-    parser.add_argument("--value", type=hint)
+        elif int in options and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d", value):
+            value = int(float(value)) if float(value).is_integer() else value
     try:
-        typed = parser.parse_object({"value": value}, defaults=False).value
+        parsed = _parse_text(hint, value) if isinstance(value, str) else _parse(hint, value)
     except jsonargparse.ArgumentError:
         pass
     else:
-        is_finite = not isinstance(typed, float) or math.isfinite(typed)
-        if is_finite and (typed is not None or type(None) in options):
-            return typed
+        is_finite = not isinstance(parsed, float) or math.isfinite(parsed)
+        if is_finite and (parsed is not None or type(None) in options):
+            return parsed
     raise UserError(f"{key} must be {describe(hint)}, not {value!r}")
+
+
+@cache
+def _parser(hint: Any) -> jsonargparse.ArgumentParser:
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    parser.add_argument("--value", type=hint)
+    return parser
+
+
+def _parse(hint: Any, value: Any) -> Any:
+    return _parser(hint).parse_object({"value": value}, defaults=False).value
+
+
+# A launch reads the same saved config several times.
+_parse_text = cache(_parse)
+_hints = cache(typing.get_type_hints)
 
 
 def describe(hint: Any) -> str:

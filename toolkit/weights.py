@@ -2,6 +2,7 @@
 
 import pickle
 import types
+import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -69,6 +70,8 @@ def with_prefix(weights: Mapping[str, Any], prefix: str) -> Weights:
 class Inert:
     """Stands in for any class or function that a pickle names, and drops what it is given."""
 
+    dump_patches = False  # torch's old format asks this of every pickled network's class.
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
@@ -106,7 +109,8 @@ def read_weights_file(path: str | Path) -> dict[str, Any]:
                 # torch.load would hand such a file to the TorchScript interpreter.
                 if any(name.lower().endswith("constants.pkl") for name in archive.namelist()):
                     raise ValueError("it is a TorchScript program")
-        content = torch.load(path, "cpu", pickle_module=_INERT_PICKLE, weights_only=False)
+        with warnings.catch_warnings(action="ignore"):
+            content = torch.load(path, "cpu", pickle_module=_INERT_PICKLE, weights_only=False)
     except Exception as error:  # A damaged pickle can raise anything.
         cause = str(error).split(". ")[0] or type(error).__name__
         raise UserError(f"{path} cannot be read as weights: {cause}") from None

@@ -1,9 +1,10 @@
 """The settings of the three inpainting recipes. The defaults are the `demo` preset."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from recipes.inpainting.networks.shapes import (
     DiscriminatorShape,
@@ -13,6 +14,7 @@ from recipes.inpainting.networks.shapes import (
     UpsamplerShape,
 )
 from toolkit import RunConfig, Schedule, settings
+from toolkit.config import preset_names
 from toolkit.errors import require
 
 _PRESETS = Path(__file__).parent / "presets"
@@ -114,6 +116,10 @@ class Stage:
     log_every: int | None = None
     keep: int | None = None
 
+    def own_settings(self) -> dict[str, Any]:
+        given = {key: one for key, one in vars(self).items() if one is not None}
+        return {key: one for key, one in given.items() if key not in ("weights", "discriminator")}
+
 
 @dataclass
 class LamaStage(Stage):
@@ -121,6 +127,8 @@ class LamaStage(Stage):
     schedule: Schedule = field(default_factory=lambda: Schedule(4e-3, 20, "cosine", 0.05))
     size: int | None = None
     crop: int | None = None
+    discriminator: str | None = None
+    """A discriminator to go with `weights`, if it does not lie beside them."""
 
 
 @dataclass
@@ -266,3 +274,11 @@ class FtrConfig(MaskedPhotoConfig):
 
     def variant(self) -> list[str]:
         return ["lama"] * self.lama
+
+    def translate(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """`lama` on top of a preset makes the preset's LaMa stage the whole run."""
+        wanted = settings.override(self, values)
+        if self.lama or not wanted.lama or self.config not in (None, *preset_names(FtrConfig)):
+            return values
+        stage = settings.override(self, wanted.stages.lama.own_settings())
+        return vars(settings.override(stage, values))

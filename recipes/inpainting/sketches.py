@@ -15,13 +15,18 @@ def resize(picture: np.ndarray, height: int, width: int) -> np.ndarray:
     return cv2.resize(picture, (width, height), interpolation=method)
 
 
+def resize_touched(hole: np.ndarray, height: int, width: int) -> np.ndarray:
+    """At another size, every pixel that the hole touches."""
+    return resize(hole.astype(np.float32), height, width) > 0
+
+
 def resize_known(
     rgb: np.ndarray, hole: np.ndarray, height: int, width: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """A picture and its hole at another size. Whatever the hole touches becomes hole, and black."""
     if hole.shape != (height, width):
         rgb = resize(rgb * ~hole[..., None], height, width)
-        hole = resize(hole.astype(np.float32), height, width) > 0
+        hole = resize_touched(hole, height, width)
     return rgb * ~hole[..., None], hole
 
 

@@ -64,7 +64,7 @@ def open_given(config: FtrConfig) -> tuple[FtrConfig, Given]:
         return trained, {}
     require(config.init or config.config != "finetune", "the finetune preset needs --init WEIGHTS")
     require(
-        not (config.init and stage_weights.get("lama")) or config.init_step,
+        not (config.init and stage_weights.get("lama")),
         "--init and --stages.lama.weights both name a generator; give one",
     )
     given = _open_generator(config) if config.init or stage_weights.get("lama") else {}
@@ -91,6 +91,8 @@ def _open_generator(config: FtrConfig) -> Given:
     source = config.init or config.stages.lama.weights or ""
     given = open_pretrained(source, for_training=config.mode == "train")
     require("generator" in given, f"{source} holds no generator, but: {', '.join(given)}")
+    if not config.init and (beside := config.stages.lama.discriminator):
+        given["discriminator"] = open_role(beside, "discriminator", for_training=True)
     if config.init and not config.init_step:  # A new run, not a continuation.
         for network in given.values():
             network.moments.clear()
@@ -137,10 +139,7 @@ def _stage_config(config: FtrConfig, name: str) -> PhotoConfig:
         values |= {"lama": True, "max_size": 0}
     if name == "ssu":
         values["size"] = config.transformer.size
-    own = {
-        key: value for key, value in vars(stage).items() if value is not None and key != "weights"
-    }
-    return kind(**values | own)
+    return kind(**values | stage.own_settings())
 
 
 def describe_plan(config: FtrConfig, given: Given, planned: dict[str, PhotoConfig]) -> str:

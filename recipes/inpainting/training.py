@@ -27,8 +27,10 @@ def _adam(networks: Mapping[str, nn.Module], weight_decay: float) -> torch.optim
 class Networks:
     """`painter` and `discriminator` are DDP's wrappers once prepared; `model` never is."""
 
-    def __init__(self, config: FtrConfig) -> None:
+    def __init__(self, config: FtrConfig, pretrained: bool = True) -> None:
+        """With `pretrained` off, for timing, the perceptual network has random weights."""
         self.config, losses = config, config.losses
+        self._given: list[Pretrained] = []
         self.model = Model.build(config)
         self.painter: nn.Module = self.model.painter
         self.optimizer = _adam(dict(self.painter.named_children()), config.weight_decay)
@@ -41,7 +43,7 @@ class Networks:
             )
         if losses.perceptual and config.mode == "train":
             self.perceptual = load_perceptual_loss(
-                losses.perceptual_network, losses.perceptual_batch_statistics
+                losses.perceptual_network, losses.perceptual_batch_statistics, pretrained
             )
 
     def load(self, given: Mapping[str, Pretrained]) -> None:
@@ -49,11 +51,7 @@ class Networks:
         self.model.load(given)
         if self.discriminator and "discriminator" in given:
             given["discriminator"].load_into(self.discriminator)
-        for network in given.values():
-            is_discriminator = network.role == "discriminator"
-            optimizer = self.discriminator_optimizer if is_discriminator else self.optimizer
-            if optimizer and network.moments:
-                network.carry_moments(optimizer)
+        self._given += given.values()
 
     def prepare(self, run: Run) -> None:
         layout: dict[str, Any] = {"device": run.device, "memory_format": run.memory_format}
@@ -70,6 +68,16 @@ class Networks:
             self.perceptual.to(**layout)
             if self.config.losses.perceptual_batch_statistics:
                 synchronise_batch_norms(self.perceptual)
+        self._carry_moments()
+
+    def _carry_moments(self) -> None:
+        """Last, since fused Adam needs them on their parameters' device and in their layout."""
+        for network in self._given:
+            is_discriminator = network.role == "discriminator"
+            optimizer = self.discriminator_optimizer if is_discriminator else self.optimizer
+            if optimizer and network.moments:
+                network.carry_moments(optimizer)
+        self._given.clear()
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint holds."""

@@ -5,7 +5,7 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recipes.inpainting.networks.layers import mirrored_conv
+from recipes.inpainting.networks.layers import ThinConv
 from recipes.inpainting.networks.shapes import EncoderShape
 
 
@@ -52,7 +52,7 @@ class StructureEncoder(nn.Module):
         def up(channels: int) -> Gated:
             return Gated(nn.ConvTranspose2d(channels, channels, 4, 2, 1))
 
-        self.conv1, self.bn1 = Gated(mirrored_conv(3, 2 * width, 7)), nn.BatchNorm2d(width)
+        self.conv1, self.bn1 = Gated(ThinConv(3, 2 * width)), nn.BatchNorm2d(width)
         self.conv2, self.bn2 = (
             Gated(nn.Conv2d(width, 4 * width, 4, 2, 1)),
             nn.BatchNorm2d(2 * width),

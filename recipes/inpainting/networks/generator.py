@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from recipes.inpainting.networks.fourier import FourierBlock
-from recipes.inpainting.networks.layers import mirrored_conv
+from recipes.inpainting.networks.layers import ThinConv
 from recipes.inpainting.networks.shapes import GeneratorShape
 
 
@@ -39,12 +39,12 @@ class Generator(nn.Module):
         def down(channels: int) -> nn.Conv2d:
             if is_zits:
                 return nn.Conv2d(channels, 2 * channels, 3, 2, 1)
-            return mirrored_conv(channels, 2 * channels, 3, stride=2, bias=False)
+            return nn.Conv2d(channels, 2 * channels, 3, 2, 1, bias=False, padding_mode="reflect")
 
         def up(channels: int) -> nn.ConvTranspose2d:
             return nn.ConvTranspose2d(channels, channels // 2, 3, 2, 1, output_padding=1)
 
-        self.conv1, self.bn1 = mirrored_conv(4, width, 7, bias=is_zits), nn.BatchNorm2d(width)
+        self.conv1, self.bn1 = ThinConv(4, width, bias=is_zits), nn.BatchNorm2d(width)
         self.conv2, self.bn2 = down(width), nn.BatchNorm2d(2 * width)
         self.conv3, self.bn3 = down(2 * width), nn.BatchNorm2d(4 * width)
         self.conv4, self.bn4 = down(4 * width), nn.BatchNorm2d(8 * width)
@@ -53,7 +53,7 @@ class Generator(nn.Module):
         self.convt1, self.bnt1 = up(8 * width), nn.BatchNorm2d(4 * width)
         self.convt2, self.bnt2 = up(4 * width), nn.BatchNorm2d(2 * width)
         self.convt3, self.bnt3 = up(2 * width), nn.BatchNorm2d(width)
-        self.convt4 = mirrored_conv(width, 3, 7)
+        self.convt4 = ThinConv(width, 3)
         if shape.prefill:
             for parameter in self.convt4.parameters():
                 nn.init.zeros_(parameter)

@@ -1,10 +1,35 @@
-from torch import nn
+"""The layer at either end of most of the networks."""
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 
-def mirrored_conv(
-    inputs: int, outputs: int, kernel: int, stride: int = 1, bias: bool = True
-) -> nn.Conv2d:
-    """A convolution that pads by reflection."""
-    return nn.Conv2d(
-        inputs, outputs, kernel, stride, kernel // 2, bias=bias, padding_mode="reflect"
-    )
+class ThinConv(nn.Conv2d):
+    """A 7×7 convolution, padded by reflection, with only a few channels on one side.
+
+    Kernels are slow on those. `widened` computes the same thing as a 7×1 convolution, with the
+    kernel's columns moved into the thin side's channels.
+    """
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
+        super().__init__(inputs, outputs, 7, padding=3, bias=bias, padding_mode="reflect")
+        self.widened = False
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.widened:
+            return super().forward(input)
+        width, padded = input.shape[-1], F.pad(input, (3, 3, 3, 3), mode="reflect")
+        if self.in_channels < self.out_channels:
+            shifted = torch.cat([padded[..., x : x + width] for x in range(7)], 1)
+            kernel = rearrange(self.weight, "o i y x -> o (x i) y 1")
+            return F.conv2d(_in_eights(shifted, 1), _in_eights(kernel, 1), self.bias)
+        columns = F.conv2d(padded, _in_eights(rearrange(self.weight, "o i y x -> (x o) i y 1"), 0))
+        parts = columns.split(self.out_channels, 1)
+        return sum((parts[x][..., x : x + width] for x in range(7)), self.bias[:, None, None])
+
+
+def _in_eights(tensor: Tensor, dim: int) -> Tensor:
+    """Pad channels with zeros to what tensor cores want."""
+    return F.pad(tensor, [0, 0] * (3 - dim) + [0, -tensor.shape[dim] % 8])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from toolkit.errors import UserError
+from toolkit.errors import UserError, require
 from toolkit.photos import built_in_photos
 from toolkit.weights import load_weights, read_weights_file
 
@@ -99,14 +99,28 @@ class PerceptualLoss(nn.Module):
         self.stage_weights = _STAGE_ENERGY / torch.stack([one.square().mean() for one in features])
 
 
-def load_perceptual_loss(name: str, batch_statistics: bool) -> PerceptualLoss:
+def load_perceptual_loss(
+    name: str, batch_statistics: bool, pretrained: bool = True
+) -> PerceptualLoss:
     """From `timm/NAME`, or from the ADE20K encoder's file or LaMa's folder for it."""
-    if name.startswith("timm/"):
-        loss = PerceptualLoss(_from_timm(name), batch_statistics)
+    if not name.startswith("timm/"):
+        return PerceptualLoss(
+            _from_ade20k(name) if pretrained else Ade20kEncoder(), batch_statistics
+        )
+    loss = PerceptualLoss(_from_timm(name, pretrained), batch_statistics)
+    if pretrained:
         loss.calibrate()
-        return loss
+    return loss
+
+
+def _from_ade20k(name: str) -> nn.Module:
     path = Path(name).expanduser()
     path = path / _ADE20K_FILE if path.is_dir() else path
+    require(
+        path.is_file(),
+        f"the perceptual network's file {path} does not exist; one that downloads by itself is "
+        "--losses.perceptual_network timm/resnet50.a1_in1k",
+    )
     # The published file also holds the working buffers of its authors' own batch norm.
     leftovers = ("._tmp_running_mean", "._tmp_running_var", "._running_iter")
     weights = {
@@ -114,16 +128,16 @@ def load_perceptual_loss(name: str, batch_statistics: bool) -> PerceptualLoss:
     }
     encoder = Ade20kEncoder()
     load_weights(encoder, weights, path)
-    return PerceptualLoss(encoder, batch_statistics)
+    return encoder
 
 
-def _from_timm(name: str) -> nn.Module:
+def _from_timm(name: str, pretrained: bool) -> nn.Module:
     import timm
 
     try:
         return timm.create_model(
             name.removeprefix("timm/"),
-            pretrained=True,
+            pretrained=pretrained,
             features_only=True,
             out_indices=(-4, -3, -2, -1),
             output_stride=8,

@@ -7,7 +7,7 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recipes.inpainting.networks.layers import mirrored_conv
+from recipes.inpainting.networks.layers import ThinConv
 from recipes.inpainting.networks.shapes import TransformerShape
 
 
@@ -85,7 +85,7 @@ class StructureTransformer(nn.Module):
         self.shape = shape
         width, heads, side = shape.width, shape.heads, shape.size // 8
         self.pos_emb = nn.Parameter(torch.zeros(1, side * side, width))
-        self.conv1 = mirrored_conv(6, width // 4, 7)
+        self.conv1 = ThinConv(6, width // 4)
         self.conv2 = nn.Conv2d(width // 4, width // 2, 4, 2, 1)
         self.conv3 = nn.Conv2d(width // 2, width, 4, 2, 1)
         self.conv4 = nn.Conv2d(width, width, 4, 2, 1)
@@ -99,7 +99,7 @@ class StructureTransformer(nn.Module):
         self.convt1 = nn.ConvTranspose2d(width, width, 4, 2, 1)
         self.convt2 = nn.ConvTranspose2d(width, width // 2, 4, 2, 1)
         self.convt3 = nn.ConvTranspose2d(width // 2, width // 4, 4, 2, 1)
-        self.convt4 = mirrored_conv(width // 4, 2, 7)
+        self.convt4 = ThinConv(width // 4, 2)
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Conv2d | nn.ConvTranspose2d):
                 nn.init.normal_(module.weight, std=0.02)

@@ -1,6 +1,4 @@
-# LaMa at 256×256, as ZITS's authors train it.
+# LaMa at 256×256, as ZITS's authors train it: the first stage of `zits`, alone.
 config: zits
 lama: true
-steps: 800_000
 save_every: 2_000
-schedule: {rate: 1e-3, decay: constant}

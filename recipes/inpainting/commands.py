@@ -1,0 +1,75 @@
+"""`steadyloop inpaint`, and `steadyloop export` for inpainters."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from toolkit.errors import UserError, require, say, warn
+
+if TYPE_CHECKING:
+    from toolkit.models import SavedModel
+
+RECIPES = ("ftr",)
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("inpaint", help="fill the holes in photos")
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="a run, checkpoint, model folder, Hub id, or ZITS or LaMa file",
+    )
+    parser.add_argument("image", metavar="IMAGE", type=Path, help="a photo, or a folder of them")
+    parser.add_argument(
+        "mask", metavar="MASK", type=Path, help="white is the hole; a file or a folder"
+    )
+    parser.add_argument(
+        "-o", "--out", type=Path, required=True, help="a file, or a folder for PNGs"
+    )
+    parser.add_argument("--window", type=int, help="the longest side that the network sees at once")
+    for flag, name in (("tsr", "TSR"), ("ssu", "SSU"), ("detector", "LSM-HAWP")):
+        parser.add_argument(
+            f"--{flag}", metavar="FILE", help=f"{name} weights for a published ZITS generator"
+        )
+    parser.set_defaults(run=_inpaint)
+
+
+def _inpaint(arguments: argparse.Namespace) -> None:
+    from tqdm.auto import tqdm
+
+    from recipes.inpainting.inpainter import Inpainter
+    from recipes.inpainting.pairing import plan_jobs
+
+    jobs = plan_jobs(*(getattr(arguments, name).expanduser() for name in ("image", "mask", "out")))
+    options = {name: getattr(arguments, name) for name in ("tsr", "ssu", "detector", "window")}
+    inpainter = Inpainter(arguments.model, **options)
+    failures = 0
+    for job in tqdm(jobs, unit="photo", disable=len(jobs) == 1 or None):
+        try:
+            inpainter.fill_file(job.image, job.mask, job.out)
+        except UserError as error:
+            if len(jobs) == 1:
+                raise
+            warn(f"{error}; skipping it")
+            failures += 1
+    done = len(jobs) - failures
+    require(
+        not failures,
+        f"{failures} of the {len(jobs)} photos could not be filled; {done} are in {arguments.out}",
+    )
+    say(f"wrote {jobs[0].out}" if done == 1 else f"wrote {done} photos to {arguments.out}")
+
+
+def recognises(path: Path) -> bool:
+    from recipes.inpainting.pretrained import open_pretrained
+
+    try:
+        return "generator" in open_pretrained(path, for_training=False)
+    except UserError:
+        return False
+
+
+def export(model: "SavedModel | Path", out: Path) -> None:
+    from recipes.inpainting import exporting
+
+    (exporting.to_onnx if out.suffix.lower() == ".onnx" else exporting.to_folder)(model, out)

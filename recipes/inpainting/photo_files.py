@@ -1,0 +1,111 @@
+"""Writing a fill back into a photo without disturbing the rest of it."""
+
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import ExifTags, Image
+
+from toolkit import UserError, files, images
+from toolkit.errors import require, warn
+
+FORMATS = {".png": "PNG", ".tif": "TIFF", ".tiff": "TIFF", ".webp": "WEBP", ".bmp": "BMP"}
+FORMATS |= {".jpg": "JPEG", ".jpeg": "JPEG"}
+_OPTIONS = {
+    "PNG": {"compress_level": 3},
+    "TIFF": {"compression": "tiff_adobe_deflate"},
+    "WEBP": {"lossless": True, "exact": True},
+    "JPEG": {"quality": 95, "subsampling": 0},
+}
+_MODES = {
+    "PNG": ("L", "LA", "RGB", "RGBA", "I;16", "I;16B", "P", "1"),
+    "WEBP": ("RGB", "RGBA"),
+    "BMP": ("L", "RGB", "P", "1"),
+    "JPEG": ("L", "RGB", "CMYK"),
+}
+
+
+def pasted(photo: Image.Image, filled: np.ndarray, hole: np.ndarray) -> Image.Image:
+    """The photo with `filled` in its hole. A palette gives way to full colour; alpha stays."""
+    if photo.mode in ("1", "P", "PA") or (
+        "transparency" in photo.info and photo.mode in ("L", "RGB")
+    ):
+        is_grey = photo.mode in ("1", "L")
+        photo = photo.convert(("L" if is_grey else "RGB") + "A" * photo.has_transparency_data)
+    fill = Image.fromarray(filled)
+    if photo.mode.startswith(("I", "F")):
+        values = np.array(photo)
+        values[hole] = np.asarray(fill.convert("L"))[hole] * (images.white_level(photo) / 255)
+        result = Image.fromarray(values)
+        result.info = photo.info
+        return result
+    fill = fill.convert(photo.mode)
+    if photo.mode in ("LA", "RGBA"):
+        fill.putalpha(photo.getchannel("A"))
+    photo.paste(fill, mask=Image.fromarray(hole))
+    return photo
+
+
+def check_format(out: Path) -> None:
+    require(out.suffix.lower() in FORMATS, f"{out} must end in one of {', '.join(FORMATS)}")
+
+
+def save(photo: Image.Image, out: Path, source: Path, hole: np.ndarray) -> None:
+    """Losslessly where the format can be, with the source's colour profile and EXIF data."""
+    kind = FORMATS[out.suffix.lower()]
+    kept = {key: photo.info[key] for key in ("icc_profile", "exif", "dpi") if photo.info.get(key)}
+    if photo.mode not in _MODES.get(kind, [photo.mode]):
+        if Image.getmodebase(photo.mode) != "RGB" or photo.mode == "CMYK":
+            kept.pop("icc_profile", None)  # It describes the old channels.
+        if photo.mode not in ("L", "LA", "1", "P") or (
+            photo.has_transparency_data and kind != "WEBP"
+        ):
+            warn(f"{kind} cannot hold the {photo.mode} pixels of {source}; a .tif output would")
+        has_alpha = photo.has_transparency_data and kind == "WEBP"
+        photo = photo.convert("RGBA") if has_alpha else Image.fromarray(images.to_rgb(photo))
+    try:
+        with files.atomic(out) as partial:
+            deep = (
+                _deep_colour(source)
+                if kind in ("PNG", "TIFF") and photo.mode in ("RGB", "RGBA")
+                else None
+            )
+            if deep is None:
+                photo.save(partial, kind, **_OPTIONS.get(kind, {}), **kept)
+            else:
+                deep[hole, :3] = np.asarray(photo)[hole, :3] * np.uint16(257)
+                _save_deep(deep, partial, kind, kept.get("icc_profile"))
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"cannot write {out}: {getattr(error, 'strerror', None) or error}"
+        ) from None
+
+
+def _deep_colour(source: Path) -> np.ndarray | None:
+    """A 16-bit colour file's upright pixels, of which Pillow reads only the high bytes."""
+    with Image.open(source) as image:
+        if image.format not in ("PNG", "TIFF") or ";16" not in str(image.tile[0].args):
+            return None
+        # OpenCV turns a TIFF upright by itself.
+        orientation = (
+            image.getexif().get(ExifTags.Base.Orientation, 1) if image.format == "PNG" else 1
+        )
+    pixels = cv2.imdecode(np.fromfile(source, np.uint8), cv2.IMREAD_UNCHANGED)
+    if pixels is None or pixels.ndim < 3:
+        return None
+    pixels = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
+    pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
+    return np.flip(pixels, [(), (1,), (0, 1), (0,)][(orientation - 1) % 4]).copy()
+
+
+def _save_deep(pixels: np.ndarray, path: Path, kind: str, profile: bytes | None) -> None:
+    if kind == "TIFF":
+        import tifffile
+
+        tifffile.imwrite(path, pixels, photometric="rgb", compression="zlib", iccprofile=profile)
+        return
+    kinds, data = (
+        ([cv2.IMAGE_METADATA_ICCP], [np.frombuffer(profile, np.uint8)]) if profile else ([], [])
+    )
+    bgr = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
+    cv2.imencodeWithMetadata(".png", bgr, kinds, data)[1].tofile(path)

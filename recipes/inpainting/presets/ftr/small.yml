@@ -1,0 +1,30 @@
+# The best that two CPU cores give in half an hour. An adversary or a perceptual network would
+# not repay its time in a run this short, so the loss is L1 alone.
+steps: 250
+batch_size: 4
+crop: 0
+mix_start: 0
+mix_end: 50
+save_every: 250
+validate_every: 250
+log_every: 50
+schedule: {rate: 3e-4}
+encoder_warmup: 20
+sketches: {sigma: 2.0}
+losses: {known: 1, hole: 10, adversarial: 0, feature_matching: 0}
+generator: {width: 16, blocks: 3}
+transformer: {size: 128, width: 48, layers: 2, heads: 4}
+stages:
+  lama:
+    steps: 3_400
+    batch_size: 8
+    crop: 128
+    validate_every: 500
+    schedule: {rate: 3e-3, warmup: 100, floor: 0.01}
+  tsr:
+    steps: 800
+    batch_size: 8
+    schedule: {rate: 3e-3, warmup: 50}
+  ssu:
+    steps: 150
+    batch_size: 8

@@ -1,0 +1,95 @@
+"""Filling a picture of any size with a network that sees only a window of it."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+
+import cv2
+import numpy as np
+
+from recipes.inpainting.sketches import resize_known, resize_touched
+
+Fill = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""Takes a picture whose sides divide by 8, and its hole."""
+Box = tuple[slice, slice]
+_SMALLEST_SIDE = 32
+
+
+def fill_in_windows(fill: Fill, rgb: np.ndarray, hole: np.ndarray, side: int) -> np.ndarray:
+    """Fill each hole at the finest scale at which a window of `side` sees well past it.
+
+    So a scratch is filled at full resolution, in pieces, and a wide hole at once, from a smaller
+    copy of the picture.
+    """
+    result, hole = rgb * ~hole[..., None], hole.copy()
+    if max(hole.shape) <= side:
+        return np.where(hole[..., None], _fill_padded(fill, result, hole), result)
+    for factor, wanted in _by_scale(hole, deepest=side // 4):
+        size = [math.ceil(length / factor) for length in hole.shape]
+        small, small_hole = resize_known(result, hole, *size)
+        pending = resize_touched(wanted, *size)
+        _fill_pending(fill, small, small_hole.copy(), pending, side)
+        if factor > 1:
+            small = cv2.resize(small, hole.shape[::-1], interpolation=cv2.INTER_CUBIC)
+        np.copyto(result, small, where=wanted[..., None])
+        hole &= ~wanted
+    return result
+
+
+def _by_scale(hole: np.ndarray, deepest: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Connected holes, grouped by the reduction that brings them to `deepest`; the finest first."""
+    count, labels = cv2.connectedComponents(hole.view(np.uint8))
+    depth = cv2.distanceTransform(hole.view(np.uint8), cv2.DIST_C, 3)
+    factors = np.ones(count, np.uint16)
+    deep = depth > deepest
+    np.maximum.at(factors, labels[deep], np.ceil(depth[deep] / deepest).astype(np.uint16))
+    factors[0] = 0
+    by_pixel = factors[labels]
+    del labels, depth, deep
+    for factor in np.unique(factors[1:]).tolist():
+        yield factor, by_pixel == factor
+
+
+def _fill_pending(
+    fill: Fill, rgb: np.ndarray, hole: np.ndarray, pending: np.ndarray, side: int
+) -> None:
+    """In place. A window keeps only its middle, and later windows take that as known."""
+    margin = side // 8
+    for tile in _tiles(pending, side - 2 * margin):
+        if not pending[tile].any():
+            continue
+        rows, inner_rows = _around(tile[0], side, margin, hole.shape[0])
+        columns, inner_columns = _around(tile[1], side, margin, hole.shape[1])
+        window, middle = (rows, columns), (inner_rows, inner_columns)
+        filled = _fill_padded(fill, rgb[window], hole[window])
+        kept = pending[window][middle]
+        rgb[window][middle][kept] = filled[middle][kept]
+        hole[window][middle][kept] = False
+        kept[:] = False
+
+
+def _tiles(pending: np.ndarray, longest: int) -> list[Box]:
+    """Each connected hole's box, cut evenly into pieces no longer than `longest`."""
+
+    def cut(start: int, length: int) -> list[slice]:
+        edges = np.linspace(start, start + length, math.ceil(length / longest) + 1).round()
+        return [slice(int(low), int(high)) for low, high in itertools.pairwise(edges)]
+
+    boxes = cv2.connectedComponentsWithStats(pending.view(np.uint8))[2][1:, :4].tolist()
+    return [tile for x, y, w, h in boxes for tile in itertools.product(cut(y, h), cut(x, w))]
+
+
+def _around(span: slice, side: int, margin: int, limit: int) -> tuple[slice, slice]:
+    """Along one axis: a window centred on `span` and, within it, the part that has context."""
+    start = max(min((span.start + span.stop - side) // 2, limit - side), 0)
+    stop = min(start + side, limit)
+    middle = slice(margin * (start > 0), stop - start - margin * (stop < limit))
+    return slice(start, stop), middle
+
+
+def _fill_padded(fill: Fill, rgb: np.ndarray, hole: np.ndarray) -> np.ndarray:
+    """Mirror the bottom and right edges out to a size that the network takes, as LaMa does."""
+    height, width = hole.shape
+    extra = [(0, max(-length % 8, _SMALLEST_SIDE - length)) for length in hole.shape]
+    filled = fill(np.pad(rgb, [*extra, (0, 0)], "symmetric"), np.pad(hole, extra, "symmetric"))
+    return filled[:height, :width]

@@ -1,0 +1,101 @@
+"""`TSR_train.py`'s command line and run folder."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from recipes.inpainting.pretrained import open_role
+from recipes.inpainting.zits import launching
+from recipes.inpainting.zits.ftr_train import INSIDE
+from toolkit import newest_checkpoint
+from toolkit.command_line import Parser
+from toolkit.errors import require, say, warn
+
+_RENAMED = {
+    "data_path": "data",
+    "validation_path": "val_data",
+    "train_line_path": "sketches.wireframes",
+    "valid_mask_path": "val_masks",
+    "lr": "schedule.rate",
+    "print_freq": "log_every",
+    "image_size": "transformer.size",
+    "n_layer": "transformer.layers",
+    "n_embd": "transformer.width",
+    "n_head": "transformer.heads",
+}
+_NO_EFFECT = {
+    "val_line_path": "validation finds lines in the known pixels alone",
+    "local_rank": "the launcher sets it",
+    "AMP": "mixed precision is chosen from the device",
+}
+_VALUED = (*_RENAMED, "name", "ckpt_path", "resume_ckpt", "val_line_path", "local_rank")
+_OTHERS = ("train_epoch", "mask_path", "mask_rates", "MaP", "AMP")
+_FIRST_PHASE_EPOCHS = 12
+
+
+def tsr_flags(argv: Sequence[str], script: str) -> list[str]:
+    """This project's flags for a command line. Its own flags pass through, and come last."""
+    known = [f"--{name}" for name in (*_VALUED, *_OTHERS) if name != "local_rank"]
+    if not launching.has_flag(argv, [*known, *launching.LAUNCH_FLAGS]):
+        return list(argv)
+    parser = Parser(add_help=False)
+    for name in _VALUED:
+        parser.add_argument(f"--{name}")
+    parser.add_argument("--train_epoch", type=int)
+    for name in ("mask_path", "mask_rates"):
+        parser.add_argument(f"--{name}", nargs="+")
+    for name in ("MaP", "AMP"):
+        parser.add_argument(f"--{name}", action="store_true")
+    launching.add_launch_flags(parser)
+    given, others = parser.parse_known_args(argv)
+    launching.check_launch(given)
+    for name, reason in _NO_EFFECT.items():
+        if vars(given)[name]:
+            warn(f"--{name} has no effect: {reason}")
+
+    values: dict[str, Any] = {"config": "zits", "seed": 42}
+    values |= {new: vars(given)[old] for old, new in _RENAMED.items()}
+    values["epochs"] = given.train_epoch or (15 if given.MaP else _FIRST_PHASE_EPOCHS)
+    values["mask_predict_from"] = 0 if given.MaP else 1
+    if given.mask_path:
+        values["masks.files"] = _items(given.mask_path)
+    if given.mask_rates or len(values.get("masks.files", ())) == 2:
+        values["masks.shares"] = launching.mask_shares(
+            _items(given.mask_rates or ["0.4,0.8,1"]), "--mask_rates"
+        )
+    flags = [*launching.as_flags(values | _place(given)), *others]
+    launching.launch_if_several(given, script, flags)
+    return flags
+
+
+def _items(words: list[str]) -> list[str]:
+    """A list typed as separate words, or as in Python."""
+    if len(words) == 1 and not Path(words[0]).exists():
+        words = words[0].strip("[]").split(",")
+    return [word.strip(" '\",") for word in words]
+
+
+def _place(given: Any) -> dict[str, Any]:
+    """The run folder, and the weights to carry on from. `--MaP` is a second run."""
+    folder = Path(given.ckpt_path or "ckpt", given.name or "tsr").expanduser()
+    latest = folder / "latest.pth"
+    named = (
+        (Path(given.resume_ckpt), folder / given.resume_ckpt) if given.resume_ckpt else (latest,)
+    )
+    start = next((path for path in named if path.is_file()), None)
+    require(
+        start or given.resume_ckpt in (None, latest.name),
+        f"--resume_ckpt {given.resume_ckpt} does not exist",
+    )
+    first = folder / INSIDE if latest.is_file() else folder
+    path = first.with_name(f"{first.name}-MaP") if given.MaP else first
+    if given.MaP and (ours := newest_checkpoint(first)):
+        start = ours
+    if start is None:
+        return {"path": str(path)}
+    say(f"carrying on from {start}, in {path}")
+    return {
+        "path": str(path),
+        "init": str(start),
+        "init_step": open_role(start, "transformer").step,
+    }
