@@ -87,7 +87,8 @@ def learn_from(
 def evaluate(model: ActorCritic | None, split: Split, pool: Pool, config: Config) -> Evaluation:
     """The model, or else the expert, on the fixed validation or test tasks."""
     seeds = task_seeds(split, config.tasks if split == "test" else config.val_tasks)
-    tasks, records = own_tasks(len(seeds)), {}
+    tasks = own_tasks(len(seeds))
+    records: dict[int, Record] = {}
 
     def play_own() -> None:
         episodes = play(model, [seeds[task] for task in tasks], pool, config)

@@ -88,9 +88,11 @@ class Collector:
         observations = stack(notes.observations)
         rollout = self._assemble(model, state, observations, rows, notes.last_values)
         real = rows["is_real"]
-        counts = np.sum(processes.gather([real.sum(), *rows["taught"].sum((0, 2))]), 0).tolist()
+        counts = processes.gather([real.sum(), *rows["taught"].sum((0, 2))])
+        steps, forced, labelled = np.sum(counts, 0).tolist()
         seen = {name: one[real] for name, one in observations.items() if one.dtype == np.float32}
-        return Experience(rollout, seen, *counts, [record for _, _, record in episodes])
+        records = [record for _, _, record in episodes]
+        return Experience(rollout, seen, steps, forced, labelled, records)
 
     def _start(self, model: ActorCritic) -> bool:
         """Returns whether any saved episode was lost."""
@@ -178,16 +180,16 @@ class Collector:
         standardised = standardise(advantages, own) if config.normalise_advantages else advantages
 
         choices, actions = torch.from_numpy(rows["choices"]), torch.from_numpy(rows["actions"])
-        numbers = np.array([values, advantages + values, advantages, standardised], np.float32)
+        numbers = {"values": values, "returns": advantages + values, "labels": rows["labels"]}
+        numbers |= {"advantages": advantages, "standardised": standardised}
+        numbers |= {"real": real, "own": own, "labelled": has_label}
         return Rollout(
-            {name: torch.from_numpy(one) for name, one in observations.items()},
-            state[None],
-            torch.from_numpy(rows["starts"]),
-            actions,
-            self._distribution.log_prob(choices, actions),
-            *torch.from_numpy(numbers),
-            torch.from_numpy(rows["labels"]),
-            *torch.from_numpy(np.array([real, own, has_label], np.float32)),
+            observations={name: torch.from_numpy(one) for name, one in observations.items()},
+            state=state[None],
+            starts=torch.from_numpy(rows["starts"]),
+            actions=actions,
+            log_probs=self._distribution.log_prob(choices, actions),
+            **{name: torch.from_numpy(one.astype(np.float32)) for name, one in numbers.items()},
         ).map(lambda tensor: tensor.to(state.device))
 
     def state_dict(self) -> dict[str, Any]:

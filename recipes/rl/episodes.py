@@ -107,8 +107,8 @@ def _play_group(
             if outcome.record:
                 episode.record = outcome.record | {"task_info": episode.record}
                 del running[row]
-                if looks:
-                    episode.looks[step] = pool.call("look", {row: None})[row]
+                if looks and not (last := pool.call("look", {row: None})[row]).is_blank:
+                    episode.looks[step] = last
     return episodes
 
 

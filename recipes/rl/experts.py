@@ -46,7 +46,7 @@ class Expert:
             return None
         spaces = self._spaces
         if not spaces.is_continuous and label.ndim == 0:
-            label = np.float32(np.arange(spaces.actions) + spaces.first_action == label)
+            label = (np.arange(spaces.actions) + spaces.first_action == label).astype(np.float32)
         is_valid = label.size == spaces.actions and np.isfinite(label).all()
         if is_valid and not spaces.is_continuous:
             is_valid = label.min() >= 0 and abs(label.sum() - 1) < 1e-3

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -42,14 +41,9 @@ class Rollout:
     """The same, and 0 where the expert had no label."""
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Rollout":
-        return Rollout(
-            *(
-                {name: function(one) for name, one in part.items()}
-                if isinstance(part, dict)
-                else function(part)
-                for part in vars(self).values()
-            )
-        )
+        tensors = dict(vars(self))
+        observations = {name: function(one) for name, one in tensors.pop("observations").items()}
+        return Rollout(observations, *map(function, tensors.values()))
 
     def __len__(self) -> int:
         return self.starts.shape[1]
@@ -111,14 +105,16 @@ def made_up_rollout(config: Config, model: ActorCritic) -> Rollout:
     """Random experience of the right shapes, on the model's device, for timing an update."""
     spaces, shape = config.spaces, (config.rollout_steps, len(own_slots(config.envs)))
     labels = torch.randn(*shape, spaces.actions).softmax(-1)
-    numbers: Any = torch.randn(5, *shape).unbind()
     state = model.blank_state(shape[1])[None]
     return Rollout(
-        {name: torch.from_numpy(one) for name, one in spaces.blank(*shape).items()},
-        state,
-        torch.rand(shape) < 0.05,
-        labels if spaces.is_continuous else labels.argmax(-1),
-        *numbers,
-        labels,
-        *torch.ones(3, *shape),
+        observations={name: torch.from_numpy(one) for name, one in spaces.blank(*shape).items()},
+        state=state,
+        starts=torch.rand(shape) < 0.05,
+        actions=labels if spaces.is_continuous else labels.argmax(-1),
+        log_probs=-torch.rand(shape),
+        labels=labels,
+        **{
+            name: torch.randn(shape) for name in ("values", "returns", "advantages", "standardised")
+        },
+        **{name: torch.ones(shape) for name in ("real", "own", "labelled")},
     ).map(lambda tensor: tensor.to(state.device))

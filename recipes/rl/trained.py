@@ -101,7 +101,7 @@ def export(saved: SavedModel, out: Path) -> None:
 def _example(network: ActorCritic, config: Config, count: int) -> dict[str, Tensor]:
     rng, example = rng_for(0, "example", count), config.spaces.blank(count)
     for name, source in config.spaces.inputs.items():
-        ranges = {"codes": source.sizes, "pixels": 256}
+        ranges: dict[str, Any] = {"codes": source.sizes, "pixels": 256}
         values = rng.integers(ranges.get(source.kind, 2), size=example[name].shape)
         example[name][:] = values + (source.starts or 0)
     tensors = {name: torch.from_numpy(values) for name, values in example.items()}

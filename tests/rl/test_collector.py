@@ -21,6 +21,7 @@ from tests.rl.helpers import TOYS, configured
 def collect(config):
     torch.manual_seed(0)
     model = ActorCritic(config.spaces, config.network)
+    torch.nn.init.normal_(model.twins.weight3, std=0.1)  # Or every value would be 0.
     with closing(Collector(config)) as collector:
         return model, collector.collect(model, 0)
 

@@ -71,6 +71,7 @@ def test_a_normaliser_holds_the_moments_of_all_that_it_observed(sizes):
 
 def test_the_twins_share_no_weight():
     twins = TwinPerceptrons(3, 8, 2)
+    torch.nn.init.normal_(twins.weight2)
     _, values = twins(torch.randn(5, 3))
     values.sum().backward()
     for parameter in twins.parameters():

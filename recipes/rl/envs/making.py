@@ -66,6 +66,9 @@ def _make(config: Config, count: int | None, rendered: bool) -> Any:
         if name.lower().startswith(prefix) and not module:
             _import_extra(*family, config.env)
 
+    if rendered and sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        # Or pygame looks for a screen that it does not need, and prints an error.
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     options: dict[str, Any] = {"render_mode": "rgb_array"} if rendered else {}
     options |= {"num_envs": count} if count else {}
     if callable(factory) and name not in gym.registry:
@@ -122,7 +125,8 @@ class _BatchOfOne:
     def step(self, action: Any) -> tuple[Any, ...]:
         from gymnasium.vector.utils import concatenate, create_empty_array
 
-        actions = concatenate(self.action_space, [action], create_empty_array(self.action_space))
+        empty: Any = create_empty_array(self.action_space)
+        actions = concatenate(self.action_space, [action], empty)
         observation, *signals, info = self._batch.step(actions)
         observation, info = self._first(observation), info_row(info, 0)
         final = info.get("final_obs", observation), info.get("final_info", info)

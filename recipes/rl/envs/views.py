@@ -26,6 +26,11 @@ class Look:
     is_map: bool = False
     """Whether `position` is a place in `scene`, as shares of its width and height."""
 
+    @property
+    def is_blank(self) -> bool:
+        """Some games show only black once the episode is over."""
+        return self.view is not None and not self.view.any()
+
 
 def look_at(env: Any, spaces: Spaces, seen: Observation, info: Mapping[str, Any]) -> Look:
     core = env.unwrapped

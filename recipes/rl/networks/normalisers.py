@@ -19,7 +19,7 @@ def global_moments(values: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
     count = sum(size for size, _, _ in parts)
     mean = sum(size * centre for size, centre, _ in parts) / count
     spread = sum(size * (variance + (centre - mean) ** 2) for size, centre, variance in parts)
-    return count, mean, spread / count
+    return count, np.asarray(mean), np.asarray(spread / count)
 
 
 class Normaliser(nn.Module):

@@ -17,8 +17,9 @@ class TwinPerceptrons(nn.Module):
         super().__init__()
         shapes = list(itertools.pairwise(widths))
         for layer, (inputs, outputs) in enumerate(shapes, 1):
-            # A small last layer starts the actor close to uniform.
-            gains = (0.01, 1.0) if layer == len(shapes) else (2**0.5, 2**0.5)
+            # The actor starts close to uniform, and the critic at 0. Random values would give
+            # advantages that lead the actor astray before it has met a sparse reward.
+            gains = (0.01, 0.0) if layer == len(shapes) else (2**0.5, 2**0.5)
             weights = [nn.init.orthogonal_(torch.empty(outputs, inputs), gain) for gain in gains]
             self.register_parameter(f"weight{layer}", nn.Parameter(torch.stack(weights)))
             self.register_parameter(f"bias{layer}", nn.Parameter(torch.zeros(2, outputs, 1)))

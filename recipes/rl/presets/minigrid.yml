@@ -4,7 +4,6 @@ observe: [image, direction]
 steps: 50000
 rollout_steps: 128  # Long enough for most rollouts to hold a reward.
 epochs: 4
-entropy_weight: 0
 schedule:
   decay: constant
 validate_every: 25000
