@@ -84,6 +84,7 @@ class Sprite:
     """`[frames, parts, 3]`: each texture's slide in x and y, and its brightness."""
 
     def boxes(self) -> np.ndarray:
+        assert self.outlines is not None
         points = rearrange(self.outlines, "frame part corner xy -> frame (part corner) xy")
         return boxes.enclosing(_apply(self.pose, points))
 

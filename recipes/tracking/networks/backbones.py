@@ -47,8 +47,8 @@ class TimmBackbone(nn.Module):
         super().__init__()
         self.stride = config.stride
         self.options = _timm_options(config)
-        self.body: Any = timm.create_model(_timm_name(config), **self.options)
-        self.channels = sum(self.body.feature_info.channels())
+        body: Any = timm.create_model(_timm_name(config), **self.options)
+        self.body, self.channels = body, sum(body.feature_info.channels())
 
     def forward(self, x: Tensor) -> Tensor:
         grid = (x.shape[2] // self.stride, x.shape[3] // self.stride)
@@ -76,8 +76,9 @@ def check_backbone(config: ModelConfig) -> None:
 
 def build_backbone(config: ModelConfig) -> Backbone:
     """With random weights: nothing is downloaded."""
-    published = {"s_tiny": FBNet, "s_small": ResNet50}.get(config.backbone)
-    return published() if published else TimmBackbone(config)
+    if config.backbone == "s_tiny":
+        return FBNet()
+    return ResNet50() if config.backbone == "s_small" else TimmBackbone(config)
 
 
 def load_imagenet(backbone: Backbone, config: ModelConfig) -> None:
