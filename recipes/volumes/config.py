@@ -178,10 +178,10 @@ class Config(RunConfig):
     presets = Path(__file__).parent / "presets"
     may_change = ("inference.*",)
 
-    steps: int = 600
+    steps: int = 300
     batch_size: int = 2
-    save_every: int = 200
-    validate_every: int = 200
+    save_every: int = 100
+    validate_every: int = 100
     channels: int = 1
     """Modalities per scan. Training reads this from the data."""
     labels: dict[str, int] = field(default_factory=lambda: {"organ": 1, "lesion": 2})

@@ -44,9 +44,8 @@ def logit_slabs(
     padded = [max(side, length) for side, length in zip(shape, window, strict=True)]
     corners = list(itertools.product(*others))
     top, left = corners[0]
-    total: Tensor | None = (
-        None  # The weighted logits, with the sum of the weights as a last channel.
-    )
+    # The weighted logits, with the sum of the weights as a last channel.
+    total: Tensor | None = None
 
     for row, next_row in zip(rows, [*rows[1:], shape[0]], strict=True):
         for first in range(0, len(corners), settings.batch_size):

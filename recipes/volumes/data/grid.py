@@ -41,12 +41,15 @@ class Grid:
 
 def sample_axis(volume: Tensor, dim: int, positions: Tensor) -> Tensor:
     """Read `volume` between its voxels along one dimension. Beyond the ends, read the ends."""
-    positions = positions.clamp(0, volume.shape[dim] - 1).to(volume.device)
+    positions = positions.clamp(0, volume.shape[dim] - 1)
+
+    def at(whole_positions: Tensor) -> Tensor:
+        return volume.index_select(dim, whole_positions.long().to(volume.device))
+
     if not volume.is_floating_point():
-        return volume.index_select(dim, positions.round().long())
-    below = volume.index_select(dim, positions.floor().long())
-    above = volume.index_select(dim, positions.ceil().long())
-    return below.lerp_(above, positions.frac().to(volume).view(-1, *[1] * (volume.ndim - dim - 1)))
+        return at(positions.round())
+    shares = positions.frac().to(volume).view(-1, *[1] * (volume.ndim - dim - 1))
+    return at(positions.floor()).lerp_(at(positions.ceil()), shares)
 
 
 def cut(volume: Tensor, start: Sequence[int], size: Sequence[int], fill: Tensor) -> Tensor:

@@ -59,8 +59,7 @@ class Decoder(nn.Module):
         *grids, features = (rearrange(one, "b (x y z) d -> b d x y z", x=x, y=y) for one in tokens)
         if self.pools:
             features = _halve(features)
-        for source, skip, up in reversed(
-            list(zip([image, *grids], self.skips, self.ups, strict=True))
-        ):
+        levels = list(zip([image, *grids], self.skips, self.ups, strict=True))
+        for source, skip, up in reversed(levels):
             features = up(features, skip(source))
         return self.out(features)

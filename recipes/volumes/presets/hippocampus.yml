@@ -1,5 +1,5 @@
 # The Decathlon's Task04_Hippocampus, with a network small enough for an hour on two CPU cores.
-steps: 4000
+steps: 6000
 batch_size: 2
 save_every: 250
 validate_every: 1000
@@ -11,7 +11,7 @@ model:
   prune_ratio: 0.5
   prune_after: [1, 3, 5]
   completion_width: 96
-  features: 16
+  features: 8
 augmentation:
   flip_axes: [0]  # The cases are of both sides, and the labels tell front from back.
   warp: 0.8
@@ -20,4 +20,4 @@ augmentation:
   intensity: 0.2
 inference:
   mirror_axes: [0]
-schedule: {rate: 5.0e-3, warmup: 100}
+schedule: {rate: 1.0e-2, warmup: 100}
