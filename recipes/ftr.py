@@ -6,6 +6,7 @@ accelerate launch recipes/ftr.py --data photos/ -c zits   # your photos, the pap
 
 import shlex
 import sys
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,13 +18,13 @@ from recipes.inpainting import stages, zits
 from recipes.inpainting.config import FtrConfig as Config
 from recipes.inpainting.data import Data
 from recipes.inpainting.evaluation import Judge
-from recipes.inpainting.losses import discriminator_losses, generator_losses, total
-from recipes.inpainting.samples import InpaintingSamples, to_floats
+from recipes.inpainting.losses import total
+from recipes.inpainting.samples import InpaintingSamples
 from recipes.inpainting.training import Networks
 from toolkit import Run, frozen, launch, mean_losses, micro_batches, step_optimizer
 from toolkit.errors import exit_on_user_error, say
 from toolkit.run_folder import is_stage
-from toolkit.seeding import rng_for
+from toolkit.tuning import Step
 
 __all__ = ["Config", "train"]
 
@@ -37,25 +38,39 @@ def update(nets: Networks, batch: dict[str, Tensor], accelerator: Accelerator) -
 
     if critic is not None:
         for part in micro_batches(batch, accelerator, critic):
-            with torch.set_grad_enabled(is_shared):
-                prediction = nets.painter(part)
-            losses = discriminator_losses(critic, part["image"], prediction, part["mask"], weights)
+            with accelerator.autocast():
+                with torch.set_grad_enabled(is_shared):
+                    prediction = nets.painter(part)
+                pictures = part["image"], prediction.detach(), part["mask"]
+                losses = nets.discriminator_losses(critic, *pictures, weights)
             accelerator.backward(total(losses))
             critic_parts.append(losses)
         step_optimizer(nets.discriminator_optimizer, accelerator)
 
     with frozen(critic) as critic:
         for part in micro_batches(batch, accelerator, nets.painter):
-            if not is_shared:
-                prediction = nets.painter(part)
             with accelerator.autocast():
-                losses = generator_losses(
-                    critic, nets.perceptual, part["image"], prediction, part["mask"], weights
-                )
+                if not is_shared:
+                    prediction = nets.painter(part)
+                pictures = part["image"], prediction, part["mask"]
+                losses = nets.generator_losses(critic, nets.perceptual, *pictures, weights)
             accelerator.backward(total(losses))
             parts.append(losses)
     step_optimizer(nets.optimizer, accelerator)
     return mean_losses(parts) | mean_losses(critic_parts)
+
+
+def training_step(nets: Networks, run: Run[Config]) -> Step:
+    step = partial(update, nets, accelerator=run.accelerator)
+    optimizers = nets.optimizer, nets.discriminator_optimizer
+    return run.graphed(step, *optimizers) if run.config.has_fixed_size else step
+
+
+def training_samples(nets: Networks, data: Data, run: Run[Config]) -> InpaintingSamples:
+    structure, lines = nets.model.structure, None
+    if structure and not run.finished:
+        lines = data.training_lines(structure.detector, run.device)
+    return InpaintingSamples(run.config, data.training_holes, lines)
 
 
 def train(config: Config) -> None:
@@ -64,8 +79,7 @@ def train(config: Config) -> None:
     earlier = stages.plan_stages(config, given)
 
     with Run(config, data=data.fingerprints, best="psnr") as run:
-        config, accelerator = run.config, run.accelerator
-        nets, judge = Networks(config), Judge(data, run)
+        nets, judge = Networks(run.config), Judge(data, run)
         nets.load(given)
         if earlier:
             say(stages.describe_plan(config, given, earlier))
@@ -74,21 +88,10 @@ def train(config: Config) -> None:
         run.start_at(config.init_step)
         clock = run.resume(**nets.state())
 
-        structure = nets.model.structure
-        lines = (
-            None
-            if run.finished or not structure
-            else data.training_lines(structure.detector, run.device)
-        )
-        for batch in run.batches(
-            data.training, InpaintingSamples(config, data.training_holes, lines)
-        ):
+        step = training_step(nets, run)
+        for batch in run.batches(data.training, training_samples(nets, data, run)):
             rate = nets.set_learning_rates(clock.step, run.schedule_steps)
-            batch = to_floats(batch, run.memory_format)
-            if structure:
-                with accelerator.autocast():
-                    batch = structure.mix(batch, rng_for(config.seed, "structure", clock.step))
-            losses = update(nets, batch, accelerator)
+            losses = step(nets.complete(batch, run))
             nets.update_average(clock.step)
             clock.tick()
             run.log(losses, rate=rate)

@@ -106,6 +106,12 @@ def verify(folder: Path) -> dict[str, Any]:
     return manifest
 
 
+def weights_id(folder: Path) -> str:
+    """Equal for two checkpoints only if their weights are."""
+    listed = files.read_json(folder / MANIFEST)["files"]
+    return files.digest(one["sha256"] for name, one in listed.items() if ".safetensors" in name)
+
+
 def whole(candidates: Iterable[Path]) -> Iterator[Path]:
     """Those that pass `verify`, with a warning for each of the others."""
     for folder in candidates:

@@ -60,7 +60,9 @@ class RunConfig:
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` takes the launch profile's fp16 or bf16, else the best for the device."""
     plain: bool = False
-    """Turn off what is done only for speed: fp32, and tensors in their default layout."""
+    """Turn off what is done only for speed: fp32, eager, and the default tensor layout."""
+    compile: bool = False
+    """Compile the networks and, on one GPU, replay each step as a CUDA graph. Only in `ftr`."""
     deterministic: bool = False
     """Use only repeatable GPU kernels, for a bit-identical resume. Turns cuDNN tuning off."""
     cache_dir: str = "~/.cache/steadyloop"

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +89,8 @@ def export_folder(
     """Write a self-contained model folder that `find_model` opens, from disk or from the Hub."""
     is_free = not out.exists() or (out.is_dir() and not any(out.iterdir()))
     require(is_free, f"{out} already exists; choose another name or remove it")
+    # A published model should not name its author's folders.
+    config = replace(config, data=None, val_data=None, init=None, cache_dir=RunConfig.cache_dir)
     try:
         with checkpoints.writing(out.absolute(), {"recipe": config.recipe, "step": step}) as folder:
             (folder / CONFIG_FILE).write_text(to_yaml(config), encoding="utf-8")

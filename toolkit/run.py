@@ -1,21 +1,18 @@
 """One launch of a recipe: its folder, devices, clock, logs and checkpoints."""
 
 import dataclasses
-import math
-import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Generic, Literal
 
-import filelock
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from toolkit import checkpoints, devices, files, loader, processes, run_folder, settings
+from toolkit import checkpoints, devices, files, loader, processes, run_folder, saving, settings
 from toolkit.batch_norm import synchronise_batch_norms
 from toolkit.clock import Clock
 from toolkit.config import Config, to_yaml
@@ -26,11 +23,10 @@ from toolkit.losses import LossWindow
 from toolkit.metrics import Evaluation, format_values
 from toolkit.seeding import seed_globals
 from toolkit.state import TrainingState
+from toolkit.tuning import GraphedStep, Step
 
 # Reading a loss waits for the device, so a GPU is asked only this often, and before each save.
 _STEPS_BETWEEN_DEVICE_READS = 10
-# Long enough for the processes of a killed launch to notice and let go.
-_LOCK_SECONDS = 3
 
 
 class Run(Generic[Config]):
@@ -58,15 +54,13 @@ class Run(Generic[Config]):
         self.checkpoint: Path | None = None
         """The checkpoint whose weights were last loaded or saved."""
         self._data = dict(data or {})
-        self._metric, self._sign = best, 1 if better == "higher" else -1
-        self._best: dict[str, Any] | None = None
+        self._saver = saving.Saver(self.folder, best, 1 if better == "higher" else -1)
         self._logs = Logs(self.folder) if self.accelerator.is_main_process else None
         self._losses = LossWindow()
         self._state = TrainingState({})
         self._stop = processes.StopRequest()
         self._cleanup = ExitStack()
         self._trains = config.mode == "train"
-        self._saved_step: int | None = None
         self._window_start = (time.perf_counter(), 0)
 
     # Opening and closing
@@ -83,6 +77,7 @@ class Run(Generic[Config]):
             )
             if self._logs:
                 self._cleanup.callback(self._logs.close)
+            self._cleanup.callback(self._saver.close)
             devices.configure_kernels(self.config)
             seed_globals(self.config.seed, "initial weights")
             self._cleanup = self._cleanup.pop_all()
@@ -99,13 +94,13 @@ class Run(Generic[Config]):
     def _open_folder(self) -> tuple[Config, Path | None]:
         config, count = self.config, self.accelerator.num_processes
         run_folder.check_usable(config)
-        self._lock()
+        self._cleanup.enter_context(run_folder.locked(self.folder))
         inherited = run_folder.inherit(config, devices.cores_per_process(), count)
         config = dataclasses.replace(config, **inherited)  # type: ignore[arg-type]
         start, changes = None, []
         if self._trains:
             changes = run_folder.review_changes(config, self._data, count)
-            start = self._starting_checkpoint()
+            start = saving.starting_checkpoint(config)
             run_folder.write(config, self._data, count)
         precision = self.accelerator.mixed_precision.replace("no", "fp32")
         if not run_folder.is_stage(self.folder):  # A stage's settings were shown with its run's.
@@ -115,39 +110,6 @@ class Run(Generic[Config]):
         for change in changes:
             say(f"changed {change}")
         return config, start
-
-    def _lock(self) -> None:
-        is_new = not self.folder.exists()
-        lock = filelock.FileLock(self.folder / ".lock", timeout=_LOCK_SECONDS)
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._cleanup.enter_context(lock)
-        except filelock.Timeout:
-            raise UserError(
-                f"the run folder {self.folder} is in use by another launch; wait for it, "
-                "or choose another --path"
-            ) from None
-        except OSError as error:
-            raise UserError(f"cannot write to {self.folder}: {error.strerror}") from None
-
-        def undo_refused_start(kind: type | None, *_: object) -> None:
-            # Or the corrected command would inherit the mistake from the saved config.
-            is_refused = kind is not None and issubclass(kind, UserError)
-            has_output = run_folder.has_progress(self.folder) or run_folder.results(self.folder)
-            if is_new and is_refused and not has_output:
-                shutil.rmtree(self.folder, ignore_errors=True)
-
-        self._cleanup.push(undo_refused_start)
-
-    def _starting_checkpoint(self) -> Path | None:
-        resume = self.config.resume
-        candidates = checkpoints.expand(resume) if resume else checkpoints.in_run(self.folder)
-        if resume and len(candidates) == 1:
-            checkpoints.verify(candidates[0])
-            return candidates[0]
-        start = next(checkpoints.whole(reversed(candidates)), None)
-        require(start or not resume, f"every checkpoint at {resume} is damaged")
-        return start
 
     # Getting ready
 
@@ -172,6 +134,12 @@ class Run(Generic[Config]):
         """The layout for a 2-D convolutional network and its inputs."""
         return torch.contiguous_format if self.config.plain else torch.channels_last
 
+    @property
+    def offsets(self) -> list[int]:
+        """Where this process's samples lie in each global batch, in rising order."""
+        batch_size, accumulate = self.config.batch_size, self.config.accumulate
+        return loader.own_offsets(batch_size, accumulate, processes.rank(), processes.count())
+
     def prepare(self, *objects: Any) -> Any:
         """`accelerator.prepare`, with batch norm synchronised across the processes."""
         for one in objects:
@@ -179,11 +147,26 @@ class Run(Generic[Config]):
                 synchronise_batch_norms(one)
         return self.accelerator.prepare(*objects)
 
+    @property
+    def is_tuned(self) -> bool:
+        """Whether to use the forms of layers that are faster on a GPU."""
+        return self.device.type == "cuda" and not self.config.plain
+
+    @property
+    def compiles(self) -> bool:
+        return self.config.compile and not self.config.plain
+
+    def graphed(self, step: Step, *optimizers: Any) -> Step:
+        """With `compile`, `step(batch)` as a CUDA graph: on one GPU, and not in fp16."""
+        is_alone = self.is_tuned and processes.count() == 1
+        if self.compiles and is_alone and self.accelerator.scaler is None:
+            return GraphedStep(step, [one for one in optimizers if one])
+        return step
+
     def start_at(self, step: int) -> None:
         """Before `resume`: where a fresh run's clock starts, for weights trained elsewhere."""
-        self.clock.load_state_dict(
-            {"step": step, "samples": step * self.clock.batch_size, "epoch": 0}
-        )
+        samples = step * self.clock.batch_size
+        self.clock.load_state_dict({"step": step, "samples": samples, "epoch": 0})
 
     def resume(self, **objects: Any) -> Clock:
         """Name what a checkpoint holds, restore it if there is one, and return the clock."""
@@ -197,26 +180,14 @@ class Run(Generic[Config]):
             manifest = files.read_json(self.checkpoint / checkpoints.MANIFEST)
             self._state.load(self.checkpoint)
             self.clock.load_state_dict(manifest["clock"])
-            self._best = manifest["best"]
             say(f"resuming at step {self.clock.step} from {self.checkpoint}")
-        self._best, self._saved_step = processes.on_main(self._rewind_folder)
+        self._saver.start_from(self.checkpoint, self.clock.step)
+        if self._logs:
+            self._logs.rewind(self.clock.step)
         self._window_start = (time.perf_counter(), self.clock.samples)
         if not self.finished:
             self._cleanup.enter_context(self._stop)
         return self.clock
-
-    def _rewind_folder(self) -> tuple[dict[str, Any] | None, int | None]:
-        assert self._logs
-        step = self.clock.step
-        is_own = self.checkpoint is not None and any(
-            map(self.checkpoint.samefile, checkpoints.in_run(self.folder))
-        )
-        checkpoints.rewind(self.folder, step if is_own else step - 1)
-        self._logs.rewind(step)
-        if self._best and not self._folder_for(self._best["step"]).is_dir():
-            self._best = None
-        self._write_best()
-        return self._best, step if is_own else None
 
     # The loop
 
@@ -235,10 +206,7 @@ class Run(Generic[Config]):
         if self.finished:
             return
         self.clock.epoch_size = len(samples)
-        config = self.config
-        first = loader.own_offsets(
-            config.batch_size, config.accumulate, processes.rank(), processes.count()
-        )[0]
+        config, first = self.config, self.offsets[0]
         for batch in loader.infinite_loader(
             samples,
             self.clock,
@@ -249,9 +217,8 @@ class Run(Generic[Config]):
             device=self.device,
             collate=collate,
         ):
-            seed_globals(
-                config.seed, "step", self.clock.samples + first
-            )  # For dropout and the like.
+            # For dropout and the like.
+            seed_globals(config.seed, "step", self.clock.samples + first)
             yield batch
             if self.finished:
                 return
@@ -307,10 +274,7 @@ class Run(Generic[Config]):
         if split != "val":
             return
         say(f"step {self.clock.step}: val {format_values(means)}")
-        score = means.get(self._metric or "", math.nan)
-        record = self._sign * self._best["value"] if self._best else -math.inf
-        if self._sign * score >= record:
-            self._best = {"step": self.clock.step, "metric": self._metric, "value": float(score)}
+        self._saver.consider(means, self.clock.step)
 
     def picture(self, name: str, picture: np.ndarray) -> Path | None:
         """Send a uint8 picture, grey or RGB, to TensorBoard and `samples/`. Main process only."""
@@ -319,53 +283,36 @@ class Run(Generic[Config]):
     def save_if_due(self) -> None:
         """End a step: save at the interval, a new best or the end. On a signal, save and stop."""
         clock = self.clock
-        is_best = self._best is not None and self._best["step"] == clock.step
         # Agreeing on a stop takes a collective, so it waits for a step whose losses were read.
         signals = [] if len(self._losses) else processes.gather(self._stop.signal_name)
         signal_name = next(filter(None, signals), None)
-        if signal_name or is_best or self.finished or clock.every(self.config.save_every):
+        if signal_name or self.finished:
             self.save()
+        elif self._saver.is_best(clock.step) or clock.every(self.config.save_every):
+            # A CPU has no time to spare for writing meanwhile.
+            self.save(wait=self.config.plain or self.device.type == "cpu")
         elif self._logs:
             self._logs.write_row()
         if signal_name:
             say(f"{signal_name}: saved step {clock.step}. Run the same command to go on.")
             raise Stopped
 
-    def save(self) -> None:
-        if self._saved_step == self.clock.step:
-            return
+    def save(self, wait: bool = True) -> None:
+        """Save now. Without `wait`, only the snapshot is taken now, and written meanwhile."""
         self._losses.read()
-        snapshot = self._state.snapshot()
-        self.checkpoint = folder = self._folder_for(self.clock.step)
+        if self._logs:
+            self._logs.flush()
         manifest = {
             "recipe": self.config.recipe,
             "step": self.clock.step,
             "clock": self.clock.state_dict(),
-            "best": self._best,
             "data": self._data,
             "processes": self.accelerator.num_processes,
         }
-
-        def write() -> None:
-            assert self._logs
-            self._logs.flush()
-            snapshot.write(folder, to_yaml(self.config), manifest)
-            self._write_best()
-            best_step = self._best["step"] if self._best else None
-            checkpoints.prune(self.folder, self.config.keep, best_step)
-
-        processes.on_main(write)
-        self._saved_step = self.clock.step
-
-    def _folder_for(self, step: int) -> Path:
-        return self.folder / "checkpoints" / checkpoints.name_for(step)
-
-    def _write_best(self) -> None:
-        path = self.folder / "checkpoints" / checkpoints.BEST
-        if self._best:
-            files.write_json(path, self._best)
-        else:
-            path.unlink(missing_ok=True)
+        self._saver.begin(self._state, self.config, manifest)
+        self.checkpoint = self._saver.folder_for(self.clock.step)
+        if wait:
+            self._saver.wait()
 
     # Testing
 
@@ -391,33 +338,16 @@ class Run(Generic[Config]):
                 f"the processes see different checkpoints at {folder}",
             )
             self._state.load_weights(folder)
-            self.checkpoint, self.clock = (
-                folder,
-                Clock(self.config.batch_size, step=manifest["step"]),
-            )
+            self.checkpoint = folder
+            self.clock = Clock(self.config.batch_size, step=manifest["step"])
             yield folder
 
     def _choose_tests(self, every: int) -> list[Path]:
-        resume = self.config.resume
-        if resume and not self._trains:
-            found = checkpoints.whole(checkpoints.expand(resume))
-            steps = {one: files.read_json(one / checkpoints.MANIFEST)["step"] for one in found}
-            wanted = checkpoints.nearest_multiples(list(steps.values()), every or 1)
-            chosen = [folder for folder, step in steps.items() if step in wanted]
-            require(chosen, f"every checkpoint at {resume} is damaged")
-            return chosen
-        best = checkpoints.best_or_newest(self.folder) if checkpoints.in_run(self.folder) else None
-        if best is None:
-            raise UserError(
-                f"{self.folder} has no checkpoint to test; name a run with --path, "
-                "or weights with --init"
-            )
-        if self._trains:
-            for result in reversed(run_folder.results(self.folder)):
-                if result["after_training"] and result["weights"] == _weights_id(best):
-                    say(f"finished at step {self.clock.step}; {best} is already tested")
-                    return []
-        return [best]
+        chosen = saving.checkpoints_to_test(self.config, every)
+        if self._trains and run_folder.has_final_result(self.folder, chosen[0]):
+            say(f"finished at step {self.clock.step}; {chosen[0]} is already tested")
+            return []
+        return chosen
 
     def record_test(
         self, evaluation: Evaluation, data: str | None = None, subject: str | None = None
@@ -432,31 +362,21 @@ class Run(Generic[Config]):
 
         def write() -> None:
             assert self._logs
+            tested = None if subject else self.checkpoint
+            held_out = f"the validation part of {config.data or 'the built-in data'}"
             result = {
                 **evaluation.means,
                 "training_steps": step,
                 "checkpoint": checkpoint,
-                "weights": _weights_id(self.checkpoint)
-                if self.checkpoint and not subject
-                else None,
-                "data": data
-                or config.val_data
-                or f"held out from {config.data or 'the built-in data'}",
+                "weights": checkpoints.weights_id(tested) if tested else None,
+                "data": data or config.val_data or held_out,
                 "after_training": self._trains,
                 "tasks": evaluation.tasks,
             }
             self._logs.scalars("test", evaluation.means, step)
             self._logs.flush()
-            results = [*run_folder.results(self.folder), result]
-            files.write_json(self.folder / run_folder.RESULTS, results)
+            run_folder.add_result(self.folder, result)
 
         processes.on_main(write)
         headline = {key: value for key, value in evaluation.means.items() if "/" not in key}
         say(f"test of {checkpoint}: {format_values(headline)}")
-
-
-def _weights_id(checkpoint: Path) -> str:
-    listed = files.read_json(checkpoint / checkpoints.MANIFEST)["files"]
-    return files.digest(
-        one["sha256"] for name, one in listed.items() if name.endswith(".safetensors")
-    )

@@ -1,10 +1,14 @@
 """The run folder's identity, and the rules for carrying on in one that exists."""
 
 import dataclasses
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from toolkit import checkpoints, files, settings
 from toolkit.config import CONFIG_FILE, LAUNCH_KEYS, RunConfig, saved_config, to_yaml
@@ -22,11 +26,14 @@ _ENDS_BIT_IDENTITY = (
         "accumulate",
         "precision",
         "plain",
+        "compile",
         "threads",
         "deterministic",
         "processes",
     ),
 )
+# Long enough for the processes of a killed launch to notice and let go.
+_LOCK_SECONDS = 3
 _WAY_ON = "Start a new run with another --path, adding --init to begin from this one's weights"
 
 
@@ -159,3 +166,39 @@ def write(config: RunConfig, data: Mapping[str, str], processes: int) -> None:
 
 def results(folder: Path) -> list[dict[str, Any]]:
     return files.read_json(folder / RESULTS) if (folder / RESULTS).is_file() else []
+
+
+def add_result(folder: Path, result: dict[str, Any]) -> None:
+    files.write_json(folder / RESULTS, [*results(folder), result])
+
+
+def has_final_result(folder: Path, checkpoint: Path) -> bool:
+    """Whether the test that ends training has been run on these very weights."""
+    weights = checkpoints.weights_id(checkpoint)
+    return any(one["after_training"] and one["weights"] == weights for one in results(folder))
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder and keep other launches out. A new one is removed if its start is refused."""
+    is_new = not folder.exists()
+    lock = filelock.FileLock(folder / ".lock", timeout=_LOCK_SECONDS)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(
+            f"the run folder {folder} is in use by another launch; wait for it, "
+            "or choose another --path"
+        ) from None
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {error.strerror}") from None
+    try:
+        yield
+    except UserError:
+        # Or the corrected command would inherit the mistake from the saved config.
+        if is_new and not has_progress(folder) and not results(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+    finally:
+        lock.release()

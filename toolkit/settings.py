@@ -81,7 +81,7 @@ def _override(current: Any, hint: Any, value: Any, key: str) -> Any:
             current = _set(current, hint, name, item, key)
         return current
     if typing.get_origin(hint) is dict:
-        entries = typed(dict[str, str], value, key) if isinstance(value, str) else value
+        entries = _inline(value, "{") if isinstance(value, str) else value
         require(isinstance(entries, Mapping), f"{key} must be a mapping, not {value!r}")
         entry_hint = typing.get_args(hint)[1]
         return {
@@ -89,18 +89,18 @@ def _override(current: Any, hint: Any, value: Any, key: str) -> Any:
             for name, item in entries.items()
         }
     if typing.get_origin(hint) is list:
-        items = _split(value) if isinstance(value, str) else value
+        items = (_inline(value, "[") or []) if isinstance(value, str) else value
         items = items if isinstance(items, list | tuple) else [items]
         return [_override(None, typing.get_args(hint)[0], item, key) for item in items]
     return value if dataclasses.is_dataclass(value) else typed(hint, value, key)
 
 
-def _split(text: str) -> Any:
-    """A list typed as `[a, b]`, or as its only item."""
+def _inline(text: str, bracket: str) -> Any:
+    """A list or mapping typed on one line, as `[a, b]` or `{a: 1}`. Other text stays as it is."""
     try:
-        return yaml.load(text, _TextLoader) if text.startswith("[") else [text] * bool(text)
+        return yaml.load(text, _TextLoader) if text.startswith(bracket) else text
     except yaml.YAMLError:
-        return [text]
+        return text
 
 
 def _set(current: Any, hint: Any, dotted: str, value: Any, parent: str) -> Any:

@@ -62,11 +62,12 @@ class TrainingState:
         self._others = {name: one for name, one in given.items() if name not in self.modules}
 
     def snapshot(self) -> Snapshot:
-        modules = self.modules if processes.rank() == 0 else {}
-        return Snapshot(
-            {name: weights_of(module) for name, module in modules.items()},
-            {name: one.state_dict() for name, one in self._others.items()},
-        )
+        """A copy on the host, safe from further training."""
+        state = {name: one.state_dict() for name, one in self._others.items()}
+        if processes.rank():
+            return Snapshot({}, {})
+        weights = {name: weights_of(module) for name, module in self.modules.items()}
+        return Snapshot(weights, _on_host(state))
 
     def load_weights(self, folder: Path) -> None:
         for name, module in self.modules.items():
@@ -93,10 +94,20 @@ class TrainingState:
 
 def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     for group, own in zip(saved["param_groups"], optimizer.param_groups, strict=True):
-        group.update({key: own[key] for key in _KERNEL_OPTIONS if key in own})
+        group.update(
+            {key: own[key] for key in _KERNEL_OPTIONS if key in own}, lr=float(group["lr"])
+        )
     optimizer.load_state_dict(saved)
     # Fused kernels need each moment laid out in memory like its parameter.
     for parameter, moments in optimizer.state.items():
         for key, moment in moments.items():
             if torch.is_tensor(moment) and moment.ndim > 1 and moment.shape == parameter.shape:
                 moments[key] = torch.empty_like(parameter).copy_(moment)
+
+
+def _on_host(value: Any) -> Any:
+    if torch.is_tensor(value):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, dict):
+        return {key: _on_host(item) for key, item in value.items()}
+    return type(value)(map(_on_host, value)) if type(value) in (list, tuple) else value

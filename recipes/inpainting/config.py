@@ -272,6 +272,10 @@ class FtrConfig(MaskedPhotoConfig):
             0, self, "discriminator_rate", "weight_decay", "discriminator_weight_decay"
         )
 
+    @property
+    def has_fixed_size(self) -> bool:
+        return not self.max_size or 0 < self.crop <= self.size
+
     def variant(self) -> list[str]:
         return ["lama"] * self.lama
 

@@ -60,12 +60,11 @@ def to_folder(source: SavedModel | Path, out: Path) -> None:
 
 
 def _without_paths(config: FtrConfig) -> FtrConfig:
-    """A published model should not name its author's folders."""
+    """Those of this recipe's own settings, beyond the shared ones that every export drops."""
     detector = "detector.safetensors" if config.sketches.detector and not config.lama else None
     return dataclasses.replace(
         config,
-        **dict.fromkeys(("data", "val_data", "val_masks", "init")),  # type: ignore[arg-type]
-        cache_dir=FtrConfig.cache_dir,
+        val_masks=None,
         average=0.0,
         masks=Masks(config.masks.style),
         sketches=Sketches(config.sketches.sigma, config.sketches.sigma_512, detector),

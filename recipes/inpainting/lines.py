@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from recipes.inpainting.networks.generator import smooth_fill
+from recipes.inpainting.networks.fills import smooth_fill
 from recipes.inpainting.networks.wireframe import INPUT_SIZE, WireframeDetector
 from recipes.inpainting.sketches import resize, resize_known
 from toolkit import SkipSample, UserError, files, processes

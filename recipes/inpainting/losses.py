@@ -7,24 +7,34 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from recipes.inpainting.config import Losses
+from recipes.inpainting.networks.discriminator import Discriminator
 
 
 def discriminator_losses(
     discriminator: nn.Module, image: Tensor, prediction: Tensor, mask: Tensor, weights: Losses
 ) -> dict[str, Tensor]:
     """The non-saturating loss, with the R1 penalty on real images."""
-    image = image.detach().requires_grad_(weights.r1 > 0)
-    real, _ = discriminator(image)
+    real, slope = (
+        _logits_and_slope(discriminator, image) if weights.r1 else (discriminator(image)[0], None)
+    )
     losses = {"dis_real_loss": F.softplus(-real).mean()}
-    if weights.r1:
-        (slope,) = torch.autograd.grad(real.sum(), image, create_graph=True)
-        losses["grad_penalty"] = weights.r1 * slope.square().sum((1, 2, 3)).mean()
+    if slope is not None:
+        losses["grad_penalty"] = weights.r1 * slope.to(image.dtype).square().sum((1, 2, 3)).mean()
     fake, _ = discriminator(prediction.detach())
     is_fake = F.interpolate(mask, fake.shape[-2:]) if weights.fake_only_in_hole else 1
     losses["dis_fake_loss"] = (
         is_fake * F.softplus(fake) + (1 - is_fake) * F.softplus(-fake)
     ).mean()
     return losses
+
+
+def _logits_and_slope(discriminator: nn.Module, image: Tensor) -> tuple[Tensor, Tensor]:
+    # Under DDP's wrapper, autograd takes the slope through the other processes' batch statistics.
+    if isinstance(discriminator, Discriminator) and discriminator.widened:
+        return discriminator.logits_and_slope(image)
+    image = image.detach().requires_grad_()
+    logits, _ = discriminator(image)
+    return logits, torch.autograd.grad(logits.sum(), image, create_graph=True)[0]
 
 
 def generator_losses(

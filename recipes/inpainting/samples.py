@@ -97,7 +97,6 @@ class InpaintingSamples:
 
         sample["distance"], sample["direction"] = encode_hole(hole, config.encoder.distances)
         count = predicted_count(config, draw.step)
-        sample["predicted"] = np.array(draw.position % config.batch_size < count)
         size = config.transformer.size
         sample["sketch"] = np.zeros((crop, crop, 2), np.uint8)
         if count:
@@ -105,7 +104,7 @@ class InpaintingSamples:
                 rgb, hole, size, size
             )
             sample["small_sketch"] = np.zeros((size, size, 2), np.uint8)
-        if sample["predicted"]:
+        if draw.position % config.batch_size < count:
             sigma = config.sketches.sigma_at(size)
             sample["small_sketch"] = known_sketch(*small, lines_at(size), sigma)
         else:

@@ -51,18 +51,13 @@ class Structure(nn.Module):
             sketch = self.upsampler.double(sketch)
         return F.interpolate(sketch, holes.shape[1:], mode="bilinear")
 
-    def mix(self, batch: dict[str, Tensor], rng: np.random.Generator) -> dict[str, Tensor]:
-        """The training batch, with TSR's sketch in place of the true one where `predicted`."""
-        if "small_image" not in batch or not len(rows := batch["predicted"].nonzero()[:, 0]):
-            return batch
-        inputs = (batch[f"small_{key}"][rows] for key in ("image", "mask", "sketch"))
-        rounds, side = int(rng.integers(1, ROUNDS + 1)), batch["image"].shape[-1]
-        sketch = complete_sketch(self.transformer, *inputs, rounds=rounds)  # type: ignore[misc]
+    def sample(
+        self, rng: np.random.Generator, side: int, image: Tensor, mask: Tensor, sketch: Tensor
+    ) -> Tensor:
+        """Completed sketches for training, with the rounds and the enlargement drawn at random."""
+        rounds = int(rng.integers(1, ROUNDS + 1))
+        sketch = complete_sketch(self.transformer, image, mask, sketch, rounds)
         if side <= self.size or (side < _SLIGHT_ENLARGEMENT * self.size and rng.random() < 0.5):
-            sketch = F.interpolate(sketch, side, mode="bilinear" if side < self.size else "nearest")
-        else:
-            shift, gain = rng.uniform(1.5, 3, 2)
-            sketch = F.interpolate(
-                self.upsampler.double(sketch, shift, gain), side, mode="bilinear"
-            )
-        return {**batch, "sketch": batch["sketch"].index_put((rows,), sketch)}
+            return F.interpolate(sketch, side, mode="bilinear" if side < self.size else "nearest")
+        shift, gain = rng.uniform(1.5, 3, 2)
+        return F.interpolate(self.upsampler.double(sketch, shift, gain), side, mode="bilinear")

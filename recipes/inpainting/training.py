@@ -6,16 +6,21 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
 
+from recipes.inpainting import tuning
 from recipes.inpainting.config import FtrConfig
+from recipes.inpainting.losses import discriminator_losses, generator_losses
 from recipes.inpainting.model import Model
 from recipes.inpainting.networks.discriminator import Discriminator
 from recipes.inpainting.networks.perceptual import load_perceptual_loss
 from recipes.inpainting.pretrained import Pretrained
+from recipes.inpainting.samples import predicted_count, to_floats
 from toolkit import Run, set_learning_rate
 from toolkit.batch_norm import synchronise_batch_norms
 from toolkit.schedules import ramp
+from toolkit.seeding import rng_for
 
 
 def _adam(networks: Mapping[str, nn.Module], weight_decay: float) -> torch.optim.Optimizer:
@@ -31,6 +36,8 @@ class Networks:
         """With `pretrained` off, for timing, the perceptual network has random weights."""
         self.config, losses = config, config.losses
         self._given: list[Pretrained] = []
+        self.discriminator_losses = discriminator_losses
+        self.generator_losses = generator_losses
         self.model = Model.build(config)
         self.painter: nn.Module = self.model.painter
         self.optimizer = _adam(dict(self.painter.named_children()), config.weight_decay)
@@ -69,6 +76,29 @@ class Networks:
             if self.config.losses.perceptual_batch_statistics:
                 synchronise_batch_norms(self.perceptual)
         self._carry_moments()
+        self._tune(run)
+
+    def _tune(self, run: Run) -> None:
+        config, accelerator, painter = self.config, run.accelerator, self.model.painter
+        for network in filter(None, (self.painter, self.discriminator)):
+            # `update` casts for itself, and Accelerate's wrapper would copy each feature to fp32.
+            accelerator.unwrap_model(network, keep_fp32_wrapper=False)
+        if not (run.is_tuned or run.compiles):
+            return
+        for network in filter(None, (painter, self.discriminator, self.model.structure)):
+            tuning.widen(network)
+        if not config.has_fixed_size:
+            return
+        with accelerator.autocast():
+            dtype = F.linear(*torch.ones(2, 1, 1, device=run.device)).dtype
+        tuning.use_fourier_matrices(painter, min(config.crop or config.size, config.size), dtype)
+        if run.compiles:
+            tuning.compile_regions(painter)
+            for block in self.model.structure.transformer.blocks if self.model.structure else ():
+                block.compile()
+            if accelerator.num_processes == 1:
+                self.discriminator_losses = torch.compile(discriminator_losses, dynamic=False)
+                self.generator_losses = torch.compile(generator_losses, dynamic=False)
 
     def _carry_moments(self) -> None:
         """Last, since fused Adam needs them on their parameters' device and in their layout."""
@@ -104,6 +134,19 @@ class Networks:
             schedule = dataclasses.replace(config.schedule, rate=config.discriminator_rate)
             set_learning_rate(self.discriminator_optimizer, schedule(step, length))
         return rate
+
+    def complete(self, batch: Mapping[str, Tensor], run: Run) -> dict[str, Tensor]:
+        """A loader's batch as `update` takes it: floats, with TSR's sketches where they are due."""
+        step, floats = run.clock.step, to_floats(batch, run.memory_format)
+        small = {key: floats.pop(key) for key in list(floats) if key.startswith("small_")}
+        # They lead the global batch, and so they lead this process's share of it.
+        count = sum(offset < predicted_count(self.config, step) for offset in run.offsets)
+        if self.model.structure and count:
+            given = (small[f"small_{key}"][:count] for key in ("image", "mask", "sketch"))
+            rng, sketches = rng_for(self.config.seed, "structure", step), floats["sketch"]
+            with run.accelerator.autocast():
+                sketches[:count] = self.model.structure.sample(rng, sketches.shape[-1], *given)
+        return floats
 
     def update_average(self, step: int) -> None:
         if self.average:

@@ -48,7 +48,7 @@ def test_a_published_generator_paints_what_the_original_does(name):
 
 def test_the_architecture_is_read_from_the_weights():
     shape = open_role(published.save("fourier.pt", published.lama_weights(9)), "generator").shape()
-    assert (shape.width, shape.blocks, shape.layout, shape.prefill) == (64, 9, "lama", False)
+    assert (shape.width, shape.blocks, shape.layout, shape.blend) == (64, 9, "lama", False)
 
 
 def test_fine_tuning_starts_from_big_lama_and_resumes_without_it():

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from recipes import ftr, ssu, tsr
 from recipes.inpainting.data import Data
-from recipes.inpainting.samples import InpaintingSamples, to_floats
+from recipes.inpainting.samples import InpaintingSamples
 from recipes.inpainting.training import Networks
 from tests.harness import (
     ROOT,
@@ -30,7 +30,6 @@ from tests.harness import (
 )
 from tests.inpainting.tiny import photo_folder, tiny_config, tiny_file
 from toolkit import Run, UserError, load_config, newest_checkpoint
-from toolkit.seeding import rng_for
 
 
 def train(path, *flags, **options):
@@ -103,7 +102,7 @@ def gradients_of_two_steps(config):
         )
         for batch in run.batches(data.training, samples):
             nets.set_learning_rates(clock.step + 1, 10)
-            batch = nets.model.structure.mix(to_floats(batch), rng_for(0, clock.step))
+            batch = nets.complete(batch, run)
             batch["sketch"] = batch["sketch"].round(decimals=2)
             ftr.update(nets, {key: one.double() for key, one in batch.items()}, run.accelerator)
             clock.tick()
@@ -115,7 +114,7 @@ def test_two_processes_give_the_gradients_of_one(accumulate):
     changes = {"steps": 2, "batch_size": 4, "accumulate": accumulate, "mix_end": 4}
     losses = {"r1": 1.0, "adversarial": 1.0, "feature_matching": 10.0}
     config = tiny_config(
-        data=photo_folder("photos", 5), losses=losses, **changes, **{"generator.prefill": False}
+        data=photo_folder("photos", 5), losses=losses, **changes, **{"generator.blend": False}
     )
     (alone,) = in_processes(1, gradients_of_two_steps, config).succeeded().values
     assert len(alone) == 4
@@ -139,13 +138,14 @@ def test_eleven_photos_score_the_same_on_any_number_of_processes(zits_run):
     assert any(key.startswith("hole_") and key.endswith("/telea_psnr") for key in first)
 
 
-def test_lama_learns_to_paint_from_nothing():
-    changes = {"generator.prefill": False, "losses.adversarial": 0, "losses.feature_matching": 0}
+@pytest.mark.parametrize(("blend", "share"), [(False, 0.75), (True, 0.95)])
+def test_lama_learns(blend, share):
+    changes = {"generator.blend": blend, "losses.adversarial": 0, "losses.feature_matching": 0}
     photos = photo_folder("photos", 4)
     common = {"lama": True, "data": photos, "val_data": photos, "save_every": 0, **changes}
     ftr.train(tiny_config(path="before", steps=0, **common))
     ftr.train(tiny_config(path="after", steps=80, schedule={"rate": 1e-2}, **common))
-    assert results("after")[0]["hole_l1"] < 0.75 * results("before")[0]["hole_l1"]
+    assert results("after")[0]["hole_l1"] < share * results("before")[0]["hole_l1"]
     assert not list(Path("after").glob("checkpoints/*/discriminator*"))
 
 

@@ -31,6 +31,10 @@ def test_flags_beat_the_file_which_beats_its_parent_and_the_defaults():
     assert config.schedule == Schedule(rate=1e-4, warmup=7)
     assert config.phases == {"a": Schedule(rate=0.5, warmup=2)}
     assert config.tags == ["x", "y"]
+    replaced = parse_config(
+        Config, ["-c", "child.yml", "--phases", "{b: {rate: 1}}", "--tags", "z"]
+    )
+    assert (replaced.phases, replaced.tags) == ({"b": Schedule(rate=1)}, ["z"])
 
 
 @pytest.mark.parametrize(

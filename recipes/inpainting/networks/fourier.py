@@ -1,6 +1,7 @@
 """Fast Fourier convolutions (Chi et al., 2020), as LaMa uses them."""
 
 import math
+from typing import cast
 
 import torch
 from einops import rearrange
@@ -41,6 +42,16 @@ def irfft2_by_products(real: Tensor, imaginary: Tensor, width: int) -> Tensor:
     return (real * copies) @ cos_w.T - (imaginary * copies) @ sin_w.T
 
 
+def fourier_matrices(side: int) -> tuple[Tensor, Tensor]:
+    """The transform of a square map, and its inverse, as matrices. They grow as `side ** 4`."""
+    count = side // 2 + 1
+    pixels = torch.eye(side * side).view(-1, side, side)
+    forward = torch.stack(rfft2_by_products(pixels), -1)
+    real, imaginary = torch.eye(side * count * 2).view(-1, side, count, 2).unbind(-1)
+    inverse = irfft2_by_products(real, imaginary, side)
+    return forward.flatten(1).T.contiguous(), inverse.flatten(1).T.contiguous()
+
+
 class FourierUnit(nn.Module):
     """A 1×1 convolution on the spectrum, which gives each pixel a view of the whole map."""
 
@@ -50,8 +61,12 @@ class FourierUnit(nn.Module):
         self.bn = nn.BatchNorm2d(2 * channels)
         self.by_products = False
         """Transform with matrix products and no complex numbers, as ONNX needs."""
+        self.matrices: tuple[Tensor, Tensor] | None = None
+        """From `fourier_matrices`, for the size of the maps in training."""
 
     def forward(self, maps: Tensor) -> Tensor:
+        if self.matrices and self.training:
+            return self._by_matrices(maps, *self.matrices)
         if self.by_products:
             spectrum = self._mix(torch.stack(rfft2_by_products(maps), 2).flatten(1, 2))
             return irfft2_by_products(spectrum[:, 0::2], spectrum[:, 1::2], maps.shape[-1])
@@ -61,6 +76,19 @@ class FourierUnit(nn.Module):
         spectrum = rearrange(spectrum.to(exact), "b (c part) h w -> b c h w part", part=2)
         waves = torch.view_as_complex(spectrum.contiguous())
         return torch.fft.irfft2(waves, maps.shape[-2:], norm="ortho").to(maps.dtype)
+
+    def _by_matrices(self, maps: Tensor, forward: Tensor, inverse: Tensor) -> Tensor:
+        """Each transform as one product with a channels-last tensor, which tensor cores do."""
+        height = maps.shape[2]
+        spectrum = forward.expand(len(maps), -1, -1) @ rearrange(maps, "b c h w -> b (h w) c")
+        # Reordering the kernel's channels saves reordering the spectrum's.
+        spectrum = rearrange(spectrum, "b (h w part) c -> b (part c) h w", h=height, part=2)
+        kernel = rearrange(self.conv_layer.weight, "o (c part) 1 1 -> o (part c) 1 1", part=2)
+        spectrum = F.relu(self.bn(F.conv2d(spectrum, kernel)))
+        spectrum = rearrange(spectrum, "b (c part) h w -> b (h w part) c", part=2)
+        return rearrange(
+            inverse.expand(len(maps), -1, -1) @ spectrum, "b (h w) c -> b c h w", h=height
+        )
 
     def _mix(self, spectrum: Tensor) -> Tensor:
         return F.relu(self.bn(self.conv_layer(spectrum)))
@@ -99,8 +127,11 @@ class FourierConv(nn.Module):
 
     def forward(self, halves: Halves) -> Halves:
         near, far = (F.pad(half, (1, 1, 1, 1), mode="reflect") for half in halves)
-        local = self.ffc["convl2l"](near) + self.ffc["convg2l"](far)
-        spectral = self.ffc["convl2g"](near) + self.ffc["convg2g"](halves[1])
+        # The two paths from the local half run as one convolution.
+        kernels = [cast(Tensor, self.ffc[name].weight) for name in ("convl2l", "convl2g")]
+        local, spectral = F.conv2d(near, torch.cat(kernels)).split([len(one) for one in kernels], 1)
+        local = local + self.ffc["convg2l"](far)
+        spectral = spectral + self.ffc["convg2g"](halves[1])
         return F.relu(self.bn_l(local)), F.relu(self.bn_g(spectral))
 
 

@@ -24,12 +24,12 @@ class ThinConv(nn.Conv2d):
         if self.in_channels < self.out_channels:
             shifted = torch.cat([padded[..., x : x + width] for x in range(7)], 1)
             kernel = rearrange(self.weight, "o i y x -> o (x i) y 1")
-            return F.conv2d(_in_eights(shifted, 1), _in_eights(kernel, 1), self.bias)
-        columns = F.conv2d(padded, _in_eights(rearrange(self.weight, "o i y x -> (x o) i y 1"), 0))
+            return F.conv2d(in_eights(shifted, 1), in_eights(kernel, 1), self.bias)
+        columns = F.conv2d(padded, in_eights(rearrange(self.weight, "o i y x -> (x o) i y 1"), 0))
         parts = columns.split(self.out_channels, 1)
         return sum((parts[x][..., x : x + width] for x in range(7)), self.bias[:, None, None])
 
 
-def _in_eights(tensor: Tensor, dim: int) -> Tensor:
+def in_eights(tensor: Tensor, dim: int) -> Tensor:
     """Pad channels with zeros to what tensor cores want."""
     return F.pad(tensor, [0, 0] * (3 - dim) + [0, -tensor.shape[dim] % 8])

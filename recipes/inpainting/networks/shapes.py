@@ -15,8 +15,8 @@ class GeneratorShape:
     """Residual blocks of Fourier convolutions."""
     layout: Literal["zits", "lama"] = "zits"
     """ZITS's variant of the network, or big-lama's. They differ in padding, biases and output."""
-    prefill: bool = True
-    """Correct a smooth fill rather than paint from nothing. Not in the papers; for short runs."""
+    blend: bool = True
+    """Mix three smooth fills rather than paint from nothing. Not in the papers; for short runs."""
 
     def check(self) -> None:
         settings.at_least(1, self, "width", "blocks")

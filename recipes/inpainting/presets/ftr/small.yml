@@ -11,12 +11,12 @@ log_every: 50
 schedule: {rate: 3e-4}
 encoder_warmup: 20
 sketches: {sigma: 2.0}
-losses: {known: 1, hole: 10, adversarial: 0, feature_matching: 0}
+losses: {adversarial: 0, feature_matching: 0}
 generator: {width: 16, blocks: 3}
 transformer: {size: 128, width: 48, layers: 2, heads: 4}
 stages:
   lama:
-    steps: 3_400
+    steps: 3_000
     batch_size: 8
     crop: 128
     validate_every: 500

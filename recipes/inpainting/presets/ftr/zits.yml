@@ -13,7 +13,7 @@ discriminator_rate: 1e-4
 encoder_warmup: 2_000
 sketches: {sigma: 3.0, sigma_512: 3.75}
 losses: {known: 10, hole: 0, adversarial: 10, feature_matching: 100, r1: 0.001, perceptual: 30}
-generator: {width: 64, blocks: 9, prefill: false}
+generator: {width: 64, blocks: 9, blend: false}
 discriminator: {width: 64}
 encoder: {blocks: 3}
 transformer: {size: 256, width: 256, layers: 16, heads: 8}

@@ -1,0 +1,113 @@
+"""A run's own checkpoints: where it starts, which is best, and saving without holding it up."""
+
+import math
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from toolkit import checkpoints, files, processes
+from toolkit.config import RunConfig, to_yaml
+from toolkit.errors import UserError, require
+from toolkit.state import TrainingState
+
+
+def starting_checkpoint(config: RunConfig) -> Path | None:
+    """The one that `resume` names, else the run's newest whole one."""
+    resume = config.resume
+    candidates = checkpoints.expand(resume) if resume else checkpoints.in_run(config.folder)
+    if resume and len(candidates) == 1:
+        checkpoints.verify(candidates[0])
+        return candidates[0]
+    start = next(checkpoints.whole(reversed(candidates)), None)
+    require(start or not resume, f"every checkpoint at {resume} is damaged")
+    return start
+
+
+def checkpoints_to_test(config: RunConfig, every: int) -> list[Path]:
+    """In test mode those that `resume` names, thinned to multiples of `every`; else the best."""
+    if config.resume and config.mode == "test":
+        found = checkpoints.whole(checkpoints.expand(config.resume))
+        steps = {one: files.read_json(one / checkpoints.MANIFEST)["step"] for one in found}
+        require(steps, f"every checkpoint at {config.resume} is damaged")
+        wanted = checkpoints.nearest_multiples(list(steps.values()), every or 1)
+        return [folder for folder, step in steps.items() if step in wanted]
+    best = checkpoints.in_run(config.folder) and checkpoints.best_or_newest(config.folder)
+    if not best:
+        raise UserError(
+            f"{config.folder} has no checkpoint to test; name a run with --path, "
+            "or weights with --init"
+        )
+    return [best]
+
+
+class Saver:
+    """Every process makes the same calls, and the main one writes."""
+
+    def __init__(self, run: Path, metric: str | None, sign: int) -> None:
+        self._run, self._metric, self._sign = run, metric, sign
+        self._best: dict[str, Any] | None = None
+        self._saved_step: int | None = None
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future | None = None
+
+    def folder_for(self, step: int) -> Path:
+        return self._run / "checkpoints" / checkpoints.name_for(step)
+
+    def start_from(self, checkpoint: Path | None, step: int) -> None:
+        """Clear the way to train on from `step`, which `checkpoint` holds if there is one."""
+
+        def rewind() -> tuple[dict[str, Any] | None, int | None]:
+            is_own = checkpoint and any(map(checkpoint.samefile, checkpoints.in_run(self._run)))
+            best = checkpoint and files.read_json(checkpoint / checkpoints.MANIFEST)["best"]
+            checkpoints.rewind(self._run, step if is_own else step - 1)
+            best = best if best and self.folder_for(best["step"]).is_dir() else None
+            self._write_best(best)
+            return best, step if is_own else None
+
+        self._best, self._saved_step = processes.on_main(rewind)
+
+    def consider(self, means: Mapping[str, float], step: int) -> None:
+        """Note a validation. Of equal scores, the later wins."""
+        score = means.get(self._metric or "", math.nan)
+        if self._sign * score >= (self._sign * self._best["value"] if self._best else -math.inf):
+            self._best = {"step": step, "metric": self._metric, "value": float(score)}
+
+    def is_best(self, step: int) -> bool:
+        return self._best is not None and self._best["step"] == step
+
+    def begin(self, state: TrainingState, config: RunConfig, manifest: dict[str, Any]) -> None:
+        """Take a snapshot, and start writing it. `wait` gives the outcome."""
+        step, best = manifest["step"], self._best
+        if step == self._saved_step:
+            return
+        self.wait()
+        snapshot, self._saved_step = state.snapshot(), step
+
+        def write() -> None:
+            snapshot.write(self.folder_for(step), to_yaml(config), {**manifest, "best": best})
+            self._write_best(best)
+            checkpoints.prune(self._run, config.keep, best["step"] if best else None)
+
+        if processes.rank() == 0:
+            self._writing = self._writer.submit(write)
+
+    def wait(self) -> None:
+        """Until the last save is on the disk. If it failed, all processes raise."""
+        processes.on_main(self._finish_writing)
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        self._finish_writing()
+
+    def _finish_writing(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _write_best(self, best: dict[str, Any] | None) -> None:
+        path = self._run / "checkpoints" / checkpoints.BEST
+        if best:
+            files.write_json(path, best)
+        else:
+            path.unlink(missing_ok=True)
