@@ -8,7 +8,7 @@ import numpy as np
 from recipes.tracking.online import Sighting
 
 _FOUND, _LOST, _TRUE = (0, 255, 0), (255, 40, 40), (255, 255, 255)
-_THUMBNAIL_SIDE = 240
+_THUMBNAIL_HEIGHT = 150
 
 
 def with_sighting(frame: np.ndarray, sighting: Sighting) -> np.ndarray:
@@ -24,7 +24,7 @@ def with_sighting(frame: np.ndarray, sighting: Sighting) -> np.ndarray:
 
 def thumbnail(frame: np.ndarray, sighting: Sighting, truth: np.ndarray) -> np.ndarray:
     """A small copy, with the true box in white too."""
-    scale = _THUMBNAIL_SIDE / max(frame.shape)
+    scale = _THUMBNAIL_HEIGHT / len(frame)
     small = cv2.resize(frame, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
     if np.isfinite(truth).all():
         _outline(small, (scale * truth).tolist(), _TRUE, 1)
