@@ -6,6 +6,7 @@ accelerate launch recipes/ftr.py --data photos/ -c zits   # your photos, the pap
 
 import shlex
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -106,9 +107,10 @@ def train(config: Config) -> None:
 
 def train_stages(planned: dict[str, Any]) -> stages.Given:
     """Each stage is a run of its own, so it resumes, and a finished one returns at once."""
+    recipes: dict[str, Callable[[Any], None]] = {"lama": train, "tsr": tsr.train, "ssu": ssu.train}
     trained: stages.Given = {}
     for name, stage in planned.items():
-        {"lama": train, "tsr": tsr.train, "ssu": ssu.train}[name](stage)
+        recipes[name](stage)
         trained |= stages.trained_by(name, stage)
     return trained
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 import yaml
 
 from toolkit import settings
-from toolkit.errors import UserError, require
+from toolkit.errors import UserError, require, warn
 
 CONFIG_FILE = "config.yml"
 # These say how one launch finds its run. They are no part of the experiment, and are not saved.
@@ -133,8 +133,14 @@ def load_config(kind: type[Config], config: str | Path | None = None, **values: 
 
 def layer(base: Config, source: str | None, values: Mapping[str, Any]) -> Config:
     if source is not None:
-        base = settings.override(_apply_file(base, source, Path(), ()), {"config": source})
+        base = _apply_source(base, source, Path(), ())
     return settings.override(base, base.translate(values))
+
+
+def _apply_source(base: Config, source: str, beside: Path, children: tuple[Path, ...]) -> Config:
+    """Apply a preset or a user's file, and note its name."""
+    source = source.lower() if source.lower() in preset_names(type(base)) else source
+    return settings.override(_apply_file(base, source, beside, children), {"config": source})
 
 
 def _apply_file(base: Config, source: str, beside: Path, children: tuple[Path, ...]) -> Config:
@@ -147,10 +153,11 @@ def _apply_file(base: Config, source: str, beside: Path, children: tuple[Path, .
         require(path.is_file(), f"config {source} is neither a file nor {known}")
     require(path.resolve() not in children, f"{path} builds on itself")
     values = settings.read_yaml(path)
+    if not values and source not in presets:
+        warn(f"{path} sets nothing")
     parent = next((values.pop(key) for key in list(values) if key.lower() == "config"), None)
     if parent not in (None, "", "null"):
-        base = _apply_file(base, str(parent), path.parent, (*children, path.resolve()))
-        base = settings.override(base, {"config": str(parent)})
+        base = _apply_source(base, str(parent), path.parent, (*children, path.resolve()))
     try:
         return settings.override(base, base.translate(values))
     except UserError as error:

@@ -249,7 +249,7 @@ class Run(Generic[Config]):
         patience = _STEPS_BETWEEN_DEVICE_READS if must_wait else 1
         latest = self._losses.read() if is_due or len(self._losses) >= patience else {}
         if self._logs:
-            self._logs.show_progress(self.config.recipe, clock.step, self.config.steps, latest)
+            self._logs.show_progress(self.folder.name, clock.step, self.config.steps, latest)
         if is_due:
             (then, samples), now = self._window_start, time.perf_counter()
             self._window_start = (now, clock.samples)

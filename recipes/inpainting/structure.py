@@ -48,7 +48,7 @@ class Structure(nn.Module):
         image, mask, sketch = (inputs[key].to(self.transformer.pos_emb.device) for key in inputs)
         sketch = complete_sketch(self.transformer, image, mask, sketch, ROUNDS)
         while sketch.shape[-1] < max(holes.shape[1:]):
-            sketch = self.upsampler.double(sketch)
+            sketch = self.upsampler.enlarge(sketch)
         return F.interpolate(sketch, holes.shape[1:], mode="bilinear")
 
     def sample(
@@ -60,4 +60,4 @@ class Structure(nn.Module):
         if side <= self.size or (side < _SLIGHT_ENLARGEMENT * self.size and rng.random() < 0.5):
             return F.interpolate(sketch, side, mode="bilinear" if side < self.size else "nearest")
         shift, gain = rng.uniform(1.5, 3, 2)
-        return F.interpolate(self.upsampler.double(sketch, shift, gain), side, mode="bilinear")
+        return F.interpolate(self.upsampler.enlarge(sketch, shift, gain), side, mode="bilinear")

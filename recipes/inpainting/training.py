@@ -42,7 +42,9 @@ class Networks:
         self.painter: nn.Module = self.model.painter
         self.optimizer = _adam(dict(self.painter.named_children()), config.weight_decay)
         self.discriminator: nn.Module | None = None
-        self.discriminator_optimizer = self.perceptual = self.average = None
+        self.discriminator_optimizer: torch.optim.Optimizer | None = None
+        self.perceptual: nn.Module | None = None
+        self.average: Model | None = None
         if losses.need_discriminator and config.mode == "train":
             self.discriminator = Discriminator(config.discriminator)
             self.discriminator_optimizer = _adam(
@@ -111,7 +113,7 @@ class Networks:
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint holds."""
-        averages = self.average.painter.named_children() if self.average else ()
+        averages = list(self.average.painter.named_children()) if self.average else []
         return {
             **self.model.parts(),
             **{f"{role}_average": network for role, network in averages},

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from recipes.tracker import Config, build_optimizer, update
-from recipes.tracking.networks.siamabc import SiamABC
+from recipes.tracking.networks.siamabc import SiamABC, crop_sides
 from recipes.workloads import Workload
 from toolkit import Run, evaluating
 
@@ -42,14 +42,9 @@ def training(run: Run[Config], batch_size: int) -> Workload:
 
 
 def _crops(run: Run[Config], batch_size: int) -> dict[str, Tensor]:
-    model = run.config.model
-    sides = dict.fromkeys(("template", "dynamic_template"), model.template_size)
-    sides["search"] = model.search_size
-    if model.dynamic_search:
-        sides["dynamic_search"] = model.search_size
     return {
         name: torch.randint(256, (batch_size, side, side, 3), dtype=torch.uint8, device=run.device)
-        for name, side in sides.items()
+        for name, side in crop_sides(run.config.model).items()
     }
 
 

@@ -23,7 +23,7 @@ from recipes.inpainting.samples import (
 )
 from recipes.inpainting.sketches import draw_lines
 from tests.inpainting.tiny import box_hole, photo_folder, tiny_config
-from toolkit import Draw, SkipSample, UserError, load_config
+from toolkit import Draw, SkipSample, UserError, load_config, run_folder
 from toolkit.command_line import parse_config
 from toolkit.config import preset_names
 from toolkit.photos import open_photos
@@ -120,6 +120,14 @@ def test_lama_on_a_preset_runs_its_lama_stage(preset):
     assert alone.lama
     assert alone.steps == (whole.steps if whole.lama else whole.stages.lama.steps)
     assert parse_config(Config, ["-c", preset, "--lama", "--steps", "7"]).steps == 7
+
+
+@pytest.mark.parametrize("text", ["config: small\nlama: true", "config: finetune", "lama: true"])
+def test_a_file_that_asks_for_lama_reads_the_same_over_its_own_run(text):
+    Path("mine.yml").write_text(text)
+    first = parse_config(Config, ["-c", "mine.yml", "--path", "run"])
+    run_folder.write(first, {}, processes=1)
+    assert parse_config(Config, ["-c", "mine.yml", "--path", "run"]) == first
 
 
 @pytest.mark.parametrize("position", range(4))

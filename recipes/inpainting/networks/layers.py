@@ -1,5 +1,7 @@
 """The layer at either end of most of the networks."""
 
+from functools import reduce
+
 import torch
 from einops import rearrange
 from torch import Tensor, nn
@@ -27,7 +29,8 @@ class ThinConv(nn.Conv2d):
             return F.conv2d(in_eights(shifted, 1), in_eights(kernel, 1), self.bias)
         columns = F.conv2d(padded, in_eights(rearrange(self.weight, "o i y x -> (x o) i y 1"), 0))
         parts = columns.split(self.out_channels, 1)
-        return sum((parts[x][..., x : x + width] for x in range(7)), self.bias[:, None, None])
+        total = reduce(torch.add, (parts[x][..., x : x + width] for x in range(7)))
+        return total if self.bias is None else total + self.bias[:, None, None]
 
 
 def in_eights(tensor: Tensor, dim: int) -> Tensor:

@@ -27,7 +27,7 @@ class StructureUpsampler(nn.Module):
         logits = self.convs(F.interpolate(maps, scale_factor=2, mode="bilinear"))
         return logits, self.out(logits)
 
-    def double(self, sketch: Tensor, shift: float = 2, gain: float = 2) -> Tensor:
+    def enlarge(self, sketch: Tensor, shift: float = 2, gain: float = 2) -> Tensor:
         """Each channel at twice the size, thickened by `shift` and sharpened by `gain`."""
         logits, _ = self(rearrange(sketch, "b c h w -> (b c) 1 h w"))
         logits = rearrange(logits.float(), "(b c) 1 h w -> b c h w", b=len(sketch))

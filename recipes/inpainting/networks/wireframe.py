@@ -115,11 +115,12 @@ class WireframeDetector(nn.Module):
         first, second = segments[..., None].unbind(1)
         x, y = (first * self.tspan + second * (1 - self.tspan) - 0.5).unbind(1)
         # Not grid_sample: the weights come from the clamped corners, as they did in training.
-        samples = sum(
+        corners = [
             features[:, row, column] * row_weight * column_weight
             for row, row_weight in _corners(y, features.shape[1])
             for column, column_weight in _corners(x, features.shape[2])
-        )
+        ]
+        samples = torch.stack(corners).sum(0)
         pooled = rearrange(samples, "c n (point window) -> n (c point) window", window=4).amax(2)
         return self.fc2(pooled).sigmoid().flatten()
 

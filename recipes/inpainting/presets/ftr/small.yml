@@ -1,5 +1,6 @@
 # The best that two CPU cores give in half an hour. An adversary or a perceptual network would
 # not repay its time in a run this short, so the loss is L1 alone.
+lama: false
 steps: 250
 batch_size: 4
 crop: 0

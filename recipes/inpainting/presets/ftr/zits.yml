@@ -1,4 +1,5 @@
 # ZITS at 256×256, as in the paper. It is meant for several GPUs and days.
+lama: false
 steps: 50_000
 batch_size: 32
 size: 256
