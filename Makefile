@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+EXTRAS := policy,box2d,mujoco,vizdoom,segmentation,export,scores,benchmark,dev
 INSTALLED := .venv/.installed
 
 .PHONY: setup demo test lint
@@ -8,7 +9,7 @@ setup: $(INSTALLED)
 
 $(INSTALLED): setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --editable ".[policy,segmentation,export,scores,dev]"
+	$(BIN)/python -m pip install --editable ".[$(EXTRAS)]"
 	touch $@
 
 demo: setup

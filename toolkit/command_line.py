@@ -46,7 +46,9 @@ def parse_config(kind: type[Config], argv: Sequence[str] | None = None) -> Confi
         owner = run_folder.owner(checkpoint)
         if owner and not (config.path or config.job_name):
             flags["path"] = str(origin := owner)
-        elif not run_folder.recipe_of(origin):
+        elif not run_folder.recipe_of(origin) or (
+            config.mode == "test" and owner != origin.absolute()
+        ):
             origin = checkpoint
     recipe = run_folder.recipe_of(origin) or (manifest_of(origin) or {}).get("recipe")
     if recipe:

@@ -57,7 +57,7 @@ def _mixed_precision(wanted: str) -> str:
 
 def make_accelerator(config: RunConfig) -> Accelerator:
     """May be called again in one process, with other settings: by a later stage, or a notebook."""
-    if "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
+    if processes.is_launched():
         processes.die_with_parent()
     is_plain = config.plain and config.precision == "auto"
     precision = _mixed_precision("fp32" if is_plain else config.precision)

@@ -15,9 +15,8 @@ from tqdm.auto import tqdm
 
 from toolkit import files
 from toolkit.metrics import format_values
+from toolkit.run_folder import METRICS
 from toolkit.weights import unwrapped
-
-METRICS_FILE = "metrics.jsonl"
 
 
 class Logs:
@@ -38,7 +37,7 @@ class Logs:
     def rewind(self, step: int) -> None:
         """Forget what was logged after `step`, since those steps will be taken again."""
         self._purge_step = step + 1
-        path = self._folder / METRICS_FILE
+        path = self._folder / METRICS
         if not path.exists():
             return
         with path.open("rb+") as file:
@@ -91,7 +90,7 @@ class Logs:
     def write_row(self) -> None:
         if self._row:
             row, self._row = self._row, {}
-            with (self._folder / METRICS_FILE).open("a") as file:
+            with (self._folder / METRICS).open("a") as file:
                 file.write(json.dumps(row) + "\n")
 
     def picture(self, name: str, picture: np.ndarray, step: int) -> Path:

@@ -3,6 +3,7 @@
 import importlib.resources
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
@@ -12,6 +13,7 @@ from PIL import Image
 
 from toolkit import files, images
 from toolkit.errors import UserError, require, warn
+from toolkit.loader import SkipSample
 from toolkit.models import is_hub_id
 
 # The photographs inside scikit-image's wheel; its other samples need a download.
@@ -20,6 +22,7 @@ _BUILT_IN = (
     *("coffee.png", "coins.png", "grass.png", "gravel.png", "hubble_deep_field.jpg", "ihc.png"),
     *("moon.png", "motorcycle_left.png", "retina.jpg", "rocket.jpg"),
 )
+_MOST_TRIED = 100
 _UNDECODED = datasets.Image(decode=False)
 
 
@@ -29,6 +32,8 @@ class Photo:
 
     name: str
     source: str | bytes
+    collection: str = ""
+    """Its collection's fingerprint, so that a replaced file is not equal to the old one."""
 
     def open(self, at_least: int = 0) -> Image.Image:
         """Raises `SkipSample` if the picture is unreadable."""
@@ -57,7 +62,7 @@ class Photos:
     def __getitem__(self, index: int) -> Photo:
         name = self.names[index]
         image = self.table[index]["image"] or {"bytes": b"", "path": ""}
-        return Photo(name, image["bytes"] or image["path"] or b"")
+        return Photo(name, image["bytes"] or image["path"] or b"", self.fingerprint)
 
     def select(self, indices: Sequence[int]) -> "Photos":
         return Photos(
@@ -67,9 +72,29 @@ class Photos:
         )
 
     def hold_out(self, share: float = 0.05, most: int = 500) -> tuple["Photos", "Photos"]:
-        """A stable split into (training, validation)."""
+        """A stable split into (training, validation), with something readable to validate on."""
         training, validation = files.hold_out(self.names, share, most)
+        if self._first_readable(validation) is None:
+            spare = self._first_readable(training[1:])
+            if spare is not None:
+                training.remove(spare)
+                validation = sorted([*validation, spare])
         return self.select(training), self.select(validation)
+
+    def require_readable(self) -> None:
+        """Refuse now what would otherwise fail at the first validation."""
+        if self._first_readable(range(len(self))) is None:
+            try:
+                self[0].open()
+            except SkipSample as reason:
+                raise UserError(f"no usable picture was found. The first: {reason}") from None
+
+    def _first_readable(self, indices: Sequence[int]) -> int | None:
+        for index in indices[:_MOST_TRIED]:
+            with suppress(SkipSample):
+                self[index].open(at_least=32)
+                return index
+        return None
 
 
 def built_in_photos() -> Photos:

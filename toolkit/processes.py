@@ -55,6 +55,11 @@ def on_main(work: Callable[[], T]) -> T:
     return everywhere(work if rank() == 0 else lambda: None)[0]  # type: ignore[arg-type,return-value]
 
 
+def is_launched() -> bool:
+    """Whether `accelerate launch` or `torchrun` started this process."""
+    return "ACCELERATE_DYNAMO_MODE" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+
+
 def die_with_parent() -> None:
     """A killed launcher leaves its children running, and they would go on writing to the run."""
     parent = os.getppid()

@@ -19,7 +19,7 @@ from toolkit.config import Config, to_yaml
 from toolkit.errors import Stopped, UserError, require, say
 from toolkit.loader import Collate, Indexable, Transform
 from toolkit.logs import Logs, summarise
-from toolkit.losses import LossWindow
+from toolkit.loss_window import LossWindow
 from toolkit.metrics import Evaluation, format_values
 from toolkit.seeding import seed_globals
 from toolkit.state import TrainingState

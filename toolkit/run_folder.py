@@ -15,22 +15,15 @@ from toolkit.config import CONFIG_FILE, LAUNCH_KEYS, RunConfig, saved_config, to
 from toolkit.errors import UserError, require
 
 RECORD = "run.json"
+METRICS = "metrics.jsonl"
 RESULTS = "results.json"
 _HARMLESS = (
     *("steps", "save_every", "validate_every", "log_every", "keep"),
     *("workers", "cache_dir", "data", "val_data"),
 )
 _ENDS_BIT_IDENTITY = (
-    *(
-        "schedule_steps",
-        "accumulate",
-        "precision",
-        "plain",
-        "compile",
-        "threads",
-        "deterministic",
-        "processes",
-    ),
+    *("schedule_steps", "accumulate", "processes", "threads"),
+    *("precision", "plain", "compile", "deterministic"),
 )
 # Long enough for the processes of a killed launch to notice and let go.
 _LOCK_SECONDS = 3
@@ -80,7 +73,7 @@ def check_usable(config: RunConfig) -> None:
             f"{folder} belongs to the {recipe} recipe; choose another --path",
         )
         return
-    for name in (CONFIG_FILE, RECORD, "metrics.jsonl", "checkpoints"):
+    for name in (CONFIG_FILE, RECORD, METRICS, "checkpoints"):
         require(
             not (folder / name).exists(),
             f"{folder} holds a {name} that is not from a Steadyloop run; choose another --path",
@@ -180,8 +173,8 @@ def has_final_result(folder: Path, checkpoint: Path) -> bool:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Make the folder and keep other launches out. A new one is removed if its start is refused."""
-    is_new = not folder.exists()
+    """Make the folder and keep other launches out. A new run that is refused is undone."""
+    existed, was_run = folder.exists(), recipe_of(folder)
     lock = filelock.FileLock(folder / ".lock", timeout=_LOCK_SECONDS)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -197,8 +190,11 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     except UserError:
         # Or the corrected command would inherit the mistake from the saved config.
-        if is_new and not has_progress(folder) and not results(folder):
-            shutil.rmtree(folder, ignore_errors=True)
+        if not (was_run or has_progress(folder) or results(folder)):
+            for name in (CONFIG_FILE, METRICS, RECORD):
+                (folder / name).unlink(missing_ok=True)
+            if not existed:
+                shutil.rmtree(folder, ignore_errors=True)
         raise
     finally:
         lock.release()

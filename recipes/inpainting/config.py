@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from recipes.inpainting.networks.shapes import (
     DiscriminatorShape,
@@ -123,7 +123,7 @@ class Stage:
 
 @dataclass
 class LamaStage(Stage):
-    steps: int = 300
+    steps: int = 240
     schedule: Schedule = field(default_factory=lambda: Schedule(4e-3, 20, "cosine", 0.05))
     size: int | None = None
     crop: int | None = None
@@ -133,7 +133,7 @@ class LamaStage(Stage):
 
 @dataclass
 class TransformerStage(Stage):
-    steps: int = 200
+    steps: int = 150
     schedule: Schedule = field(default_factory=lambda: Schedule(3e-3, 20, "cosine", 0.1))
     epochs: int = 0
     mask_predict_from: float = 0.8
@@ -141,7 +141,7 @@ class TransformerStage(Stage):
 
 @dataclass
 class UpsamplerStage(Stage):
-    steps: int = 150
+    steps: int = 100
     schedule: Schedule = field(default_factory=lambda: Schedule(5e-3))
 
 
@@ -166,6 +166,9 @@ class PhotoConfig(RunConfig):
 
 @dataclass
 class MaskedPhotoConfig(PhotoConfig):
+    # Like the photos, masks may move: they are known by their fingerprints.
+    may_change: ClassVar[tuple[str, ...]] = ("masks.files", "val_masks")
+
     masks: Masks = field(default_factory=Masks)
     val_masks: str | None = None
     """A folder or list of masks; photo i takes mask i, by name. By default, generated ones."""
@@ -218,9 +221,15 @@ class FtrConfig(MaskedPhotoConfig):
 
     recipe = "ftr"
     presets = _PRESETS / "ftr"
-    may_change = ("scores", "stages.*_every", "stages.*.keep", "stages.*.accumulate")
+    may_change = (
+        *MaskedPhotoConfig.may_change,
+        "scores",
+        "stages.*_every",
+        "stages.*.keep",
+        "stages.*.accumulate",
+    )
 
-    steps: int = 100
+    steps: int = 60
     lama: bool = False
     """Train LaMa alone, without edges and lines."""
     init_step: int = 0
@@ -237,9 +246,9 @@ class FtrConfig(MaskedPhotoConfig):
     """Train on random crops of at most this side, taken after resizing. 0 takes no crop."""
     val_size: int = 256
     """Photos are squashed to this side for validation and tests."""
-    mix_start: int = 20
+    mix_start: int = 10
     """Up to this step the encoder sees true edges and lines."""
-    mix_end: int = 60
+    mix_end: int = 40
     """From this step on it sees only TSR's."""
     average: float = 0.0
     """The decay of an exponential average of the weights, which is then validated and used."""

@@ -36,6 +36,8 @@ class Data:
     def __init__(self, config: PhotoConfig, needs_lines: bool = True) -> None:
         self._cache, trains = config.cache, config.mode == "train"
         self.training, self.validation = _split(config)
+        self.training.require_readable()
+        self.validation.require_readable()
         masked = config if isinstance(config, MaskedPhotoConfig) else MaskedPhotoConfig()
         self.training_holes = TrainingHoles(masked.masks if trains else Masks(), config.cache)
         self.validation_holes = ValidationHoles(masked.val_masks, config.cache)

@@ -119,6 +119,8 @@ class ValidationHoles:
     def __init__(self, source: str | None, cache: Path) -> None:
         self._masks = open_photos(source, cache) if source else None
         self.fingerprint = self._masks.fingerprint if self._masks else "generated"
+        if self._masks:
+            self._masks.require_readable()
 
     def __call__(self, side: int, draw: Draw) -> np.ndarray:
         if self._masks is None:

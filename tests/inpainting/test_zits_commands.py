@@ -142,7 +142,7 @@ def test_a_key_that_cannot_be_honoured_is_refused(old, new, message):
 def test_launch_flags_are_refused_where_they_cannot_work(monkeypatch):
     with pytest.raises(UserError, match="names GPU 1, but there are 0"):
         ftr_config("--gpus", "2", "--GPU_ids", "0,1")
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     with pytest.raises(UserError, match="--gpus and --DDP start the processes themselves"):
         ftr_config("--gpus", "2", "--DDP")
 

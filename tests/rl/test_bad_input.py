@@ -14,7 +14,8 @@ from toolkit import UserError, newest_checkpoint
     [
         ({"env": "CartPol-v1"}, "CartPol-v1 cannot be made.*Did you mean: `CartPole`"),
         ({"env": "nowhere:make"}, "nowhere:make cannot be imported"),
-        ({"env": "builtins:dict"}, "builtins:dict (is a dict|crashed)"),
+        ({"env": "numpy.random:rand"}, "numpy.random:rand (is a float|crashed)"),
+        ({"env": "os:abort"}, "os:abort names a module of Python's own"),
         ({"env": TOYS + "Buttons"}, "Buttons has the unsupported action space MultiBinary"),
         ({"env": TOYS + "Sign", "env_kwargs.kind": "graph"}, "unsupported space Graph.*a.b/0"),
         ({"env": "Pendulum-v1", "native": True}, "Pendulum-v1 cannot be made.*vector entry point"),
@@ -40,8 +41,8 @@ def test_a_mistake_is_named_before_anything_is_written(values, message):
 
 def test_a_config_cannot_call_a_function_with_its_own_arguments():
     with pytest.raises(UserError, match="is given no env_kwargs"):
-        trained(env="os:mkdir", env_kwargs={"path": "made"})
-    assert not Path("made").exists()
+        trained(env="numpy:save", env_kwargs={"file": "made.npy", "arr": 1})
+    assert not Path("made.npy").exists()
 
 
 @pytest.mark.parametrize(

@@ -104,6 +104,17 @@ def test_the_held_out_part_depends_on_the_names_alone(names, share):
     assert held_out(sorted(names)) == held_out(sorted(names, reverse=True)) != set()
 
 
+def test_validation_gets_a_readable_photo_or_the_run_is_refused():
+    for name in "abcd":
+        write(f"photos/{name}.png")
+    (first_choice,) = open_photos("photos", CACHE).hold_out()[1].names
+    Path("photos", first_choice).write_text("broken")
+    training, validation = open_photos("photos", CACHE).hold_out()
+    assert (len(training), len(validation)) == (2, 2)
+    with pytest.raises(UserError, match=f"no usable picture.*{first_choice} is not an image"):
+        open_photos(f"photos/{first_choice}", CACHE).require_readable()
+
+
 def test_the_built_in_photos_need_no_download():
     photos = built_in_photos()
     assert all(min(photos[index].open().size) >= 256 for index in range(len(photos)))

@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from examples.regression import Config, train
 from tests.harness import Fault, assert_same_weights, final_weights, metrics, results, run_script
 from toolkit import Run, UserError, checkpoints, load_config
+from toolkit.command_line import parse_config
 
 SHORT = ("--steps", 12, "--save_every", 3, "--log_every", 1, "--validate_every", 4, "--threads", 1)
 
@@ -162,6 +163,19 @@ def test_a_batch_that_cannot_be_shared_gets_one_message():
     assert refused.codes[0] == 2
     assert refused.output.count("batch_size 5 cannot be shared evenly by 2 processes") == 1
     assert not Path("run").exists()
+
+
+def test_a_refused_start_leaves_no_config_for_the_next_one_to_inherit():
+    Path("made").mkdir()
+    with pytest.raises(UserError, match="bad"), Run(load_config(Config, path="made")):
+        raise UserError("bad")
+    assert {path.name for path in Path("made").iterdir()} <= {".lock"}
+
+
+def test_a_checkpoint_tested_in_another_run_brings_its_own_settings():
+    for path, width in (("narrow", 4), ("wide", 8)):
+        train(load_config(Config, path=path, width=width, steps=1))
+    assert parse_config(Config, ["-m", "test", "-r", "narrow", "--path", "wide"]).width == 4
 
 
 def test_someone_elses_folder_is_left_alone():

@@ -141,8 +141,7 @@ def _translate(keys: _Keys, lama: bool, iteration: int) -> dict[str, Any]:
     start = 0 if lama else keys.take("start_iters", int, 0)
     values["steps"] = max(keys.take("max_iters", int, 1_000_000) - start, 0)
     values["init_step"] = max(iteration - start, 0)
-    if keys.take("amp", bool):
-        values["precision"] = "auto"
+    values["precision"] = {True: "auto", False: "fp32"}.get(keys.take("amp", bool))
     rates = keys.left.pop("mask_rate", None)
     if len(values.get("masks.files", ())) == 2:
         values["masks.shares"] = mask_shares(rates or (0.4, 0.8, 1), "MASK_RATE")

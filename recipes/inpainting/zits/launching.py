@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from toolkit import processes
 from toolkit.errors import require
 
 LAUNCH_FLAGS = ("--nodes", "--gpus", "--GPU_ids", "--node_rank", "--DDP")
@@ -38,7 +39,7 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
 def check_launch(given: argparse.Namespace) -> None:
     asked = [flag for flag in LAUNCH_FLAGS if vars(given)[flag[2:]] not in (None, False)]
     require(
-        not asked or not {"ACCELERATE_MIXED_PRECISION", "TORCHELASTIC_RUN_ID"} & set(os.environ),
+        not (asked and processes.is_launched()),
         f"{' and '.join(asked)} start the processes themselves: run this with plain `python`, "
         "or leave them out under a launcher",
     )

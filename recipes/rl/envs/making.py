@@ -33,6 +33,9 @@ def _import_extra(module: str, package: str, env: str) -> ModuleType:
 
 def import_users(module: str, what: str) -> ModuleType:
     """An installed module, or one in the working folder, which launchers leave off the path."""
+    # Or a config file could call `os:abort` and the like.
+    is_standard = module.partition(".")[0] in sys.stdlib_module_names
+    require(not is_standard, f"{what} names a module of Python's own, not one of yours")
     if (folder := str(Path.cwd())) not in sys.path:
         sys.path.append(folder)
     try:
