@@ -176,10 +176,10 @@ class Config(RunConfig):
     # The data's fingerprint covers the mix, so its collections may move.
     may_change = ("tracker.*", "extra_data", "extra_val_data")
 
-    steps: int = 700
+    steps: int = 450
     batch_size: int = 8
-    save_every: int = 350
-    validate_every: int = 350
+    save_every: int = 150
+    validate_every: int = 450
     extra_data: list[Source] = field(default_factory=list)
     """More training data, as `[{path: lasot, weight: 0.5}, ...]`."""
     extra_val_data: list[str] = field(default_factory=list)
