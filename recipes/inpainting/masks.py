@@ -109,7 +109,7 @@ class TrainingHoles:
         choice = int(rng.choice(len(shares or self._sources), p=shares))
         sources = self._sources[choice : choice + 1] or self._sources
         holes = [_read_hole(source, int(rng.integers(len(source))), side) for source in sources]
-        flips = np.flatnonzero(rng.random(2) < 0.5).tolist()
+        flips = tuple(axis for axis in (0, 1) if rng.random() < 0.5)
         return np.flip(np.logical_or.reduce(holes), flips).copy()
 
 

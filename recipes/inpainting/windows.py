@@ -38,8 +38,8 @@ def fill_in_windows(fill: Fill, rgb: np.ndarray, hole: np.ndarray, side: int) ->
 
 def _by_scale(hole: np.ndarray, deepest: int) -> Iterator[tuple[int, np.ndarray]]:
     """Connected holes, grouped by the reduction that brings them to `deepest`; the finest first."""
-    labels: np.ndarray
     count, labels = cv2.connectedComponents(hole.view(np.uint8))
+    labels = labels.astype(np.int32, copy=False)
     depth = cv2.distanceTransform(hole.view(np.uint8), cv2.DIST_C, 3)
     factors = np.ones(count, np.uint16)
     deep = depth > deepest

@@ -6,7 +6,7 @@ env_kwargs:
   screen_resolution: RES_160X120
 observe: [screen]
 image_size: 64
-steps: 20000
+steps: 80000
 envs: 8
 rollout_steps: 64
 batch_size: 128
@@ -15,5 +15,5 @@ schedule:
   rate: 5.0e-4
 network:
   hidden: []
-save_every: 10000
-validate_every: 10000
+save_every: 20000
+validate_every: 20000
