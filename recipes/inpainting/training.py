@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from bisect import bisect_left
 from collections.abc import Mapping
 from typing import Any
 
@@ -142,7 +143,7 @@ class Networks:
         step, floats = run.clock.step, to_floats(batch, run.memory_format)
         small = {key: floats.pop(key) for key in list(floats) if key.startswith("small_")}
         # They lead the global batch, and so they lead this process's share of it.
-        count = sum(offset < predicted_count(self.config, step) for offset in run.offsets)
+        count = bisect_left(run.offsets, predicted_count(self.config, step))
         if self.model.structure and count:
             given = (small[f"small_{key}"][:count] for key in ("image", "mask", "sketch"))
             rng, sketches = rng_for(self.config.seed, "structure", step), floats["sketch"]
