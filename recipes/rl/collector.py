@@ -90,7 +90,7 @@ class Collector:
         real = rows["is_real"]
         counts = processes.gather([real.sum(), *rows["taught"].sum((0, 2))])
         steps, forced, labelled = np.sum(counts, 0).tolist()
-        seen = {name: one[real] for name, one in observations.items() if one.dtype == np.float32}
+        seen = {name: one[real] for name, one in observations.items()}
         records = [record for _, _, record in episodes]
         return Experience(rollout, seen, steps, forced, labelled, records)
 

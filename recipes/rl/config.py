@@ -28,7 +28,7 @@ class Network:
     log_std: float = 0.0
     """Continuous actions start with this log deviation, in halves of their range."""
     normalise_observations: bool = True
-    """Standardise vector observations by their running mean and variance."""
+    """Standardise vectors and pictures by their running mean and variance."""
     normalise_rewards: bool = True
     """Divide rewards by the running deviation of the discounted return."""
 

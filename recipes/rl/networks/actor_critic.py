@@ -74,5 +74,6 @@ class ActorCritic(nn.Module):
     def observe(self, observations: Observations) -> None:
         """Move the observation normalisers on. Every process must call it."""
         for name, encoder in zip(self.names, self.encoders, strict=True):
-            if isinstance(encoder, Normaliser):
-                encoder.observe(observations[name])
+            for normaliser in encoder.modules():
+                if isinstance(normaliser, Normaliser):
+                    normaliser.observe(observations[name])

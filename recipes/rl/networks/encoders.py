@@ -7,7 +7,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from recipes.rl.config import Network
-from recipes.rl.networks.normalisers import Normaliser
+from recipes.rl.networks.normalisers import Normaliser, PixelNormaliser
 from recipes.rl.spaces import Input
 
 
@@ -31,9 +31,11 @@ class OneHot(nn.Module):
 class Pixels(nn.Module):
     """The convolutions of DQN (Mnih et al. 2015), padded so that small pictures fit too."""
 
-    def __init__(self, source: Input, width: int) -> None:
+    def __init__(self, source: Input, network: Network) -> None:
         super().__init__()
         *sides, channels = source.shape
+        width = network.pixel_features
+        self.normaliser = PixelNormaliser(*source.shape) if network.normalise_observations else None
         self.layers = nn.Sequential(
             *(nn.Conv2d(channels, 32, 8, stride=4, padding=2), nn.ReLU()),
             *(nn.Conv2d(32, 64, 4, stride=2, padding=1), nn.ReLU()),
@@ -43,13 +45,14 @@ class Pixels(nn.Module):
         )
 
     def forward(self, pictures: Tensor) -> Tensor:
-        return self.layers(rearrange(pictures, "n h w c -> n c h w") / 255)
+        values = self.normaliser(pictures) if self.normaliser else pictures / 255
+        return self.layers(rearrange(values, "n h w c -> n c h w"))
 
 
 def build_encoder(source: Input, network: Network) -> tuple[nn.Module, int]:
     """The encoder for an input, and how many features it gives."""
     if source.kind == "pixels":
-        return Pixels(source, network.pixel_features), network.pixel_features
+        return Pixels(source, network), network.pixel_features
     if source.kind == "codes":
         encoder = OneHot(source)
         return encoder, encoder.width

@@ -48,3 +48,18 @@ class Normaliser(nn.Module):
         variance = share * variance + (1 - share) * (old_std**2 + share * shift**2)
         self.mean.copy_(torch.as_tensor(old_mean + share * shift))
         self.std.copy_(torch.as_tensor(np.sqrt(variance).clip(min=1e-4)))
+
+
+class PixelNormaliser(Normaliser):
+    """Takes the mean picture away, so that what moves stands out from a still background.
+
+    All pixels share one deviation, or a pixel that seldom changes would drown the others.
+    """
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__(*shape)
+        self.std.fill_(255)
+
+    def forward(self, values: Tensor) -> Tensor:
+        shared = self.std.square().mean().sqrt().clamp(min=1)
+        return ((values - self.mean) / shared).clamp(-LIMIT, LIMIT)
