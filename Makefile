@@ -3,7 +3,7 @@ BIN := .venv/bin
 EXTRAS := policy,box2d,mujoco,vizdoom,segmentation,export,scores,benchmark,dev
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint bench
 
 setup: $(INSTALLED)
 
@@ -17,6 +17,9 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+bench: setup
+	$(BIN)/python -m benchmarks.speed
 
 lint: setup
 	$(BIN)/ruff check .

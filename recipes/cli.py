@@ -1,4 +1,4 @@
-"""The `steadyloop` command: use and export trained models.
+"""The `steadyloop` command: use and export trained models, and list runs.
 
 Each domain folder brings a `commands.py` that imports no torch until it is used, with:
 
@@ -15,8 +15,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from toolkit.command_line import Parser
+from toolkit.command_line import MODEL_HELP, Parser
 from toolkit.errors import UserError, exit_on_user_error
+from toolkit.listing import describe_runs
 
 
 def _domains() -> list[ModuleType]:
@@ -38,16 +39,26 @@ def _export(arguments: argparse.Namespace) -> None:
     owner.export(model, arguments.out.expanduser())
 
 
+def _runs(arguments: argparse.Namespace) -> None:
+    folder = (arguments.folder or Path("runs")).expanduser()
+    is_new = arguments.folder is None and not folder.exists()
+    print("there are no runs here yet" if is_new else describe_runs(folder))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser(prog="steadyloop", description="Use and export trained models.")
+    parser = Parser(prog="steadyloop", description="Use and export models, and list runs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for domain in _domains():
         domain.add_commands(commands)
 
     export = commands.add_parser("export", help="write a model folder or an ONNX file")
-    export.add_argument("model", metavar="MODEL", help="a run, a checkpoint, a folder or a Hub id")
+    export.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     export.add_argument("-o", "--out", type=Path, required=True, help="a new folder, or NAME.onnx")
     export.set_defaults(run=_export)
+
+    runs = commands.add_parser("runs", help="list runs, with their progress and best scores")
+    runs.add_argument("folder", metavar="FOLDER", type=Path, nargs="?", help="(default: runs)")
+    runs.set_defaults(run=_runs)
 
     with exit_on_user_error():
         arguments = parser.parse_args(sys.argv[1:] if argv is None else argv)

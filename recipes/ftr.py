@@ -4,10 +4,15 @@ accelerate launch recipes/ftr.py                          # a demo on built-in p
 accelerate launch recipes/ftr.py --data photos/ -c zits   # your photos, the paper's settings
 """
 
+from recipes.inpainting.config import FtrConfig as Config
+from toolkit.command_line import help_if_asked
+
+if __name__ == "__main__":
+    help_if_asked(Config)  # Before the slow imports.
+
 import shlex
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +21,6 @@ from torch import Tensor
 
 from recipes import ssu, tsr
 from recipes.inpainting import stages, zits
-from recipes.inpainting.config import FtrConfig as Config
 from recipes.inpainting.data import Data
 from recipes.inpainting.evaluation import Judge
 from recipes.inpainting.losses import total
@@ -25,7 +29,6 @@ from recipes.inpainting.training import Networks
 from toolkit import Run, frozen, launch, mean_losses, micro_batches, step_optimizer
 from toolkit.errors import exit_on_user_error, say
 from toolkit.run_folder import is_stage
-from toolkit.tuning import Step
 
 __all__ = ["Config", "train"]
 
@@ -61,10 +64,9 @@ def update(nets: Networks, batch: dict[str, Tensor], accelerator: Accelerator) -
     return mean_losses(parts) | mean_losses(critic_parts)
 
 
-def training_step(nets: Networks, run: Run[Config]) -> Step:
-    step = partial(update, nets, accelerator=run.accelerator)
+def tuned_update(nets: Networks, run: Run[Config]) -> Callable[..., dict[str, Tensor]]:
     optimizers = nets.optimizer, nets.discriminator_optimizer
-    return run.graphed(step, *optimizers) if run.config.has_fixed_size else step
+    return run.tuning.graph(update, *optimizers) if run.config.has_fixed_size else update
 
 
 def training_samples(nets: Networks, data: Data, run: Run[Config]) -> InpaintingSamples:
@@ -89,10 +91,10 @@ def train(config: Config) -> None:
         run.start_at(config.init_step)
         clock = run.resume(**nets.state())
 
-        step = training_step(nets, run)
-        for batch in run.batches(data.training, training_samples(nets, data, run)):
+        step = tuned_update(nets, run)
+        for batch in run.batches(data.samples, training_samples(nets, data, run)):
             rate = nets.set_learning_rates(clock.step, run.schedule_steps)
-            losses = step(nets.complete(batch, run))
+            losses = step(nets, nets.complete(batch, run), run.accelerator)
             nets.update_average(clock.step)
             clock.tick()
             run.log(losses, rate=rate)
@@ -130,4 +132,4 @@ def say_what_next(run: Run, judge: Judge) -> None:
 
 if __name__ == "__main__":
     with exit_on_user_error():
-        launch(train, Config, zits.ftr_flags(sys.argv[1:], __file__))
+        launch(train, Config, zits.ftr_flags(sys.argv[1:]))

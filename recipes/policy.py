@@ -1,5 +1,11 @@
 """Train a policy for any Gymnasium environment, by PPO, A2C, imitation or stages of them."""
 
+from recipes.rl.config import Config
+from toolkit.command_line import help_if_asked
+
+if __name__ == "__main__":
+    help_if_asked(Config)  # Before the slow imports.
+
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -8,7 +14,6 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from recipes.rl.collector import Collector
-from recipes.rl.config import Config
 from recipes.rl.demonstrations import Demonstrations
 from recipes.rl.envs.pools import Pool
 from recipes.rl.envs.probing import with_spaces

@@ -4,12 +4,19 @@ accelerate launch recipes/segmentation.py                 # a demo on generated 
 accelerate launch recipes/segmentation.py --data Task04_Hippocampus/ -c hippocampus
 """
 
+from recipes.volumes.config import Config
+from toolkit.command_line import help_if_asked
+
+if __name__ == "__main__":
+    help_if_asked(Config)  # Before the slow imports.
+
+import dataclasses
+
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
 from recipes.volumes import pictures
-from recipes.volumes.config import Config
 from recipes.volumes.data.cases import Cases
 from recipes.volumes.data.crops import Crops
 from recipes.volumes.data.nifti import Scan
@@ -17,8 +24,9 @@ from recipes.volumes.data.splits import open_splits
 from recipes.volumes.loading import build_network, initialise, with_tested_model
 from recipes.volumes.metrics import score_case
 from recipes.volumes.optimizer import build_optimizer, group_rates
-from recipes.volumes.segmenter import predict_labels
+from recipes.volumes.segmenter import Segmenter
 from recipes.volumes.targets import Targets, segmentation_losses
+from recipes.volumes.tuning import tune
 from toolkit import (
     Evaluation,
     Run,
@@ -53,13 +61,14 @@ def evaluate(model: nn.Module, cases: Cases, run: Run[Config], split: str) -> Ev
     """Score whole scans on their own grids, and picture the first."""
     config, targets, records = run.config, Targets(run.config), {}
     with evaluating(model) as network:
+        segmenter = Segmenter(network, config, dataclasses.replace(run.tuning, compiles=False))
         for (index,), (case,) in run.evaluation_batches(cases, collate=list):
             scan, truth = Scan.open(case.pair.image), Scan.open(case.pair.label).labels()
-            predicted = predict_labels(network, scan, case.volume, config)
+            predicted = segmenter.labels(scan, case.volume)
             scores = score_case(
                 predicted, truth, scan.spacing, targets.structures, config.key_labels
             )
-            records[index] = {"name": case.pair.name, **scores}
+            records[index] = {"name": case.name, **scores}
             if index == 0:
                 picture = pictures.prediction_picture(scan, truth, predicted, config)
                 run.picture(f"{split}/prediction", picture)
@@ -78,13 +87,14 @@ def train(config: Config) -> None:
         if run.is_fresh:
             initialise(model, config)
         data.fill_cache()
-        model, optimizer = run.prepare(model, build_optimizer(model, config))
+        model, optimizer = run.prepare(tune(model, run.tuning), build_optimizer(model, config))
         clock = run.resume(model=model, optimizer=optimizer)
 
+        step = run.tuning.graph(update, optimizer)
         for batch in run.batches(data.training, Crops(config)):
             rate = config.schedule(clock.step, run.schedule_steps)
             set_learning_rate(optimizer, *group_rates(optimizer, rate))
-            losses = update(model, optimizer, batch, run.accelerator, config)
+            losses = step(model, optimizer, batch, run.accelerator, config)
             clock.tick()
             run.log(losses, rate=rate)
             if run.validation_due:

@@ -9,25 +9,32 @@ import argparse
 import dataclasses
 import importlib
 import itertools
-import os
 import re
 import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from recipes.workloads import RECIPES
+from recipes.workloads import RECIPES, Workload
 from toolkit import Run, RunConfig, UserError, devices, files, load_config, processes
-from toolkit.command_line import Parser, parse_flags
+from toolkit.command_line import (
+    Parser,
+    add_launch_flags,
+    parse_flags,
+    split_launch_flags,
+    use_launch_flags,
+)
 from toolkit.errors import exit_on_user_error, require, say
+from toolkit.launching import launched_processes
 from toolkit.loader import check_batch_size
 from toolkit.seeding import seed_globals
 from toolkit.speed import Speed, measure_step, report
+from toolkit.tuning import STEPS_THAT_REPAY_COMPILING, Tuning
 from toolkit.updates import evaluating
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -49,6 +56,7 @@ def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]
     parser.add_argument("--repeats", type=int, help="timed runs (default: 5 to 100, in about 2 s)")
     parser.add_argument("--json", metavar="FILE", type=Path, help="save the results")
     parser.add_argument("--plot", metavar="FILE", type=Path, help="where a sweep's plot goes")
+    add_launch_flags(parser)
     arguments, rest = parser.parse_known_args(argv)
     require(arguments.repeats is None or arguments.repeats > 0, "--repeats must be at least 1")
     if arguments.sweep and not arguments.plot:
@@ -75,7 +83,7 @@ def parse_sweeps(sweeps: Sequence[str]) -> list[dict[str, str]]:
 
 def configure(kind: type[RunConfig], flags: dict[str, Any], trains: bool) -> tuple[RunConfig, int]:
     """The config, and this process's share of the batch. By default inference takes 1 each."""
-    count = int(os.environ.get("WORLD_SIZE", "1"))
+    count = launched_processes()
     if trains:
         config = batching = load_config(kind, **flags)
     else:
@@ -91,14 +99,7 @@ def measure(
     recipe: ModuleType, config: RunConfig, share: int, arguments: argparse.Namespace
 ) -> tuple[Speed, dict[str, Any]]:
     """One setting's figures, and the conditions that they hold under."""
-    run = Run(config)
-    devices.configure_kernels(config)
-    seed_globals(config.seed, "speed test")
-    with ExitStack() as stack:
-        workload = (recipe.training if arguments.train else recipe.inference)(run, share)
-        if not arguments.train:
-            stack.enter_context(evaluating(workload.model))
-            stack.enter_context(run.accelerator.autocast())
+    with prepared(recipe, config, share, arguments.train) as (workload, tuning):
         speed = measure_step(
             workload.step,
             workload.model,
@@ -107,8 +108,30 @@ def measure(
             parts=workload.parts if arguments.parts else None,
             repeats=arguments.repeats,
         )
-    precision = run.accelerator.mixed_precision.replace("no", "fp32")
-    return speed, {"sample": workload.sample, "precision": precision, "threads": config.threads}
+    return speed, {
+        "sample": workload.sample,
+        "precision": tuning.precision,
+        "plain": tuning.plain,
+        "compiled": tuning.compiles,
+        "threads": config.threads,
+    }
+
+
+@contextmanager
+def prepared(
+    recipe: ModuleType, config: RunConfig, share: int, trains: bool
+) -> Iterator[tuple[Workload, Tuning]]:
+    """A workload whose step is ready to call, tuned as it would be in a long run."""
+    run = Run(dataclasses.replace(config, schedule_steps=STEPS_THAT_REPAY_COMPILING))
+    devices.configure_kernels(config)
+    seed_globals(config.seed, "speed test", device=run.device)
+    with ExitStack() as stack:
+        stack.callback(devices.fuse_attention, True)
+        workload = (recipe.training if trains else recipe.inference)(run, share)
+        if not trains:
+            stack.enter_context(evaluating(workload.model))
+            stack.enter_context(run.tuning.autocast())
+        yield workload, run.tuning
 
 
 def check_writable(path: Path) -> None:
@@ -128,6 +151,7 @@ def speed_test(argv: Sequence[str]) -> None:
     configs = [configure(recipe.Config, flags | setting, arguments.train) for setting in sweep]
     for path in filter(None, (arguments.json, arguments.plot)):
         check_writable(path)
+    use_launch_flags(*split_launch_flags(argv))
 
     mode, speeds, results = "training" if arguments.train else "inference", {}, []
     for setting, (config, share) in zip(sweep, configs, strict=True):

@@ -3,12 +3,17 @@
 accelerate launch recipes/ssu.py --data photos/ -c zits
 """
 
+from recipes.inpainting.config import SsuConfig as Config
+from toolkit.command_line import help_if_asked
+
+if __name__ == "__main__":
+    help_if_asked(Config)  # Before the slow imports.
+
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recipes.inpainting.config import SsuConfig as Config
 from recipes.inpainting.data import Data
 from recipes.inpainting.losses import total
 from recipes.inpainting.model import to_uint8
@@ -34,7 +39,7 @@ cross_entropy = F.binary_cross_entropy_with_logits
 
 
 def build_optimizer(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.Adam(model.parameters(), fused=True)
+    return torch.optim.Adam(model.parameters())
 
 
 def update(
@@ -84,17 +89,18 @@ def train(config: Config) -> None:
         model = StructureUpsampler(config.upsampler)
         if given:
             given.load_into(model)
-        optimizer = build_optimizer(model)
-        model, optimizer = run.prepare(model.to(memory_format=run.memory_format), optimizer)
+        run.tuning.compile_regions(run.tuning.place(model), StructureUpsampler)
+        model, optimizer = run.prepare(model, build_optimizer(model))
         clock = run.resume(upsampler=model, optimizer=optimizer)
 
         true_lines = data.detected_lines(data.validation, detector, run.device)
         lines = true_lines if run.finished else data.training_lines(detector, run.device)
         validation = UpsamplerSamples(config, true_lines)
-        for batch in run.batches(data.training, UpsamplerSamples(config, lines)):
+        step, layout = run.tuning.graph(update, optimizer), run.tuning.memory_format
+        for batch in run.batches(data.samples, UpsamplerSamples(config, lines)):
             rate = config.schedule(clock.step, run.schedule_steps)
             set_learning_rate(optimizer, rate)
-            losses = update(model, optimizer, to_floats(batch, run.memory_format), run.accelerator)
+            losses = step(model, optimizer, to_floats(batch, layout), run.accelerator)
             clock.tick()
             run.log(losses, rate=rate)
             if run.validation_due:

@@ -5,12 +5,17 @@ accelerate launch recipes/tracker.py --data photos/ -c small    # a useful track
 accelerate launch recipes/tracker.py --data got10k/ -c s_tiny   # the paper's settings
 """
 
+from recipes.tracking.config import Config
+from toolkit.command_line import help_if_asked
+
+if __name__ == "__main__":
+    help_if_asked(Config)  # Before the slow imports.
+
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
 from recipes.tracking import evaluation, reports
-from recipes.tracking.config import Config
 from recipes.tracking.data.pairs import Pairs
 from recipes.tracking.data.sources import ValidationClips, open_data
 from recipes.tracking.loading import initialise, with_tested_model
@@ -18,6 +23,7 @@ from recipes.tracking.losses import tracking_losses
 from recipes.tracking.networks.backbones import check_backbone
 from recipes.tracking.networks.siamabc import SiamABC, crop_sides
 from recipes.tracking.online import Tracker
+from recipes.tracking.tuning import tune
 from toolkit import (
     Run,
     SkipSample,
@@ -63,7 +69,7 @@ def evaluate(model: nn.Module, clips: ValidationClips, config: Config) -> list[e
     """Track each clip from end to end, on one of the processes."""
     attempts = {}
     with evaluating(model) as network:
-        tracker = Tracker(network, config.tracker)
+        tracker = Tracker(network, config.tracker, config.plain)
         for index in range(processes.rank(), len(clips), processes.count()):
             try:
                 attempts[index] = evaluation.follow(
@@ -83,13 +89,14 @@ def train(config: Config) -> None:
         model = SiamABC(config.model)
         if run.is_fresh:
             initialise(model, config)
-        model, optimizer = run.prepare(model, build_optimizer(model, config))
+        model, optimizer = run.prepare(tune(model, run.tuning), build_optimizer(model, config))
         clock = run.resume(model=model, optimizer=optimizer)
 
+        step = run.tuning.graph(update, optimizer)
         for batch in run.batches(pairs.epoch, pairs):
             rate = config.schedule(clock.step, run.schedule_steps)
             set_learning_rate(optimizer, rate)
-            losses = update(model, optimizer, batch, run.accelerator, config)
+            losses = step(model, optimizer, batch, run.accelerator, config)
             clock.tick()
             run.log(losses, rate=rate)
             if run.validation_due:

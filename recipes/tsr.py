@@ -3,6 +3,12 @@
 accelerate launch recipes/tsr.py --data photos/ -c zits
 """
 
+from recipes.inpainting.config import TsrConfig as Config
+from toolkit.command_line import help_if_asked
+
+if __name__ == "__main__":
+    help_if_asked(Config)  # Before the slow imports.
+
 import dataclasses
 import math
 import sys
@@ -12,7 +18,6 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from recipes.inpainting import zits
-from recipes.inpainting.config import TsrConfig as Config
 from recipes.inpainting.data import Data, Lines
 from recipes.inpainting.losses import sketch_losses, total
 from recipes.inpainting.model import to_uint8
@@ -24,6 +29,7 @@ from recipes.inpainting.scores import count_matches, match_scores
 from recipes.inpainting.sketches import show_sketch
 from recipes.inpainting.stages import open_init
 from recipes.inpainting.structure import transformer_inputs
+from recipes.inpainting.tuning import tune_transformer
 from toolkit import (
     Evaluation,
     Run,
@@ -42,7 +48,7 @@ __all__ = ["Config", "train"]
 
 
 def build_optimizer(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0, fused=True)
+    return torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0)
 
 
 def update(
@@ -106,8 +112,7 @@ def train(config: Config) -> None:
         model = StructureTransformer(config.transformer)
         if given:
             given.load_into(model)
-        optimizer = build_optimizer(model)
-        model, optimizer = run.prepare(model.to(memory_format=run.memory_format), optimizer)
+        model, optimizer = run.prepare(tune_transformer(model, run.tuning), build_optimizer(model))
         run.start_at(config.init_step)
         clock = run.resume(transformer=model, optimizer=optimizer)
 
@@ -116,10 +121,11 @@ def train(config: Config) -> None:
         detector = detector and detector.to(run.device)
         first_phase = round(config.mask_predict_from * run.schedule_steps)
         samples = TransformerSamples(config, data.training_holes, lines, first_phase)
-        for batch in run.batches(data.training, samples):
+        step, layout = run.tuning.graph(update, optimizer), run.tuning.memory_format
+        for batch in run.batches(data.samples, samples):
             rate = config.schedule(clock.step, first_phase or run.schedule_steps)
             set_learning_rate(optimizer, rate)
-            losses = update(model, optimizer, to_floats(batch, run.memory_format), run.accelerator)
+            losses = step(model, optimizer, to_floats(batch, layout), run.accelerator)
             clock.tick()
             run.log(losses, rate=rate)
             if run.validation_due:
@@ -132,4 +138,4 @@ def train(config: Config) -> None:
 
 if __name__ == "__main__":
     with exit_on_user_error():
-        launch(train, Config, zits.tsr_flags(sys.argv[1:], __file__))
+        launch(train, Config, zits.tsr_flags(sys.argv[1:]))

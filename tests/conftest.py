@@ -1,6 +1,8 @@
 import os
 
 os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+# Or a processor with AMX would choose bf16, and miss the tolerances.
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
 
 import pytest
 import torch

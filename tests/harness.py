@@ -7,7 +7,6 @@ import os
 import pickle
 import runpy
 import signal
-import socket
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ import torch
 from safetensors.torch import load_file
 
 from toolkit import checkpoints
+from toolkit.launching import free_port
 
 ROOT = Path(__file__).parent.parent
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -66,6 +66,8 @@ class Fault:
 
         def faulty(run):
             is_time = run.clock.step >= self.step and self.recipe in (None, run.config.recipe)
+            if is_time:
+                run._saver.wait()  # So that which checkpoints exist does not depend on timing.
             if is_time and run.accelerator.process_index == self.rank:
                 if self.while_saving:
                     torch.save = save_half
@@ -74,12 +76,6 @@ class Fault:
             save_if_due(run)
 
         Run.save_if_due = faulty
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def in_processes(count, function, *arguments, timeout=600):
@@ -162,3 +158,10 @@ def metrics(run):
 
 def results(run):
     return json.loads(Path(run, "results.json").read_text())
+
+
+class Trap:
+    """Unpickling it would make a folder called `sprung`."""
+
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)

@@ -45,7 +45,7 @@ def test_each_recipe_is_measured_whole_and_by_part_without_data(recipe, capsys):
         assert 0 < sum(part["macs"] for part in result["parts"].values()) <= result["macs"] + 2
         assert all(f"- {name}" in table for name in result["parts"])
         assert f"{result['parameters']:,}" in table
-    if recipe != "ftr":  # Whose fill runs TSR five times, and whose update does not.
+    if recipe not in ("ftr", "tsr"):  # Whose inference takes several rounds of TSR.
         assert training["macs"] > 2 * using["macs"]
     assert [path.name for path in Path().iterdir()] == ["speed.json"]
 

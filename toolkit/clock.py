@@ -15,16 +15,16 @@ class Clock:
     step: int = 0
     samples: int = 0
     epoch: int = 0
-    _previous_step: int = field(init=False, repr=False, compare=False)
+    previous_step: int = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        self._previous_step = self.step
+        self.previous_step = self.step
 
     def tick(self, n: int = 1) -> None:
         """Advance by `n` steps of `batch_size` samples each."""
         if n < 0:
             raise ValueError(f"a clock cannot tick backwards (n={n})")
-        self._previous_step = self.step
+        self.previous_step = self.step
         self.step += n
         self.samples += n * self.batch_size
         if self.epoch_size:
@@ -36,11 +36,11 @@ class Clock:
 
     def every(self, n: int) -> bool:
         """Whether the last tick reached or crossed a multiple of `n` steps. Never, for 0."""
-        return n > 0 and self.step // n > self._previous_step // n
+        return n > 0 and self.step // n > self.previous_step // n
 
     def state_dict(self) -> dict[str, int]:
         return {"step": self.step, "samples": self.samples, "epoch": self.epoch}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.step, self.samples, self.epoch = state["step"], state["samples"], state["epoch"]
-        self._previous_step = self.step
+        self.previous_step = self.step

@@ -8,13 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import docstring_parser
+import psutil
 
 from toolkit import run_folder, settings
 from toolkit.checkpoints import expand, manifest_of
 from toolkit.config import Config, layer, preset_names, saved_config
 from toolkit.errors import UserError, exit_on_user_error, require
+from toolkit.stopping import time_limit_from
 
 _SHORT_FLAGS = {"config": "-c", "job_name": "-n", "mode": "-m", "resume": "-r", "seed": "-s"}
+MODEL_HELP = "a run, a checkpoint, an exported folder, a Hub id or the original project's file"
 
 
 class Parser(argparse.ArgumentParser):
@@ -31,8 +34,51 @@ def launch(
     train: Callable[[Config], object], kind: type[Config], argv: Sequence[str] | None = None
 ) -> None:
     """A recipe's `main`: read the command line, and call `train` with the config."""
-    with exit_on_user_error():
-        train(parse_config(kind, argv))
+    with exit_on_user_error(), time_limit_from(psutil.Process().create_time()):
+        given, flags = split_launch_flags(sys.argv[1:] if argv is None else argv)
+        config = parse_config(kind, flags)
+        use_launch_flags(given, flags)
+        train(config)
+
+
+def help_if_asked(kind: type[Config]) -> None:
+    """Answer `--help`, and exit. A recipe calls it before its slow imports."""
+    if {"-h", "--help"} & set(sys.argv[1:]):
+        parse_flags(kind, ["--help"])
+
+
+def split_launch_flags(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    parser = Parser(add_help=False)
+    add_launch_flags(parser)
+    return parser.parse_known_args(argv)
+
+
+def add_launch_flags(parser: Parser) -> None:
+    """These choose the processes, so they are no part of a config."""
+    group = parser.add_argument_group("launching")
+    group.add_argument(
+        "-g",
+        "--gpu",
+        nargs="+",
+        metavar="ID",
+        help="Run a process on each of these GPUs, or `cpu`.",
+    )
+    group.add_argument(
+        *("-d", "--dist"),
+        nargs="?",
+        const="",
+        metavar="N",
+        help="Run N processes. By default one for each GPU, or two on a CPU.",
+    )
+    group.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
+
+
+def use_launch_flags(given: argparse.Namespace, flags: Sequence[str]) -> None:
+    """May replace this process with a launch, which gets the other `flags`."""
+    if given.gpu or given.dist is not None:
+        from toolkit.launching import use_shorthands
+
+        use_shorthands(given.gpu and ",".join(given.gpu), given.dist, flags)
 
 
 def parse_config(kind: type[Config], argv: Sequence[str] | None = None) -> Config:
@@ -72,16 +118,18 @@ def parse_flags(kind: type[Config], argv: Sequence[str]) -> dict[str, Any]:
         usage="%(prog)s [-c PRESET|FILE] [--KEY VALUE ...]",
         argument_default=argparse.SUPPRESS,
     )
-    known = set()
+    add_launch_flags(parser)
+    known = {"--gpu", "--dist", "--local_rank", "--local-rank"}
     for key, hint, default, meaning in _leaves(kind()):
         known.add(f"--{key}")
         shown = "" if default in (None, [], {}) else f" (default: {default})"
         choices = typing.get_args(hint) if typing.get_origin(hint) is typing.Literal else ()
-        options: dict[str, Any] = {"nargs": "?", "const": "true"} if hint is bool else {}
+        is_switch = hint in (bool, bool | None)
+        options: dict[str, Any] = {"nargs": "?", "const": "true"} if is_switch else {}
         parser.add_argument(
             *filter(None, [_SHORT_FLAGS.get(key), f"--{key}"]),
             dest=key,
-            metavar="false" if hint is bool else "|".join(map(str, choices)) or "X",
+            metavar="false" if is_switch else "|".join(map(str, choices)) or "X",
             help=(meaning + shown).replace("%", "%%"),
             **options,
         )

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -26,6 +26,8 @@ class RunConfig:
     """The folder of this recipe's `NAME.yml` presets."""
     may_change: ClassVar[tuple[str, ...]] = ()
     """Patterns of further keys that may change on resume, as they do not affect training."""
+    gains_from_cpu_bf16: ClassVar[bool] = True
+    """False for networks so small that casting would cost a CPU more than it saves."""
 
     config: str | None = None
     """A preset's name or a YAML file. A file may build on another with its own `config:` key."""
@@ -60,26 +62,32 @@ class RunConfig:
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` takes the launch profile's fp16 or bf16, else the best for the device."""
     plain: bool = False
-    """Turn off what is done only for speed: fp32, eager, and the default tensor layout."""
-    compile: bool = False
-    """Compile the networks and, on one GPU, replay each step as a CUDA graph. Only in `ftr`."""
+    """Turn off what is done only for speed: fp32, eager, unfused, and the default layout."""
+    compile: bool | None = None
+    """Compile the networks. By default on a GPU, for schedules of 5,000 steps or more."""
     deterministic: bool = False
     """Use only repeatable GPU kernels, for a bit-identical resume. Turns cuDNN tuning off."""
     cache_dir: str = "~/.cache/steadyloop"
     """Where derived data is kept."""
     save_every: int = 1000
     """Steps between checkpoints. With 0, only the best and the last are saved."""
+    save_minutes: float = 0
+    """Also save when this many minutes have passed since the last save. 0 turns it off."""
+    max_hours: float = 0
+    """Save and stop before this launch has run so long. 0 sets no limit."""
     validate_every: int = 1000
     """Steps between validations. 0 turns them off."""
     log_every: int = 50
     """Steps between logged means. 0 turns them off."""
+    log_with: list[str] = field(default_factory=list)
+    """Trackers to log to beside TensorBoard: any that Accelerate supports, such as wandb."""
     keep: int = 3
     """How many checkpoints to keep besides the best. 0 keeps all."""
 
     def check(self) -> None:
         """Raise a `UserError` for values that make no sense. Nested groups may have their own."""
         settings.at_least(1, self, "batch_size", "accumulate", "threads", "schedule_steps")
-        settings.at_least(0, self, "seed", "steps", "workers", "keep")
+        settings.at_least(0, self, "seed", "steps", "workers", "keep", "max_hours", "save_minutes")
         settings.at_least(0, self, "save_every", "validate_every", "log_every")
         require(
             self.job_name is None or Path(self.job_name).name == self.job_name != "..",

@@ -2,20 +2,22 @@
 
 import atexit
 import os
+import socket
 import warnings
+from collections import defaultdict
 
 import cv2
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
+from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import (
     AutocastKwargs,
     DistributedDataParallelKwargs,
     GradientAccumulationPlugin,
 )
 
-from toolkit import processes
+from toolkit import launching, notebooks, processes
 from toolkit.config import RunConfig
 from toolkit.errors import require, warn
 
@@ -32,6 +34,15 @@ def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "mps")
 
 
+def has_fast_bf16(device: torch.device) -> bool:
+    """Whether the hardware multiplies matrices in it: a GPU since Ampere, or a CPU with AMX."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    return torch.cpu._is_amx_tile_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def cores_per_process() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max((cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
@@ -41,46 +52,77 @@ def default_workers(device: torch.device) -> int:
     return 0 if device.type == "cpu" else min(cores_per_process() - 1, 16)
 
 
-def _mixed_precision(wanted: str) -> str:
-    is_cuda = best_device().type == "cuda"
-    if wanted != "auto":
-        require(is_cuda or wanted != "fp16", "--precision fp16 needs a CUDA GPU; use bf16 or fp32")
-        return "no" if wanted == "fp32" else wanted
+def describe(device: torch.device) -> str:
+    """All the processes' devices, by machine. Every process must call it."""
+    machines, name = defaultdict(list), "cpu" if device.type == "cpu" else str(device)
+    for host, own in processes.gather((socket.gethostname(), name)):
+        machines[host].append(own)
+    places = [
+        ", ".join(names) + f" of {host}" * (len(machines) > 1) for host, names in machines.items()
+    ]
+    count = processes.count()
+    return f"{count} worker{'s' * (count > 1)} on these devices: {'; '.join(places)}"
+
+
+def _precision(config: RunConfig) -> str:
+    device = best_device()
+    if config.precision != "auto":
+        require(
+            device.type == "cuda" or config.precision != "fp16",
+            "--precision fp16 needs a CUDA GPU; use bf16 or fp32",
+        )
+        return config.precision
+    if config.plain:
+        return "fp32"
     # The launcher reports an unset precision as "no", so "no" leaves the choice to us.
     profile = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-    if profile == "fp16" and not is_cuda:
-        warn("the launch profile asks for fp16, which needs a CUDA GPU; using fp32")
+    if profile == "fp16" and device.type != "cuda":
+        warn("the launch profile asks for fp16, which needs a CUDA GPU; leaving it out")
     elif profile in ("fp16", "bf16"):
         return profile
-    return "bf16" if is_cuda and torch.cuda.is_bf16_supported(including_emulation=False) else "no"
+    gains = device.type != "cpu" or config.gains_from_cpu_bf16
+    return "bf16" if gains and has_fast_bf16(device) else "fp32"
+
+
+def accelerate_state() -> dict:
+    """What all of a process's Accelerators share. The first one fixes it, precision included."""
+    return AcceleratorState._shared_state
+
+
+def set_accelerate_state(state: dict) -> None:
+    """For Accelerators yet to be made. Those that exist keep theirs."""
+    AcceleratorState._shared_state = state
 
 
 def make_accelerator(config: RunConfig) -> Accelerator:
     """May be called again in one process, with other settings: by a later stage, or a notebook."""
     if processes.is_launched():
         processes.die_with_parent()
-    is_plain = config.plain and config.precision == "auto"
-    precision = _mixed_precision("fp32" if is_plain else config.precision)
-    # Accelerate keeps the first precision that it sees for the life of the process.
-    AcceleratorState._reset_state()
     was_distributed = dist.is_initialized()
+    if not was_distributed:
+        notebooks.check_fork()
+        launching.check_launch(best_device().type)
+        PartialState._shared_state = {}  # A notebook's may have come through the fork.
+    precision = _precision(config)
+    set_accelerate_state({})
     # Looking for unused parameters also stops DDP from rearranging its buckets after the first
     # step, which would change the order of a sum, and so the bits, after a resume.
     ddp = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
     warnings.filterwarnings("ignore", message=".*broadcast_buffers.*")
     accelerator = Accelerator(
         cpu=not _has_accelerator(),
-        mixed_precision=precision,
+        mixed_precision=precision.replace("fp32", "no"),
         gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=config.accumulate),
         kwargs_handlers=[ddp, AutocastKwargs(cache_enabled=False)],
+        dynamo_backend="no",  # A profile's would compile each network whole, over our regions.
     )
     if dist.is_initialized() and not was_distributed:
         atexit.register(_leave_process_group)
-    launched = int(os.environ.get("WORLD_SIZE", "1"))
+    launching.check_connected(accelerator.num_processes)
+    sharded = accelerator.distributed_type.value
     require(
-        accelerator.num_processes == launched,
-        f"{launched} processes were launched, but they are not connected. For CPU processes, use "
-        "accelerate launch --config_file accelerate_configs/cpu_multi.yaml, or torchrun",
+        sharded not in ("DEEPSPEED", "FSDP", "MEGATRON_LM"),
+        f"the launch profile asks for {sharded}, and only DDP is supported; choose MULTI_GPU",
     )
     return accelerator
 
@@ -90,14 +132,39 @@ def _leave_process_group() -> None:
         dist.destroy_process_group()
 
 
+def fuse_attention(is_on: bool) -> None:
+    """On a CPU too."""
+    for kernel in ("flash", "mem_efficient", "cudnn"):
+        getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(is_on)
+
+
 def configure_kernels(config: RunConfig) -> None:
     if config.threads:
         torch.set_num_threads(config.threads)
     # OpenCV's pool does not survive a fork, and would only compete with torch for the cores.
     cv2.setNumThreads(0)
+    fuse_attention(not config.plain)
     torch.backends.cudnn.benchmark = not config.deterministic
     torch.backends.cudnn.deterministic = config.deterministic
     if config.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if config.deterministic != torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(config.deterministic)
+
+
+def explain_failure(error: BaseException | None) -> str | None:
+    """Advice for the errors that come from the machine, not from the code."""
+    # Only CUDA's allocator has an exception of its own.
+    text = " ".join(str(error).split()) if isinstance(error, RuntimeError) else ""
+    if text.startswith("DataLoader worker (pid"):
+        return (
+            f"a loader worker died: {text} If memory or /dev/shm ran out, lower --workers. "
+            "Run the same command to go on"
+        )
+    signs = ("can't allocate memory", "out of memory")
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(one in text for one in signs):
+        return (
+            "the run is out of memory. Raise --accumulate, use --precision bf16, or start a run "
+            "with a smaller --batch_size or input size"
+        )
+    return None

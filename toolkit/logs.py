@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+import time
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -11,11 +12,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from torch import nn
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from toolkit import files
 from toolkit.metrics import format_values
 from toolkit.run_folder import METRICS
+from toolkit.trackers import Trackers
 from toolkit.weights import unwrapped
 
 
@@ -24,6 +26,9 @@ class Logs:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self.trackers = Trackers()
+        self._latest: Mapping[str, float] = {}
+        self._speed = ""
         self._purge_step: int | None = None
         self._row: dict[str, Any] = {}
         self._bar: tqdm | None = None
@@ -52,11 +57,11 @@ class Logs:
                 end = start
             file.truncate(end)
 
-    def show_progress(self, name: str, step: int, steps: int, losses: Mapping[str, float]) -> None:
+    def show_progress(self, step: int, steps: int, losses: Mapping[str, float]) -> None:
         if self._bar is None:
             is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
             self._bar = tqdm(
-                desc=name,
+                desc=self._folder.name,
                 initial=step,
                 total=steps,
                 unit="step",
@@ -65,8 +70,10 @@ class Logs:
                 maxinterval=60,
                 dynamic_ncols=True,
             )
-        if losses:
-            self._bar.set_postfix_str(format_values(losses), refresh=False)
+        self._latest = losses or self._latest
+        # Formatting them for a bar that is not drawn would be much of a small step's time.
+        if time.time() - self._bar.last_print_t >= self._bar.mininterval or step >= steps:
+            self._bar.set_postfix_str(format_values(self._latest) + self._speed, refresh=False)
         self._bar.update(min(step, steps) - self._bar.n)
 
     def end_progress(self) -> None:
@@ -75,8 +82,17 @@ class Logs:
             self._bar = None
 
     def scalars(self, split: str, values: Mapping[str, float], step: int) -> None:
-        for key, value in values.items():
-            self._board.add_scalar(f"{split}/{key}", value, step)
+        named = {f"{split}/{key}": value for key, value in values.items()}
+        for key, value in named.items():
+            self._board.add_scalar(key, value, step)
+        self.trackers.log(named, step)
+
+    def add_speed(self, speed: Mapping[str, float], step: int) -> None:
+        """Kept out of `metrics.jsonl`, which is then the same for any two equal runs."""
+        self._speed = ", {samples_per_second:,.1f} samples/s".format(**speed)
+        if "data_wait" in speed:
+            self._speed += ", {data_wait:.0%} data wait".format(**speed)
+        self.scalars("speed", speed, step)
 
     def add_to_row(self, split: str, values: Mapping[str, float], clock: dict[str, int]) -> None:
         """Training and validation values of one step share a line of `metrics.jsonl`."""
@@ -95,6 +111,7 @@ class Logs:
 
     def picture(self, name: str, picture: np.ndarray, step: int) -> Path:
         self._board.add_image(name, np.atleast_3d(picture), step, dataformats="HWC")
+        self.trackers.picture(name, picture, step)
         path = self._folder / "samples" / f"{name.replace('/', '-')}-{step:08d}.png"
         with files.atomic(path) as partial:
             Image.fromarray(picture).save(partial, compress_level=3)
@@ -107,6 +124,7 @@ class Logs:
 
     def close(self) -> None:
         self.end_progress()
+        self.trackers.close()
         self.write_row()
         if "_board" in vars(self):
             self._board.close()

@@ -1,7 +1,8 @@
 """Collecting each step's losses without waiting for the device."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,49 +11,74 @@ from toolkit import processes
 from toolkit.errors import UserError
 from toolkit.metrics import Means
 
+_MOST_NAMED = 64
+
+
+class _Step(NamedTuple):
+    number: int
+    losses: dict[str, Tensor | float]
+    samples: Sequence[str]
+
 
 class LossWindow:
     """The losses since they were last logged."""
 
     def __init__(self) -> None:
-        self._unread: list[tuple[int, dict[str, Tensor | float]]] = []
+        self._unread: list[_Step] = []
         self._means = Means()
 
     def __len__(self) -> int:
         """How many steps are still unread."""
         return len(self._unread)
 
-    def add(self, step: int, losses: Mapping[str, Tensor | float]) -> None:
+    def add(self, step: int, losses: Mapping[str, Tensor | float], samples: Sequence[str]) -> None:
         kept = {
             key: one.detach() if isinstance(one, Tensor) else one for key, one in losses.items()
         }
-        self._unread.append((step, kept))
+        self._unread.append(_Step(step, kept, samples))
 
     def read(self) -> dict[str, float]:
         """Fetch the values, and return the latest. Every process must call it, and all raise."""
-        return processes.everywhere(self._read_own)[0]
-
-    def _read_own(self) -> dict[str, float]:
         unread, self._unread = self._unread, []
-        tensors = [one for _, row in unread for one in row.values() if isinstance(one, Tensor)]
-        fetched = iter(
-            torch.stack([one.reshape(()) for one in tensors]).tolist() if tensors else ()
-        )
-        values: dict[str, float] = {}
-        for step, row in unread:
-            values = {
-                key: next(fetched) if isinstance(one, Tensor) else one for key, one in row.items()
-            }
-            for key, value in values.items():
-                if not math.isfinite(value):
-                    raise UserError(
-                        f"{key} became {value} at step {step}, and nothing from then on was saved. "
-                        "Try --precision fp32, or --init from the last checkpoint with a lower rate"
-                    )
-            self._means.add(values)
-        return values
+        rows = _fetch(unread)
+        faults = {
+            index: broken
+            for index, row in enumerate(rows)
+            if (broken := [f"{key} became {x}" for key, x in row.items() if not math.isfinite(x)])
+        }
+        if found := [min(own.items()) for own in processes.gather(faults) if own]:
+            index, terms = min(found)
+            raise _not_finite(unread[index], terms)
+        for row in rows:
+            self._means.add(row)
+        return rows[-1] if rows else {}
 
     def take_means(self) -> dict[str, float]:
         """The means of what was read, over all processes. Starts a new window."""
         means, self._means = self._means, Means()
         return means.merged()
+
+
+def _fetch(steps: list[_Step]) -> list[dict[str, float]]:
+    """In one transfer."""
+    remote = [one for step in steps for one in step.losses.values() if is_on_device(one)]
+    fetched = iter(torch.stack([one.reshape(()) for one in remote]).tolist() if remote else ())  # type: ignore[union-attr]
+    return [
+        {key: next(fetched) if is_on_device(one) else float(one) for key, one in losses.items()}
+        for _, losses, _ in steps
+    ]
+
+
+def is_on_device(value: Tensor | float) -> bool:
+    return isinstance(value, Tensor) and not value.is_cpu
+
+
+def _not_finite(step: _Step, terms: list[str]) -> UserError:
+    # Every process's samples, because batch norm spreads one's fault to all.
+    names = list(dict.fromkeys(name for own in processes.gather(step.samples) for name in own))
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return UserError(
+        f"{', '.join(terms)} at step {step.number}, on {', '.join(names[:_MOST_NAMED])}{more}. "
+        "Nothing from that step on was saved. Check those samples, try --precision fp32, or "
+        "--init from the last checkpoint with a lower rate"
+    )

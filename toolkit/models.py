@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from toolkit import checkpoints, files
+from toolkit import checkpoints, files, run_folder
 from toolkit.config import CONFIG_FILE, Config, RunConfig, saved_config, to_yaml
 from toolkit.errors import UserError, require
 from toolkit.weights import Weights, weights_of
@@ -61,6 +61,12 @@ def find_model(model: str | Path) -> SavedModel | Path:
     if folder is None:
         raise UserError(f"every checkpoint in {path} is damaged")
     return SavedModel(folder, checkpoints.verify(folder))
+
+
+def tested_init(config: RunConfig) -> SavedModel | Path | None:
+    """The model that a test takes from `init`. It brings its own settings, as a run would."""
+    is_tested = config.mode == "test" and not run_folder.origin(config)
+    return find_model(config.init) if config.init and is_tested else None
 
 
 def is_hub_id(name: str) -> bool:

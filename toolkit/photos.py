@@ -102,6 +102,13 @@ def built_in_photos() -> Photos:
     return _from_files([str(folder / name) for name in _BUILT_IN], list(_BUILT_IN))
 
 
+def photos_in_memory(photos: Sequence[Photo]) -> Photos:
+    contents, names = [photo.content() for photo in photos], [photo.name for photo in photos]
+    rows = {"image": [{"bytes": content, "path": None} for content in contents]}
+    table = datasets.Dataset.from_dict(rows, datasets.Features({"image": _UNDECODED}))
+    return Photos(table, names, files.digest(zip(names, map(len, contents), strict=True)))
+
+
 def open_photos(source: str, cache: Path) -> Photos:
     """Open a folder tree, one picture, a list file, parquet files, or `owner/dataset[:split]`."""
     path = Path(source).expanduser()
@@ -183,7 +190,7 @@ def _from_parquet(source: str, paths: list[Path], cache: Path) -> Photos:
 
 
 def _from_table(source: str, table: datasets.Dataset, fingerprint: str) -> Photos:
-    columns = [name for name, feature in table.features.items() if _holds_pictures(feature)]
+    columns = [name for name, feature in table.features.items() if holds_pictures(feature)]
     columns = [name for name in columns if name.lower() in ("image", "img")][:1] or columns
     require(
         len(columns) == 1,
@@ -196,7 +203,7 @@ def _from_table(source: str, table: datasets.Dataset, fingerprint: str) -> Photo
     return Photos(table, [f"row {row}" for row in range(len(table))], fingerprint)
 
 
-def _holds_pictures(feature: object) -> bool:
+def holds_pictures(feature: object) -> bool:
     if isinstance(feature, datasets.Value):
         return feature.dtype in ("binary", "large_binary")
     return isinstance(feature, datasets.Image) or (isinstance(feature, dict) and "bytes" in feature)

@@ -5,16 +5,15 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, TypeVar
 
 import cv2
 import torch.distributed as dist
 
 from toolkit.errors import UserError
+from toolkit.stopping import STOP_SIGNALS
 
 T = TypeVar("T")
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 def rank() -> int:
@@ -80,28 +79,3 @@ def start_worker(_: int = 0) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     die_with_parent()
-
-
-class StopRequest:
-    """While entered, a stop signal only sets `signal_name`. A second Ctrl-C stops at once."""
-
-    def __init__(self) -> None:
-        self.signal_name: str | None = None
-        self._received_at = 0.0
-        self._previous: dict[signal.Signals, Any] = {}
-
-    def __enter__(self) -> "StopRequest":
-        if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        while self._previous:
-            signal.signal(*self._previous.popitem())
-
-    def _note(self, number: int, _: FrameType | None) -> None:
-        if self.signal_name is None:
-            self.signal_name, self._received_at = signal.Signals(number).name, time.monotonic()
-        # A launcher passes the terminal's Ctrl-C on, so one key press can arrive twice.
-        elif number == signal.SIGINT and time.monotonic() - self._received_at > 0.5:
-            raise KeyboardInterrupt

@@ -2,8 +2,9 @@
 
 import dataclasses
 import shutil
+import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,10 @@ from toolkit.errors import UserError, require
 RECORD = "run.json"
 METRICS = "metrics.jsonl"
 RESULTS = "results.json"
+_LOCK, _LAUNCH = ".lock", ".launch"
 _HARMLESS = (
     *("steps", "save_every", "validate_every", "log_every", "keep"),
-    *("workers", "cache_dir", "data", "val_data"),
+    *("workers", "cache_dir", "data", "val_data", "save_minutes", "max_hours", "log_with"),
 )
 _ENDS_BIT_IDENTITY = (
     *("schedule_steps", "accumulate", "processes", "threads"),
@@ -139,11 +141,6 @@ def review_changes(config: RunConfig, data: Mapping[str, str], processes: int | 
     return notes
 
 
-def check_unchanged(config: RunConfig) -> None:
-    """Refuse now what entering this run would refuse later, as far as its settings go."""
-    review_changes(config, {}, None)
-
-
 def write(config: RunConfig, data: Mapping[str, str], processes: int) -> None:
     record = {
         "format_version": checkpoints.FORMAT_VERSION,
@@ -155,6 +152,15 @@ def write(config: RunConfig, data: Mapping[str, str], processes: int) -> None:
     # The record first: a kill between the two must not leave a config that looks foreign.
     files.write_json(config.folder / RECORD, record)
     files.write_text(config.folder / CONFIG_FILE, to_yaml(config))
+
+
+def mark_finished(folder: Path) -> None:
+    """Until a launch writes the record anew."""
+    files.write_json(folder / RECORD, {**_record(folder), "finished": True})
+
+
+def is_finished(folder: Path) -> bool:
+    return _record(folder).get("finished", False)
 
 
 def results(folder: Path) -> list[dict[str, Any]]:
@@ -171,14 +177,34 @@ def has_final_result(folder: Path, checkpoint: Path) -> bool:
     return any(one["after_training"] and one["weights"] == weights for one in results(folder))
 
 
+def launch_id(folder: Path) -> str | None:
+    """New each time the folder is locked, so a machine with a folder of its own is found out."""
+    try:
+        # Listed first, which makes NFS forget that it once found no such file.
+        return (folder / _LAUNCH).read_text() if folder / _LAUNCH in folder.iterdir() else None
+    except OSError:
+        return None
+
+
+def is_in_use(folder: Path) -> bool:
+    try:
+        with filelock.FileLock(folder / _LOCK, timeout=0):
+            return False
+    except filelock.Timeout:
+        return True
+    except OSError:  # Someone else's folder, whose lock we may not try.
+        return False
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Make the folder and keep other launches out. A new run that is refused is undone."""
     existed, was_run = folder.exists(), recipe_of(folder)
-    lock = filelock.FileLock(folder / ".lock", timeout=_LOCK_SECONDS)
+    lock = filelock.FileLock(folder / _LOCK, timeout=_LOCK_SECONDS)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
+        (folder / _LAUNCH).write_text(uuid.uuid4().hex)
     except filelock.Timeout:
         raise UserError(
             f"the run folder {folder} is in use by another launch; wait for it, "
@@ -197,4 +223,6 @@ def locked(folder: Path) -> Iterator[None]:
                 shutil.rmtree(folder, ignore_errors=True)
         raise
     finally:
+        with suppress(OSError):
+            (folder / _LAUNCH).unlink()
         lock.release()

@@ -1,6 +1,7 @@
 """A run's own checkpoints: where it starts, which is best, and saving without holding it up."""
 
 import math
+import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from toolkit import checkpoints, files, processes
 from toolkit.config import RunConfig, to_yaml
-from toolkit.errors import UserError, require
+from toolkit.errors import require
 from toolkit.state import TrainingState
 
 
@@ -24,23 +25,6 @@ def starting_checkpoint(config: RunConfig) -> Path | None:
     return start
 
 
-def checkpoints_to_test(config: RunConfig, every: int) -> list[Path]:
-    """In test mode those that `resume` names, thinned to multiples of `every`; else the best."""
-    if config.resume and config.mode == "test":
-        found = checkpoints.whole(checkpoints.expand(config.resume))
-        steps = {one: files.read_json(one / checkpoints.MANIFEST)["step"] for one in found}
-        require(steps, f"every checkpoint at {config.resume} is damaged")
-        wanted = checkpoints.nearest_multiples(list(steps.values()), every or 1)
-        return [folder for folder, step in steps.items() if step in wanted]
-    best = checkpoints.in_run(config.folder) and checkpoints.best_or_newest(config.folder)
-    if not best:
-        raise UserError(
-            f"{config.folder} has no checkpoint to test; name a run with --path, "
-            "or weights with --init"
-        )
-    return [best]
-
-
 class Saver:
     """Every process makes the same calls, and the main one writes."""
 
@@ -50,6 +34,7 @@ class Saver:
         self._saved_step: int | None = None
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future | None = None
+        self._saved_at = time.monotonic()
 
     def folder_for(self, step: int) -> Path:
         return self._run / "checkpoints" / checkpoints.name_for(step)
@@ -76,13 +61,22 @@ class Saver:
     def is_best(self, step: int) -> bool:
         return self._best is not None and self._best["step"] == step
 
+    def is_older_than(self, minutes: float) -> bool:
+        """Whether so long has passed since the last save. Never, for 0."""
+        return 0 < 60 * minutes <= time.monotonic() - self._saved_at
+
+    @property
+    def has_failed(self) -> bool:
+        """Only the main process knows, until `wait` tells all."""
+        return bool(self._writing and self._writing.done() and self._writing.exception())
+
     def begin(self, state: TrainingState, config: RunConfig, manifest: dict[str, Any]) -> None:
         """Take a snapshot, and start writing it. `wait` gives the outcome."""
         step, best = manifest["step"], self._best
         if step == self._saved_step:
             return
         self.wait()
-        snapshot, self._saved_step = state.snapshot(), step
+        snapshot, self._saved_step, self._saved_at = state.snapshot(), step, time.monotonic()
 
         def write() -> None:
             snapshot.write(self.folder_for(step), to_yaml(config), {**manifest, "best": best})

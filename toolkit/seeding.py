@@ -19,14 +19,23 @@ def rng_for(seed: int, *keys: int | str) -> np.random.Generator:
     return np.random.default_rng(_sequence(seed, keys))
 
 
-def seed_globals(seed: int, *keys: int | str, devices: bool = True) -> None:
+def seed_globals(seed: int, *keys: int | str, device: torch.device | None = None) -> None:
     """Seed the global generators of Python, NumPy and torch, for code that takes no generator."""
     number = int(_sequence(seed, ("globals", *keys)).generate_state(1, np.uint64)[0])
+    _seed_host(number)
+    if device and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(number)
+
+
+def seed_globals_like(rng: np.random.Generator) -> None:
+    """The same for the host, from a generator's state. It is left as it is."""
+    _seed_host(rng.bit_generator.state["state"]["state"] >> 64)
+
+
+def _seed_host(number: int) -> None:
     random.seed(number)
-    np.random.seed(divmod(number, 2**32))
+    np.random.seed(number % 2**32)
     torch.default_generator.manual_seed(number)
-    if devices and torch.accelerator.is_available():
-        torch.manual_seed(number)
 
 
 @contextmanager

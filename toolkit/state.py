@@ -60,6 +60,13 @@ class TrainingState:
         given = {name: value for name, value in objects.items() if value is not None}
         self.modules = {name: one for name, one in given.items() if isinstance(one, nn.Module)}
         self._others = {name: one for name, one in given.items() if name not in self.modules}
+        self._unclaimed: dict[str, Any] = {}
+
+    def add(self, name: str, one: Any) -> None:
+        """An object that joins after `load`. It takes its saved state, if there is one."""
+        self._others[name] = one
+        if name in self._unclaimed:
+            one.load_state_dict(self._unclaimed.pop(name))
 
     def snapshot(self) -> Snapshot:
         """A copy on the host, safe from further training."""
@@ -82,6 +89,7 @@ class TrainingState:
             f"{folder} holds weights but no training state; start from it with --init",
         )
         saved = torch.load(folder / STATE_FILE, map_location="cpu", weights_only=True)
+        self._unclaimed = {name: one for name, one in saved.items() if name not in self._others}
         for name, one in self._others.items():
             if name == "scaler" and name not in saved:
                 continue  # The precision changed to fp16.

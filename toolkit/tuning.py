@@ -1,69 +1,118 @@
-"""Two ways to launch fewer kernels: compiling a region, and replaying a whole step."""
+"""What is done only for speed, chosen from the device. `--plain` turns all of it off."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-Step = Callable[[dict[str, Tensor]], dict[str, Tensor]]
-# Optimiser state, cuDNN's choices and compiled code must all exist before a capture.
-_STEPS_BEFORE_CAPTURE = 3
+from toolkit import devices, processes
+from toolkit.config import RunConfig
+from toolkit.graphs import Graphed
 
-
-def compile_region(module: nn.Module, method: str = "forward") -> None:
-    """Compile one method in place, for training only: validation would compile it all again.
-
-    Modules of one class share the compiled code, and state-dict keys stay as they are.
-    """
-    eager = getattr(module, method)
-    compiled = torch.compile(eager, dynamic=False)
-    setattr(module, method, lambda *inputs: (compiled if module.training else eager)(*inputs))
+Function = TypeVar("Function", bound=Callable[..., Any])
+Network = TypeVar("Network", bound=nn.Module)
+# Compiling LaMa's step takes about as long as it saves in a thousand steps. Smaller ones save less.
+STEPS_THAT_REPAY_COMPILING = 5000
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-class GraphedStep:
-    """Runs `step(batch)` as one CUDA graph, from the fourth batch of the same shapes on.
+@dataclass(frozen=True)
+class Tuning:
+    """Each method gives back what it was given, or a faster form that computes the same."""
 
-    The step must not read the device from the host, and anything that changes between calls
-    must reach it through the batch or the optimisers' learning rates.
-    """
+    device: torch.device
+    plain: bool = False
+    precision: str = "fp32"
+    compiles: bool = False
 
-    def __init__(self, step: Step, optimizers: Sequence[Any]) -> None:
-        self._step, self._optimizers = step, optimizers
-        self._stream = torch.cuda.Stream()
-        self._shapes: dict[str, Any] = {}
-        self._calls = 0
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._inputs: dict[str, Tensor] = {}
-        self._outputs: dict[str, Tensor] = {}
+    @classmethod
+    def for_run(cls, config: RunConfig, device: torch.device, precision: str) -> "Tuning":
+        is_long = (config.schedule_steps or config.steps) >= STEPS_THAT_REPAY_COMPILING
+        # The compiler picks kernels by timing them, so its bits differ from launch to launch.
+        repays = is_long and config.mode == "train" and not config.deterministic
+        wanted = (repays and device.type == "cuda") if config.compile is None else config.compile
+        return cls(device, config.plain, precision, wanted and not config.plain)
 
-    def __call__(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        shapes = {key: (one.shape, one.dtype) for key, one in batch.items()}
-        if shapes != self._shapes:
-            self._shapes, self._calls, self._graph = shapes, 0, None
-        self._calls += 1
-        if self._calls <= _STEPS_BEFORE_CAPTURE:
-            return self._warm_up(batch)
-        graph = self._graph or self._capture(batch)
-        torch._foreach_copy_(list(self._inputs.values()), [batch[key] for key in self._inputs])
-        graph.replay()
-        return {key: one.clone() for key, one in self._outputs.items()}
+    @classmethod
+    def for_use(cls, device: str | torch.device | None = None, compiles: bool = False) -> "Tuning":
+        """For a trained model, outside a run."""
+        device = torch.device(device or devices.best_device())
+        precision = "bf16" if devices.has_fast_bf16(device) else "fp32"
+        return cls(device, precision=precision, compiles=compiles)
 
-    def _warm_up(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        for group in (group for one in self._optimizers for group in one.param_groups):
-            rate = torch.as_tensor(group["lr"], device=group["params"][0].device)
-            group.update(lr=rate, capturable=True)
-        # On the capture's own stream, which autograd remembers.
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            outputs = self._step(batch)
-        torch.cuda.current_stream().wait_stream(self._stream)
-        return outputs
+    def __str__(self) -> str:
+        return self.precision + ", plain" * self.plain + ", compiled" * self.compiles
 
-    def _capture(self, batch: Mapping[str, Tensor]) -> torch.cuda.CUDAGraph:
-        self._inputs = {key: one.clone() for key, one in batch.items()}
-        self._graph = torch.cuda.CUDAGraph()
-        # Thread-local, because a loader goes on pinning memory meanwhile.
-        with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
-            self._outputs = self._step(self._inputs)
-        return self._graph
+    @property
+    def uses_graphs(self) -> bool:
+        return self.device.type == "cuda" and not self.plain
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of products and convolutions."""
+        return _DTYPES.get(self.precision, torch.float32)
+
+    @property
+    def memory_format(self) -> torch.memory_format:
+        """The layout for a 2-D convolutional network's inputs."""
+        return torch.contiguous_format if self.plain else torch.channels_last
+
+    def autocast(self) -> torch.autocast:
+        dtype = _DTYPES.get(self.precision)
+        return torch.autocast(self.device.type, dtype, bool(dtype), cache_enabled=False)
+
+    def place(self, network: Network) -> Network:
+        """Move a network to the device, with its convolutions channels-last."""
+        network.to(self.device)
+        for tensor in () if self.plain else chain(network.parameters(), network.buffers()):
+            if layout := _CHANNELS_LAST.get(tensor.ndim):
+                tensor.data = tensor.data.to(memory_format=layout)
+        return network
+
+    def fuse(self, optimizer: torch.optim.Optimizer) -> None:
+        """Have Adam step all its parameters in one kernel, unless it was told how to step."""
+        is_adam = isinstance(optimizer, torch.optim.Adam)
+        for group in optimizer.param_groups if is_adam and not self.plain else ():
+            is_free = group["fused"] is None and group["foreach"] is None
+            if is_free and all(one.is_floating_point() for one in group["params"]):
+                group["fused"] = True
+
+    def compile(self, function: Function, fixed_shapes: bool = True) -> Function:
+        if not self.compiles:
+            return function
+        # One class of block meets several shapes, and regions are too small to split for DDP.
+        torch._dynamo.config.recompile_limit = 64
+        torch._dynamo.config.optimize_ddp = False
+        return cast(Function, torch.compile(function, dynamic=False if fixed_shapes else None))
+
+    def compile_regions(self, network: nn.Module, *kinds: type, method: str = "forward") -> None:
+        """Compile each part of one of these classes in place, for training.
+
+        Parts of one class share their code, so this takes a fraction of compiling the whole.
+        Evaluation stays eager, and state-dict keys stay as they are.
+        """
+        for module in network.modules() if self.compiles else ():
+            if isinstance(module, kinds):
+                eager = getattr(module, method)
+                setattr(module, method, _while_training(network, self.compile(eager), eager))
+
+    def graph(self, step: Function, *optimizers: Any) -> Function:
+        """`step`, replayed as one CUDA graph. It takes positional arguments of fixed shapes.
+
+        A step that updates `optimizers` stays as it is on several processes and in fp16, where
+        DDP and the loss scaler decide things on the host.
+        """
+        updated = [one for one in optimizers if one is not None]
+        is_on_host = processes.count() > 1 or self.precision == "fp16"
+        is_capturable = all("capturable" in one.defaults for one in updated)
+        if not self.uses_graphs or (updated and is_on_host) or not is_capturable:
+            return step
+        return cast(Function, Graphed(step, updated))
+
+
+def _while_training(network: nn.Module, compiled: Callable, eager: Callable) -> Callable:
+    return lambda *args, **kwargs: (compiled if network.training else eager)(*args, **kwargs)

@@ -1,17 +1,6 @@
 """Inpainting with ZITS and LaMa. `docs/inpainting.md` describes the public names."""
 
-from typing import TYPE_CHECKING, Any
+import lazy_loader
 
-if TYPE_CHECKING:
-    from recipes.inpainting.inpainter import Inpainter
-
-__all__ = ["Inpainter"]
-
-
-def __getattr__(name: str) -> Any:
-    # Lazy, so that `steadyloop --help` does not wait for torch.
-    if name != "Inpainter":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from recipes.inpainting.inpainter import Inpainter
-
-    return Inpainter
+# The names are in `__init__.pyi`, and load on first use, so that `--help` does not wait for torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from toolkit.command_line import MODEL_HELP
 from toolkit.errors import UserError, require, say, warn
 
 if TYPE_CHECKING:
@@ -14,11 +15,7 @@ RECIPES = ("ftr",)
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("inpaint", help="fill the holes in photos")
-    parser.add_argument(
-        "model",
-        metavar="MODEL",
-        help="a run, checkpoint, model folder, Hub id, or ZITS or LaMa file",
-    )
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("image", metavar="IMAGE", type=Path, help="a photo, or a folder of them")
     parser.add_argument(
         "mask", metavar="MASK", type=Path, help="white is the hole; a file or a folder"
@@ -35,7 +32,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _inpaint(arguments: argparse.Namespace) -> None:
-    from tqdm.auto import tqdm
+    from tqdm import tqdm
 
     from recipes.inpainting.inpainter import Inpainter
     from recipes.inpainting.pairing import plan_jobs

@@ -158,10 +158,19 @@ class PhotoConfig(RunConfig):
 
     data: str | None = None
     """Photos: a folder tree, a list file, parquet files or a Hub dataset. By default, built in."""
+    stream: bool = False
+    """Read the data as it is needed: parquet or WebDataset shards, or a Hub dataset."""
+    stream_window: int = 5000
+    """A stream is shuffled so many photos at a time. Each process holds twice as many files."""
     save_every: int = 100
     validate_every: int = 100
     log_every: int = 20
     sketches: Sketches = field(default_factory=Sketches)
+
+    def check(self) -> None:
+        super().check()
+        settings.at_least(1, self, "stream_window")
+        require(self.data or not self.stream, "stream needs --data")
 
 
 @dataclass
@@ -213,6 +222,10 @@ class TsrConfig(MaskedPhotoConfig):
         super().check()
         settings.at_least(0, self, "epochs", "init_step")
         settings.fractions(self, "mask_predict_from")
+        require(
+            self.steps or not (self.epochs and self.stream),
+            "a stream has no length to count epochs by, so give the steps",
+        )
 
 
 @dataclass

@@ -10,20 +10,24 @@ from recipes.inpainting.config import MaskedPhotoConfig, Masks, PhotoConfig
 from recipes.inpainting.lines import DetectedLines, WireframeFiles
 from recipes.inpainting.masks import TrainingHoles, ValidationHoles
 from recipes.inpainting.networks.wireframe import WireframeDetector
+from recipes.inpainting.streaming import StreamedPhotos
+from toolkit.errors import require
 from toolkit.photos import Photo, Photos, built_in_photos, open_photos
 
 Lines = Callable[[Photo], np.ndarray]
 _BUILT_IN_VALIDATION = ("astronaut.png", "chelsea.png", "rocket.jpg")
 
 
-def _split(config: PhotoConfig) -> tuple[Photos, Photos]:
-    if config.val_data:
-        validation = open_photos(config.val_data, config.cache)
-        if config.mode == "test":  # The training photos may be long gone.
-            return validation, validation
-        return open_photos(
-            config.data, config.cache
-        ) if config.data else built_in_photos(), validation
+def _split(config: PhotoConfig) -> tuple[Photos | StreamedPhotos, Photos]:
+    validation = open_photos(config.val_data, config.cache) if config.val_data else None
+    if validation and config.mode == "test":  # The training photos may be long gone.
+        return validation, validation
+    if config.data and config.stream:
+        streamed = StreamedPhotos(config.data, config.stream_window, holds_out=not validation)
+        return streamed, validation or streamed.held_out
+    if validation:
+        training = open_photos(config.data, config.cache) if config.data else built_in_photos()
+        return training, validation
     if config.data:
         return open_photos(config.data, config.cache).hold_out()
     photos = built_in_photos()
@@ -35,16 +39,24 @@ def _split(config: PhotoConfig) -> tuple[Photos, Photos]:
 class Data:
     def __init__(self, config: PhotoConfig, needs_lines: bool = True) -> None:
         self._cache, trains = config.cache, config.mode == "train"
-        self.training, self.validation = _split(config)
+        source, self.validation = _split(config)
+        self.training: Photos = source.spares if isinstance(source, StreamedPhotos) else source
+        """Of a stream, only a few of its first photos."""
+        self.samples = source.stream if isinstance(source, StreamedPhotos) else source
+        """What the training loader takes."""
         self.training.require_readable()
         self.validation.require_readable()
         masked = config if isinstance(config, MaskedPhotoConfig) else MaskedPhotoConfig()
         self.training_holes = TrainingHoles(masked.masks if trains else Masks(), config.cache)
         self.validation_holes = ValidationHoles(masked.val_masks, config.cache)
         folder = config.sketches.wireframes if needs_lines and trains else None
+        require(
+            not (config.stream and needs_lines and trains and (folder or config.sketches.detector)),
+            "a stream's lines are OpenCV's; leave out sketches.wireframes and sketches.detector",
+        )
         self._wireframes = WireframeFiles(folder, self.training) if folder else None
         self.fingerprints = {
-            "data": self.training.fingerprint,
+            "data": source.fingerprint,
             "val_data": self.validation.fingerprint,
             "masks.files": self.training_holes.fingerprint,
             "val_masks": self.validation_holes.fingerprint,

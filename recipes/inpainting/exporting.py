@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from recipes.inpainting.config import FtrConfig, Masks, Sketches, Stages
-from recipes.inpainting.hole_encoding import encode_hole
 from recipes.inpainting.inpainter import open_model
 from recipes.inpainting.masks import generate_hole, resize_hole
+from recipes.inpainting.model import painter_inputs
 from recipes.inpainting.networks.fourier import FourierUnit
 from recipes.inpainting.networks.painter import Painter
-from recipes.inpainting.samples import to_floats
 from toolkit.errors import say
 from toolkit.models import SavedModel, export_folder, export_onnx
 
@@ -110,9 +109,8 @@ def _example(config: FtrConfig, height: int, width: int) -> dict[str, Tensor]:
     maps = {"image": rng.integers(256, size=(height, width, 3), dtype=np.uint8), "mask": hole}
     if not config.lama:
         maps["sketch"] = (rng.random((height, width, 2)) < 0.1).astype(np.uint8) * 255
-        maps["distance"], maps["direction"] = encode_hole(hole, config.encoder.distances)
-    batch = {name: torch.from_numpy(one)[None] for name, one in maps.items()}
-    return to_floats(batch, torch.contiguous_format)
+    batch = {name: one[None] for name, one in maps.items()}
+    return painter_inputs(config, torch.device("cpu"), **batch)
 
 
 def to_onnx(source: SavedModel | Path, out: Path) -> None:

@@ -2,32 +2,52 @@
 
 import cv2
 import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
 
-_SIDE = 256
+SIDE = 256
 _DEEPEST = 128
 # Up-left, down-left, up-right, down-right, as (row, column) steps.
 _QUADRANTS = ((-1, -1), (1, -1), (-1, 1), (1, 1))
 
 
-def encode_hole(hole: np.ndarray, distances: int) -> tuple[np.ndarray, np.ndarray]:
-    """Table rows `[height, width]` below `distances`, and direction flags `[height, width, 4]`."""
-    square = cv2.resize(hole.view(np.uint8) * 255, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
-    # With no known pixel at all, the transform gives huge values.
-    depth = cv2.distanceTransform(square, cv2.DIST_C, 3).clip(max=_SIDE).astype(np.int32)
-    padded = np.pad(depth, 1, mode="reflect")
+def square_hole(hole: np.ndarray) -> np.ndarray:
+    """A hole at the one size at which it is measured."""
+    return cv2.resize(hole.view(np.uint8) * 255, (SIDE, SIDE), interpolation=cv2.INTER_AREA) > 0
 
-    def neighbour(down: int, right: int) -> np.ndarray:
-        return padded[1 + down : 1 + down + _SIDE, 1 + right : 1 + right + _SIDE]
+
+def encode_holes(mask: Tensor, square: Tensor, distances: int) -> dict[str, Tensor]:
+    """For `[batch, 1, h, w]` masks: `distance`, a table's row, and four `direction` flags."""
+    depth = _depth(square[:, 0] == 0)[:, None].to(mask.dtype)
+    padded = F.pad(depth, (1, 1, 1, 1), mode="reflect")
+
+    def neighbour(down: int, right: int) -> Tensor:
+        return padded[..., 1 + down : 1 + down + SIDE, 1 + right : 1 + right + SIDE]
 
     flags = [
-        np.minimum(np.minimum(neighbour(down, 0), neighbour(0, right)), neighbour(down, right))
-        < depth
+        neighbour(down, 0).minimum(neighbour(0, right)).minimum(neighbour(down, right)) < depth
         for down, right in _QUADRANTS
     ]
-    rows = np.minimum(depth * distances // _DEEPEST, max(distances - 1, 0)).astype(np.int16)
+    rows = (depth * distances // _DEEPEST).clamp(max=max(distances - 1, 0))
+    maps = F.interpolate(torch.cat([rows, *flags], 1), mask.shape[2:]) * mask
+    return {"distance": maps[:, :1], "direction": maps[:, 1:]}
 
-    def to_full_size(values: np.ndarray) -> np.ndarray:
-        return cv2.resize(values, hole.shape[::-1], interpolation=cv2.INTER_NEAREST) * hole
 
-    direction = cv2.merge([to_full_size(flag.view(np.uint8)) for flag in flags])
-    return to_full_size(rows), direction
+def _depth(known: Tensor) -> Tensor:
+    """The chessboard distance to a known pixel: a binary search for the largest empty square."""
+    counts = F.pad(known.cumsum(1, dtype=torch.int32).cumsum(2, dtype=torch.int32), (1, 0, 1, 0))
+    places = torch.arange(SIDE, device=known.device)
+    depth = torch.zeros_like(known, dtype=torch.long)
+
+    def known_before(rows: Tensor, columns: Tensor) -> Tensor:
+        return counts.flatten(1).gather(1, (rows * (SIDE + 1) + columns).flatten(1))
+
+    for power in reversed(range((SIDE - 1).bit_length())):
+        tried = depth + 2**power
+        top, left = ((at - tried + 1).clamp(min=0) for at in (places[:, None], places))
+        bottom, right = ((at + tried).clamp(max=SIDE) for at in (places[:, None], places))
+        inside = known_before(bottom, right) - known_before(top, right)
+        inside += known_before(top, left) - known_before(bottom, left)
+        depth = torch.where(inside.view_as(depth) == 0, tried, depth)
+    return depth

@@ -15,9 +15,9 @@ from recipes.inpainting.pretrained import Pretrained, open_pretrained, open_role
 from recipes.inpainting.stages import complete_zits
 from recipes.inpainting.windows import fill_in_windows
 from toolkit import images, load_config
-from toolkit.devices import best_device
 from toolkit.errors import require
 from toolkit.models import SavedModel
+from toolkit.tuning import Tuning
 
 Picture = str | Path | Image.Image | np.ndarray
 PathLike = str | Path
@@ -69,7 +69,7 @@ class Inpainter:
         self._model, _ = open_model(
             model, {"transformer": tsr, "upsampler": ssu, "detector": detector}
         )
-        self._model.to(torch.device(device or best_device()))
+        self._model.place(Tuning.for_use(device))
         config = self._model.config
         self._window = window or min(max(2 * max(config.size, config.max_size), 64), 1024)
 

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 import cv2
 import numpy as np
 import torch
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from recipes.inpainting.networks.fills import smooth_fill
 from recipes.inpainting.networks.wireframe import INPUT_SIZE, WireframeDetector

@@ -9,7 +9,7 @@ from einops import rearrange
 from torch import nn
 
 from recipes.inpainting.config import FtrConfig
-from recipes.inpainting.hole_encoding import encode_hole
+from recipes.inpainting.hole_encoding import encode_holes, square_hole
 from recipes.inpainting.networks.encoder import StructureEncoder
 from recipes.inpainting.networks.generator import Generator
 from recipes.inpainting.networks.painter import Painter
@@ -17,6 +17,7 @@ from recipes.inpainting.pretrained import Pretrained
 from recipes.inpainting.samples import to_floats
 from recipes.inpainting.structure import Structure
 from toolkit import evaluating
+from toolkit.tuning import Tuning
 
 
 @dataclass
@@ -43,11 +44,9 @@ class Model:
             if role in given:
                 given[role].load_into(network)
 
-    def to(
-        self, device: torch.device, layout: torch.memory_format = torch.channels_last
-    ) -> "Model":
+    def place(self, tuning: Tuning) -> "Model":
         for network in self.parts().values():
-            network.to(device, memory_format=layout)  # type: ignore[call-overload]
+            tuning.place(network)
         return self
 
     def fill(self, rgbs: np.ndarray, holes: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
@@ -56,17 +55,29 @@ class Model:
         Returns them and, for ZITS, the sketches that guided it. Nothing in a hole is read.
         """
         rgbs = rgbs * ~holes[..., None]
-        inputs = {"image": rgbs, "mask": holes}
-        if self.structure:
-            encoded = (encode_hole(hole, self.config.encoder.distances) for hole in holes)
-            inputs["distance"], inputs["direction"] = map(np.stack, zip(*encoded, strict=True))
         device = next(self.painter.parameters()).device
-        batch = to_floats({key: torch.from_numpy(one).to(device) for key, one in inputs.items()})
+        batch = painter_inputs(self.config, device, image=rgbs, mask=holes)
         with evaluating(self.painter) as painter:
             if self.structure:
                 batch["sketch"] = self.structure.restore(rgbs, holes)
             filled = np.where(holes[..., None], to_uint8(painter(batch)), rgbs)
         return filled, to_uint8(batch["sketch"]) if self.structure else None
+
+
+def painter_inputs(
+    config: FtrConfig, device: torch.device, **maps: np.ndarray
+) -> dict[str, torch.Tensor]:
+    """Batches of uint8 maps as floats, with the encoding of their `mask` for ZITS.
+
+    They have the default layout, and a convolution takes on that of its weights.
+    """
+    if not config.lama:
+        maps["square"] = np.stack([square_hole(hole) for hole in maps["mask"]])
+    batch = {key: torch.from_numpy(one).to(device) for key, one in maps.items()}
+    batch = to_floats(batch, torch.contiguous_format)
+    if not config.lama:
+        batch |= encode_holes(batch["mask"], batch.pop("square"), config.encoder.distances)
+    return batch
 
 
 def to_uint8(maps: torch.Tensor) -> np.ndarray:

@@ -12,9 +12,16 @@ from torch import Tensor
 
 from recipes.inpainting.config import FtrConfig, SsuConfig, TsrConfig
 from recipes.inpainting.data import Lines
-from recipes.inpainting.hole_encoding import encode_hole
+from recipes.inpainting.hole_encoding import SIDE, square_hole
 from recipes.inpainting.masks import TrainingHoles, ValidationHoles
-from recipes.inpainting.sketches import draw_lines, find_edges, make_sketch, resize, resize_known
+from recipes.inpainting.sketches import (
+    as_ink,
+    draw_lines,
+    find_edges,
+    make_sketch,
+    resize,
+    resize_known,
+)
 from toolkit import Draw
 from toolkit.photos import Photo
 from toolkit.schedules import ramp
@@ -26,13 +33,13 @@ _SSU_LINE_THRESHOLD = 0.925
 def to_floats(
     batch: Mapping[str, Tensor], layout: torch.memory_format = torch.channels_last
 ) -> dict[str, Tensor]:
-    """Maps become `[batch, channel, height, width]` floats; images and sketches in [0, 1]."""
+    """Maps become `[batch, channel, height, width]` floats, and pictures lie in [0, 1]."""
     floats = dict(batch)
     for key, value in batch.items():
         if value.ndim > 2:
             value = rearrange(value if value.ndim == 4 else value[..., None], "b h w c -> b c h w")
             value = value.to(torch.float32, memory_format=layout)
-            floats[key] = value / 255 if key.endswith(("image", "sketch")) else value
+            floats[key] = value / 255 if key.endswith(("image", "sketch", "lines")) else value
     return floats
 
 
@@ -70,6 +77,8 @@ def known_sketch(rgb: np.ndarray, hole: np.ndarray, lines: np.ndarray, sigma: fl
 
 @dataclass
 class InpaintingSamples:
+    """For ZITS it adds only the lines. `guidance.py` finds the rest for a whole batch."""
+
     config: FtrConfig
     holes: TrainingHoles
     lines: Lines | None
@@ -92,24 +101,18 @@ class InpaintingSamples:
         segments[:, :4] *= np.tile(whole.shape[:2], 2) / crop
         segments[:, :4] -= np.array([top, left] * 2) / crop
 
-        def lines_at(size: int) -> np.ndarray:
-            return draw_lines(segments, size, size)[:, ::mirror]
+        def lines_at(size: int, is_used: bool) -> np.ndarray:
+            lines = as_ink(draw_lines(segments[: None if is_used else 0], size, size))
+            return lines[:, ::mirror].copy()
 
-        sample["distance"], sample["direction"] = encode_hole(hole, config.encoder.distances)
-        count = predicted_count(config, draw.step)
-        size = config.transformer.size
-        sample["sketch"] = np.zeros((crop, crop, 2), np.uint8)
-        if count:
-            sample["small_image"], sample["small_mask"] = small = resize_known(
-                rgb, hole, size, size
-            )
-            sample["small_sketch"] = np.zeros((size, size, 2), np.uint8)
-        if draw.position % config.batch_size < count:
-            sigma = config.sketches.sigma_at(size)
-            sample["small_sketch"] = known_sketch(*small, lines_at(size), sigma)
-        else:
-            edges = find_edges(rgb, config.sketches.sigma_at(side))
-            sample["sketch"] = make_sketch(edges, lines_at(crop))
+        count, size = predicted_count(config, draw.step), config.transformer.size
+        is_predicted, is_resized = draw.position % config.batch_size < count, size != crop
+        sample["lines"] = lines_at(crop, not (is_predicted and is_resized))
+        if crop != SIDE:
+            sample["square_mask"] = square_hole(hole)
+        if count and is_resized:
+            sample["small_image"], sample["small_mask"] = resize_known(rgb, hole, size, size)
+            sample["small_lines"] = lines_at(size, is_predicted)
         return sample
 
     def _hole(self, side: int, crop: int, rng: np.random.Generator) -> np.ndarray:

@@ -6,7 +6,7 @@ from skimage.draw import line_aa
 from skimage.feature import canny
 
 LINE_THRESHOLD = 0.85
-_LUMA = np.array([0.2125, 0.7154, 0.0721]) / 255
+LUMA = (0.2125, 0.7154, 0.0721)
 
 
 def resize(picture: np.ndarray, height: int, width: int) -> np.ndarray:
@@ -32,7 +32,7 @@ def resize_known(
 
 def find_edges(rgb: np.ndarray, sigma: float, hole: np.ndarray | None = None) -> np.ndarray:
     """Canny's edges. With a hole, from the known pixels alone, and none along its border."""
-    return canny(rgb @ _LUMA, sigma, mask=None if hole is None else ~hole)
+    return canny(rgb @ (np.array(LUMA) / 255), sigma, mask=None if hole is None else ~hole)
 
 
 def draw_lines(
@@ -41,16 +41,20 @@ def draw_lines(
     """Draw rows of (y1, x1, y2, x2, score), in fractions of the sides, as a float map."""
     canvas = np.zeros((height, width), np.float32)
     ends = segments[segments[:, 4] > threshold, :4] * np.array([height, width] * 2, np.float32)
-    for y1, x1, y2, x2 in ends.astype(int).tolist():
-        rows, columns, ink = line_aa(y1, x1, y2, x2)
+    if strokes := [line_aa(*segment) for segment in ends.astype(int).tolist()]:
+        rows, columns, ink = map(np.concatenate, zip(*strokes, strict=True))
         inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
-        places = rows[inside], columns[inside]
-        canvas[places] = np.maximum(canvas[places], ink[inside])
+        places = (rows * width + columns)[inside]
+        np.maximum.at(canvas.ravel(), places, ink[inside].astype(np.float32))
     return canvas
 
 
 def make_sketch(edges: np.ndarray, lines: np.ndarray) -> np.ndarray:
-    return np.dstack([edges.view(np.uint8) * 255, (lines * 255).round().astype(np.uint8)])
+    return np.dstack([edges.view(np.uint8) * 255, as_ink(lines)])
+
+
+def as_ink(lines: np.ndarray) -> np.ndarray:
+    return cv2.convertScaleAbs(lines, alpha=255)
 
 
 def show_sketch(sketch: np.ndarray, hole: np.ndarray) -> np.ndarray:

@@ -13,10 +13,10 @@ from recipes.inpainting.pretrained import (
     open_role,
     with_shapes,
 )
-from toolkit import UserError, checkpoints, load_config, run_folder, settings
+from toolkit import checkpoints, load_config, run_folder
 from toolkit.config import saved_config
 from toolkit.errors import require
-from toolkit.loader import check_batch_size
+from toolkit.stages import as_stage
 
 Config = TypeVar("Config", bound=PhotoConfig)
 Given = dict[str, Pretrained]
@@ -118,15 +118,7 @@ def plan_stages(config: FtrConfig, given: Given) -> dict[str, PhotoConfig]:
         flags = " and ".join(f"--stages.{name}.weights" for name in names)
         require(not (given and names), f"testing these ZITS weights also needs {flags}")
         return {}
-    planned = {name: _stage_config(config, name) for name in names}
-    for name, stage in planned.items():
-        try:
-            settings.check(stage)
-            check_batch_size(stage.batch_size, stage.accumulate, int(os.getenv("WORLD_SIZE", "1")))
-            run_folder.check_unchanged(stage)
-        except UserError as error:
-            raise UserError(f"stage {name}: {error}") from None
-    return planned
+    return {name: as_stage(_stage_config(config, name), name, config) for name in names}
 
 
 def _stage_config(config: FtrConfig, name: str) -> PhotoConfig:
@@ -134,7 +126,7 @@ def _stage_config(config: FtrConfig, name: str) -> PhotoConfig:
     stage: Stage = getattr(config.stages, name)
     inherited = {one.name for one in dataclasses.fields(kind)} - {"stages", "scores"}
     values = {key: value for key, value in vars(config).items() if key in inherited}
-    values |= {"path": str(config.folder / "stages" / name), "init": None, "schedule_steps": None}
+    values |= {"init": None, "schedule_steps": None}
     if name == "lama":
         values |= {"lama": True, "max_size": 0}
     if name == "ssu":

@@ -29,7 +29,7 @@ def transformer_inputs(
         samples.append(
             {"image": rgb, "mask": hole, "sketch": known_sketch(rgb, hole, lines, sigma)}
         )
-    return to_floats(torch.utils.data.default_collate(samples))
+    return to_floats(torch.utils.data.default_collate(samples), torch.contiguous_format)
 
 
 class Structure(nn.Module):

@@ -8,26 +8,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from recipes.inpainting import tuning
 from recipes.inpainting.config import FtrConfig
+from recipes.inpainting.guidance import with_guidance
 from recipes.inpainting.losses import discriminator_losses, generator_losses
 from recipes.inpainting.model import Model
 from recipes.inpainting.networks.discriminator import Discriminator
 from recipes.inpainting.networks.perceptual import load_perceptual_loss
 from recipes.inpainting.pretrained import Pretrained
 from recipes.inpainting.samples import predicted_count, to_floats
+from recipes.inpainting.tuning import tune_painter, tune_sampling, widen
 from toolkit import Run, set_learning_rate
 from toolkit.batch_norm import synchronise_batch_norms
 from toolkit.schedules import ramp
-from toolkit.seeding import rng_for
 
 
 def _adam(networks: Mapping[str, nn.Module], weight_decay: float) -> torch.optim.Optimizer:
     """One group for each network. Parameters are named, so that a later stage can find them."""
     groups = [{"params": list(one.named_parameters(role))} for role, one in networks.items()]
-    return torch.optim.AdamW(groups, weight_decay=weight_decay, fused=True)
+    return torch.optim.AdamW(groups, weight_decay=weight_decay)
 
 
 class Networks:
@@ -64,18 +63,18 @@ class Networks:
         self._given += given.values()
 
     def prepare(self, run: Run) -> None:
-        layout: dict[str, Any] = {"device": run.device, "memory_format": run.memory_format}
-        self.model.to(run.device, run.memory_format)
+        tuning = run.tuning
+        self.model.place(tuning)
         if self.config.average:
             painter = copy.deepcopy(self.model.painter).requires_grad_(False)
             self.average = dataclasses.replace(self.model, painter=painter)
         self.painter, self.optimizer = run.prepare(self.painter, self.optimizer)
         if self.discriminator:
             self.discriminator, self.discriminator_optimizer = run.prepare(
-                self.discriminator.to(**layout), self.discriminator_optimizer
+                tuning.place(self.discriminator), self.discriminator_optimizer
             )
         if self.perceptual:
-            self.perceptual.to(**layout)
+            tuning.place(self.perceptual)
             if self.config.losses.perceptual_batch_statistics:
                 synchronise_batch_norms(self.perceptual)
         self._carry_moments()
@@ -86,22 +85,17 @@ class Networks:
         for network in filter(None, (self.painter, self.discriminator)):
             # `update` casts for itself, and Accelerate's wrapper would copy each feature to fp32.
             accelerator.unwrap_model(network, keep_fp32_wrapper=False)
-        if not (run.is_tuned or run.compiles):
-            return
-        for network in filter(None, (painter, self.discriminator, self.model.structure)):
-            tuning.widen(network)
-        if not config.has_fixed_size:
-            return
-        with accelerator.autocast():
-            dtype = F.linear(*torch.ones(2, 1, 1, device=run.device)).dtype
-        tuning.use_fourier_matrices(painter, min(config.crop or config.size, config.size), dtype)
-        if run.compiles:
-            tuning.compile_regions(painter)
-            for block in self.model.structure.transformer.blocks if self.model.structure else ():
-                block.compile()
-            if accelerator.num_processes == 1:
-                self.discriminator_losses = torch.compile(discriminator_losses, dynamic=False)
-                self.generator_losses = torch.compile(generator_losses, dynamic=False)
+        tuning, structure = run.tuning, self.model.structure
+        for network in filter(None, (painter, self.discriminator, structure)):
+            widen(network, tuning)
+        if structure:
+            tune_sampling(structure.transformer, tuning)
+        if config.has_fixed_size:
+            tune_painter(painter, min(config.crop or config.size, config.size), tuning)
+            self.generator_losses = tuning.compile(generator_losses)
+        # Under DDP's wrapper R1's slope is autograd's, whose derivative does not compile.
+        if config.has_fixed_size and accelerator.num_processes == 1:
+            self.discriminator_losses = tuning.compile(discriminator_losses)
 
     def _carry_moments(self) -> None:
         """Last, since fused Adam needs them on their parameters' device and in their layout."""
@@ -139,17 +133,14 @@ class Networks:
         return rate
 
     def complete(self, batch: Mapping[str, Tensor], run: Run) -> dict[str, Tensor]:
-        """A loader's batch as `update` takes it: floats, with TSR's sketches where they are due."""
-        step, floats = run.clock.step, to_floats(batch, run.memory_format)
-        small = {key: floats.pop(key) for key in list(floats) if key.startswith("small_")}
+        """A loader's batch as `update` takes it: floats and, for ZITS, their guidance."""
+        step, tuning = run.clock.step, run.tuning
+        floats = to_floats(batch, tuning.memory_format)
+        if not self.model.structure:
+            return floats
         # They lead the global batch, and so they lead this process's share of it.
-        count = bisect_left(run.offsets, predicted_count(self.config, step))
-        if self.model.structure and count:
-            given = (small[f"small_{key}"][:count] for key in ("image", "mask", "sketch"))
-            rng, sketches = rng_for(self.config.seed, "structure", step), floats["sketch"]
-            with run.accelerator.autocast():
-                sketches[:count] = self.model.structure.sample(rng, sketches.shape[-1], *given)
-        return floats
+        predicted = bisect_left(run.offsets, predicted_count(self.config, step))
+        return with_guidance(floats, predicted, self.model.structure, self.config, step, tuning)
 
     def update_average(self, step: int) -> None:
         if self.average:

@@ -1,6 +1,5 @@
 """Switching the networks to their fast forms, which compute the same things."""
 
-import torch
 from torch import nn
 
 from recipes.inpainting.networks.discriminator import Discriminator
@@ -8,34 +7,43 @@ from recipes.inpainting.networks.encoder import StructureEncoder
 from recipes.inpainting.networks.fourier import FourierBlock, FourierUnit, fourier_matrices
 from recipes.inpainting.networks.generator import Generator
 from recipes.inpainting.networks.layers import ThinConv
-from toolkit.tuning import compile_region
+from recipes.inpainting.networks.painter import Painter
+from recipes.inpainting.networks.transformer import AxialBlock, GlobalBlock, StructureTransformer
+from toolkit.tuning import Tuning
 
 # Beyond this side of the Fourier units' maps, the FFT beats a dense matrix.
 _LARGEST_DENSE_SIDE = 40
 
 
-def widen(network: nn.Module) -> None:
-    for module in network.modules():
+def widen(network: nn.Module, tuning: Tuning) -> None:
+    """Give thin convolutions the shapes that tensor cores, and the compiler, want."""
+    for module in network.modules() if tuning.uses_graphs or tuning.compiles else ():
         if isinstance(module, ThinConv | Discriminator):
             module.widened = True
 
 
-def use_fourier_matrices(network: nn.Module, side: int, dtype: torch.dtype) -> None:
+def tune_painter(painter: Painter, side: int, tuning: Tuning) -> None:
     """For training on pictures of this one side."""
-    if side // 8 > _LARGEST_DENSE_SIDE:
-        return
-    device = next(network.parameters()).device
-    forward, inverse = (matrix.to(device, dtype) for matrix in fourier_matrices(side // 8))
-    for module in network.modules():
-        if isinstance(module, FourierUnit):
-            module.matrices = forward, inverse
+    if (tuning.uses_graphs or tuning.compiles) and side // 8 <= _LARGEST_DENSE_SIDE:
+        forward, inverse = (
+            one.to(tuning.device, tuning.dtype) for one in fourier_matrices(side // 8)
+        )
+        for module in painter.modules():
+            if isinstance(module, FourierUnit):
+                module.matrices = forward, inverse
+    tuning.compile_regions(painter, FourierBlock, StructureEncoder)
+    for method in ("encode", "decode"):
+        tuning.compile_regions(painter, Generator, method=method)
 
 
-def compile_regions(network: nn.Module) -> None:
-    """One block's code serves all the blocks, so this takes a fraction of compiling the whole."""
-    for module in network.modules():
-        if isinstance(module, FourierBlock | StructureEncoder):
-            compile_region(module)
-        elif isinstance(module, Generator):
-            compile_region(module, "encode")
-            compile_region(module, "decode")
+def tune_transformer(transformer: StructureTransformer, tuning: Tuning) -> StructureTransformer:
+    """For its own training."""
+    widen(tuning.place(transformer), tuning)
+    tuning.compile_regions(transformer, AxialBlock, GlobalBlock)
+    return transformer
+
+
+def tune_sampling(transformer: StructureTransformer, tuning: Tuning) -> None:
+    """For the frozen one that feeds ZITS, whose batch grows as its sketches are phased in."""
+    for block in transformer.blocks:
+        block.forward = tuning.compile(block.forward, fixed_shapes=False)  # type: ignore[method-assign]

@@ -1,17 +1,6 @@
 """Policies for Gymnasium environments. `docs/policy.md` lists the public names."""
 
-from typing import TYPE_CHECKING, Any
+import lazy_loader
 
-if TYPE_CHECKING:
-    from recipes.rl.trained import Policy as Policy
-
-__all__ = ["Policy"]
-
-
-def __getattr__(name: str) -> Any:
-    # Lazy, so that `steadyloop --help` does not wait for torch.
-    if name not in __all__:
-        raise AttributeError(f"module 'recipes.rl' has no attribute {name!r}")
-    from recipes.rl import trained
-
-    return getattr(trained, name)
+# The names are in `__init__.pyi`, and load on first use, so that `--help` does not wait for torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -86,6 +86,7 @@ class Config(RunConfig):
     recipe = "policy"
     presets = Path(__file__).parent / "presets"
     may_change = ("timeout", "tasks", "test_every", "pictures", "stop.*")
+    gains_from_cpu_bf16 = False
 
     data: str | None = None
     """Demonstrations, as `steadyloop record` writes them."""

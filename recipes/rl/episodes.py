@@ -52,7 +52,7 @@ def play(
         group = seeds[start : start + GROUP]
         with preserved_globals():
             # For environments that draw from the global generators.
-            seed_globals(group[0], "episodes", devices=False)
+            seed_globals(group[0], "episodes")
             episodes = _play_group(model, group, pool, config, looks, keep_observations)
         yield from episodes
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from recipes.rl.config import Config
-from toolkit import settings
-from toolkit.errors import UserError, require
+from toolkit.errors import require
 from toolkit.metrics import Means
+from toolkit.stages import as_stage
 
 RECENT_EPISODES = 100
 _OWN_METRICS = ("reward", "success", "ep_length")
@@ -27,19 +27,8 @@ def earlier_stages(config: Config) -> dict[str, Config]:
         )
         own = {key: value for key, value in vars(stage).items() if value is not None}
         schedule = dataclasses.replace(config.schedule, rate=own.pop("rate", config.schedule.rate))
-        stages[name] = dataclasses.replace(
-            config,
-            **own,
-            schedule=schedule,
-            schedule_steps=None,
-            stages={},
-            path=str(config.folder / "stages" / name),
-            resume=None,
-        )
-        try:
-            settings.check(stages[name])
-        except UserError as error:
-            raise UserError(f"in the stage {name}, {error}") from None
+        own |= {"schedule": schedule, "schedule_steps": None, "stages": {}}
+        stages[name] = as_stage(dataclasses.replace(config, **own), name, config)
     return stages
 
 

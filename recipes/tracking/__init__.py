@@ -1,17 +1,6 @@
 """Single-object tracking with SiamABC. `docs/tracking.md` lists the public names."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+import lazy_loader
 
-if TYPE_CHECKING:
-    from recipes.tracking.online import Sighting as Sighting
-    from recipes.tracking.online import Tracker as Tracker
-
-__all__ = ["Sighting", "Tracker"]
-
-
-def __getattr__(name: str) -> Any:
-    # Lazy, so that `steadyloop --help` does not wait for torch.
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.online"), name)
+# The names are in `__init__.pyi`, and load on first use, so that `--help` does not wait for torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recipes.tracking.config import TrackerConfig
+from toolkit.command_line import MODEL_HELP
 
 if TYPE_CHECKING:
     from toolkit.models import SavedModel
@@ -16,7 +17,7 @@ _SETTINGS = [field.name for field in dataclasses.fields(TrackerConfig)]
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("track", help="follow one target through a video")
-    parser.add_argument("model", metavar="MODEL", help="a run, a checkpoint, a folder or a Hub id")
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("video", metavar="VIDEO", type=Path, help="a file, or a folder of frames")
     parser.add_argument(
         "--box", metavar="X,Y,W,H", required=True, help="the target in the first frame, in pixels"

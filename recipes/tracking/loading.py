@@ -8,9 +8,9 @@ from torch import Tensor
 from recipes.tracking.config import Config
 from recipes.tracking.networks.backbones import load_imagenet
 from recipes.tracking.networks.siamabc import PROJECTOR_KEYS, SiamABC
-from toolkit import load_config, run_folder
+from toolkit import load_config
 from toolkit.errors import require, say
-from toolkit.models import SavedModel, find_model
+from toolkit.models import SavedModel, find_model, tested_init
 from toolkit.weights import Weights, load_weights, read_weights_file
 
 
@@ -25,9 +25,9 @@ def load_network(model: SavedModel | Path) -> tuple[SiamABC, Config]:
 
 def with_tested_model(config: Config) -> Config:
     """Weights that are tested through `init` bring their own `model` settings."""
-    if config.mode == "train" or not config.init or run_folder.origin(config):
+    if not (model := tested_init(config)):
         return config
-    theirs, _ = read_model(find_model(config.init))
+    theirs, _ = read_model(model)
     return replace(config, model=replace(theirs.model, projector_width=0))
 
 

@@ -14,10 +14,11 @@ from recipes.tracking import boxes, crops, decoding
 from recipes.tracking.config import TrackerConfig
 from recipes.tracking.loading import load_network
 from recipes.tracking.networks.siamabc import SiamABC
+from recipes.tracking.tuning import freeze
 from toolkit import images, settings
-from toolkit.devices import best_device
 from toolkit.errors import require
 from toolkit.models import find_model
+from toolkit.tuning import Tuning
 
 Frame = np.ndarray | Image.Image
 _CONFIDENCE_RATE = 0.1
@@ -36,8 +37,9 @@ class Sighting:
 class Tracker:
     """Call `init` on the first frame and `update` on each later one. It keeps no frames."""
 
-    def __init__(self, network: SiamABC, config: TrackerConfig) -> None:
+    def __init__(self, network: SiamABC, config: TrackerConfig, plain: bool = False) -> None:
         self._network, self._config = network, config
+        self._respond = Tuning(network.mean.device, plain).graph(network.respond)
         self._box: np.ndarray | None = None
 
     @classmethod
@@ -51,7 +53,7 @@ class Tracker:
         network, config = load_network(find_model(model))
         config = settings.override(config, {"tracker": changes})
         settings.check(config.tracker, "tracker.")
-        return cls(network.to(device or best_device()), config.tracker)
+        return cls(freeze(network, Tuning.for_use(device)), config.tracker)
 
     @torch.inference_mode()
     def init(self, frame: Frame, box: Sequence[float] | np.ndarray) -> Sighting:
@@ -91,12 +93,10 @@ class Tracker:
         return Sighting(tuple(self._box.tolist()), confidence, confidence < config.lost_below)
 
     def _predict(self, search: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        network, current = self._network, self._embed(search)
-        (mixed,) = network.mix((current if self._earlier is None else self._earlier, current))
-        logits, distances = network.connect_model(
-            self._mixed_template, mixed, current, self._config.adaptation
+        logits, distances = self._respond(
+            self._mixed_template, self._earlier, self._on_device(search), self._config.adaptation
         )
-        candidates = decoding.cell_boxes(distances[0].cpu().numpy(), network.config.stride)
+        candidates = decoding.cell_boxes(distances[0].cpu().numpy(), self._network.config.stride)
         return logits[0, 0].sigmoid().cpu().numpy(), candidates
 
     def _learn_from(self, frame: np.ndarray, box: np.ndarray, confidence: float) -> None:
@@ -128,7 +128,10 @@ class Tracker:
         return crops.crop(frame, region, (side, side), self._fill), region
 
     def _embed(self, crop: np.ndarray) -> Tensor:
-        return self._network.embed(torch.from_numpy(crop)[None].to(self._network.mean.device))[0]
+        return self._network.embed(self._on_device(crop))[0]
+
+    def _on_device(self, crop: np.ndarray) -> Tensor:
+        return torch.from_numpy(crop)[None].to(self._network.mean.device)
 
 
 def _as_rgb(frame: Frame) -> np.ndarray:

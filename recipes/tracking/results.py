@@ -8,7 +8,7 @@ from pathlib import Path
 
 import av
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from recipes.tracking import crops, drawing
 from recipes.tracking.boxes import Size

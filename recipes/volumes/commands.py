@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from recipes.volumes.extra import has_extra, require_extra
 from toolkit import files
+from toolkit.command_line import MODEL_HELP
 from toolkit.errors import UserError, require, say
 
 if TYPE_CHECKING:
@@ -16,13 +17,16 @@ RECIPES = ("segmentation",)
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("segment", help="label the structures in 3-D scans")
-    parser.add_argument("model", metavar="MODEL", help="a run, a checkpoint, a folder or a Hub id")
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("scan", metavar="SCAN", type=Path, help="a NIfTI file, or a folder of them")
     parser.add_argument("-o", "--out", type=Path, required=True, help="NAME.nii.gz, or a folder")
     parser.add_argument(
         "-c", "--config", help="for a checkpoint of the original project: a preset or its YAML"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace existing label maps")
+    parser.add_argument(
+        "--compile", action="store_true", help="compile first, which hundreds of scans repay"
+    )
     parser.set_defaults(run=_segment)
 
 
@@ -51,7 +55,7 @@ def _segment(arguments: argparse.Namespace) -> None:
 
     jobs = _jobs(arguments.scan.expanduser(), arguments.out.expanduser(), arguments.overwrite)
     scans = [Scan.open(path) for path in jobs]
-    segmenter = Segmenter.load(arguments.model, arguments.config)
+    segmenter = Segmenter.load(arguments.model, arguments.config, compile=arguments.compile)
     for scan in scans:
         require_fit(scan, segmenter.config)
     for scan, out in zip(scans, jobs.values(), strict=True):

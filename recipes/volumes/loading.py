@@ -7,9 +7,8 @@ from recipes.volumes import original_weights
 from recipes.volumes.config import Config
 from recipes.volumes.networks.network import Network
 from recipes.volumes.targets import Targets
-from toolkit import run_folder
 from toolkit.errors import require, say
-from toolkit.models import SavedModel, find_model
+from toolkit.models import SavedModel, find_model, tested_init
 from toolkit.weights import Weights, load_weights, with_prefix
 
 # What decides a model's predictions, beside its weights.
@@ -38,9 +37,8 @@ def load_network(model: SavedModel | Path, config: Config | None = None) -> tupl
 
 def with_tested_model(config: Config) -> Config:
     """A test of `init`'s weights takes that model's settings, as a test of a run does."""
-    if config.mode != "test" or not config.init or run_folder.origin(config):
+    if not (model := tested_init(config)):
         return config
-    model = find_model(config.init)
     if not isinstance(model, SavedModel):
         return original_weights.as_trained(config)
     saved = model.config(Config)

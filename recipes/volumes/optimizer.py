@@ -24,7 +24,6 @@ def build_optimizer(network: nn.Module, config: Config) -> torch.optim.AdamW:
             for (scale, decay), parameters in groups.items()
         ],
         betas=(0.9, 0.95),
-        fused=True,
     )
 
 

@@ -15,17 +15,19 @@ from recipes.volumes.loading import load_network
 from recipes.volumes.networks.network import Network
 from recipes.volumes.sliding_window import classes_on_scan, logit_slabs
 from recipes.volumes.targets import Targets
+from recipes.volumes.tuning import predictor
 from toolkit import load_config
-from toolkit.devices import best_device
 from toolkit.errors import require
 from toolkit.models import SavedModel, find_model
+from toolkit.tuning import Tuning
 
 
 class Segmenter:
     """`Segmenter.load("runs/segmentation/demo")("scan.nii.gz")` gives a NIfTI label map."""
 
-    def __init__(self, network: Network, config: Config) -> None:
-        self.network, self.config = network, config
+    def __init__(self, network: Network, config: Config, tuning: Tuning) -> None:
+        self.network, self.config, self._device = network, config, tuning.device
+        self._predict = predictor(network, tuning)
 
     @classmethod
     def load(
@@ -33,6 +35,7 @@ class Segmenter:
         model: str | Path,
         config: str | Path | None = None,
         device: str | torch.device | None = None,
+        compile: bool = False,
     ) -> "Segmenter":
         """`config`, a preset or a YAML file, describes one of the original's checkpoints."""
         found = find_model(model)
@@ -41,7 +44,8 @@ class Segmenter:
             f"{model} has its own settings; a config is only for the original's checkpoints",
         )
         network, settings = load_network(found, load_config(Config, config) if config else None)
-        return cls(network.to(device or best_device()).eval(), settings)
+        tuning = Tuning.for_use(device, compile)
+        return cls(tuning.place(network).eval(), settings, tuning)
 
     def __call__(self, scan: str | Path | nibabel.Nifti1Image) -> nibabel.Nifti1Image:
         """The dataset's label values, with the scan's shape and affine."""
@@ -51,17 +55,16 @@ class Segmenter:
             opened = Scan(scan, scan.get_filename() or "the scan")
         require_fit(opened, self.config)
         volume = preprocess(opened, self.config.preprocessing)
-        return opened.label_image(predict_labels(self.network, opened, volume, self.config))
+        return opened.label_image(self.labels(opened, volume))
 
     def export(self, out: str | Path) -> None:
         """Write a model folder, or ONNX if `out` ends in .onnx."""
         export_network(copy.deepcopy(self.network).cpu(), self.config, Path(out).expanduser())
 
-
-@torch.no_grad()
-def predict_labels(network: Network, scan: Scan, volume: Volume, config: Config) -> np.ndarray:
-    """Label values at the scan's own voxels, in RAS order, from its pre-processed volume."""
-    targets, device = Targets(config), network.encoder.pos_embed.device
-    slabs = logit_slabs(network, volume, config.model.window, config.inference, device)
-    classes = classes_on_scan(slabs, targets.decode, volume, grid_for(scan, config.preprocessing))
-    return targets.values.astype(np.min_scalar_type(targets.values[-1]))[classes.numpy()]
+    def labels(self, scan: Scan, volume: Volume) -> np.ndarray:
+        """Label values at the scan's own voxels, in RAS order, from its pre-processed volume."""
+        config, targets = self.config, Targets(self.config)
+        window, grid = config.model.window, grid_for(scan, config.preprocessing)
+        slabs = logit_slabs(self._predict, volume, window, config.inference, self._device)
+        classes = classes_on_scan(slabs, targets.decode, volume, grid)
+        return targets.values.astype(np.min_scalar_type(targets.values[-1]))[classes.numpy()]

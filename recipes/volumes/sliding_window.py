@@ -14,8 +14,8 @@ from torch import Tensor
 from recipes.volumes.config import Inference
 from recipes.volumes.data.grid import Grid, cut, sample_axis
 from recipes.volumes.data.preprocessing import Volume
+from recipes.volumes.tuning import Predict
 
-Predict = Callable[[Tensor], Tensor]
 _PLANES_AT_ONCE = 8
 
 

@@ -4,12 +4,12 @@ from functools import partial
 
 from torch import nn
 
-from recipes.ftr import Config, update
+from recipes.ftr import Config, tuned_update
 from recipes.inpainting.model import Model
 from recipes.inpainting.samples import InpaintingSamples, resized_photo
 from recipes.inpainting.training import Networks
 from recipes.workloads import Workload
-from recipes.workloads.photos import batch_of, generated_holes, no_lines, samples_of
+from recipes.workloads.photos import generated_holes, loaded, no_lines, samples_of
 from toolkit import Draw, Run
 from toolkit.photos import Photo
 from toolkit.weights import unwrapped
@@ -18,7 +18,7 @@ __all__ = ["Config", "inference", "training"]
 
 
 def inference(run: Run[Config], batch_size: int) -> Workload:
-    model, side = Model.build(run.config).to(run.device), run.config.val_size
+    model, side = Model.build(run.config).place(run.tuning), run.config.val_size
 
     def with_hole(photo: Photo, draw: Draw) -> dict:
         return {"rgb": resized_photo(photo, side), "hole": generated_holes(run)(side, draw.rng)}
@@ -33,14 +33,15 @@ def training(run: Run[Config], batch_size: int) -> Workload:
     config, nets = run.config, Networks(run.config, pretrained=False)
     nets.prepare(run)
     samples = InpaintingSamples(config, generated_holes(run), None if config.lama else no_lines)
-    batch = batch_of(samples, batch_size, run)
+    batch = loaded(samples, batch_size, run)
+    update = tuned_update(nets, run)
     helpers = {"discriminator": nets.discriminator, "perceptual": nets.perceptual}
     parts = dict(nets.model.painter.named_children())
     parts |= {name: unwrapped(one) for name, one in helpers.items() if one}
     return Workload(
-        partial(update, nets, batch, run.accelerator),
+        lambda: update(nets, nets.complete(batch, run), run.accelerator),
         nn.ModuleDict(parts),
         parts,
-        "a {0}×{0} photo".format(batch["image"].shape[-1]),
+        "a {0}×{0} photo".format(batch["image"].shape[1]),
         [one for one in (nets.optimizer, nets.discriminator_optimizer) if one],
     )

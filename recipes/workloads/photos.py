@@ -28,6 +28,10 @@ def samples_of(transform: Transform, count: int) -> dict[str, Tensor]:
     return default_collate([transform(photos[draw.index], draw) for draw in draws])
 
 
+def loaded(transform: Transform, count: int, run: Run) -> dict[str, Tensor]:
+    """As the loader hands it to the recipe's loop."""
+    return send_to_device(samples_of(transform, count), run.device)
+
+
 def batch_of(transform: Transform, count: int, run: Run) -> dict[str, Tensor]:
-    """As the recipe's loop hands it to `update`."""
-    return to_floats(send_to_device(samples_of(transform, count), run.device))
+    return to_floats(loaded(transform, count, run), run.tuning.memory_format)

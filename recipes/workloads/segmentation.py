@@ -12,6 +12,7 @@ from recipes.volumes.loading import build_network
 from recipes.volumes.networks.network import draw_noise
 from recipes.volumes.optimizer import build_optimizer
 from recipes.volumes.targets import Targets
+from recipes.volumes.tuning import predictor, tune
 from recipes.workloads import Workload
 from toolkit import Run
 from toolkit.seeding import rng_for
@@ -20,13 +21,13 @@ __all__ = ["Config", "inference", "training"]
 
 
 def inference(run: Run[Config], batch_size: int) -> Workload:
-    network = build_network(run.config).to(run.device)
-    step = partial(network, _windows(run, batch_size))
+    network = run.tuning.place(build_network(run.config))
+    step = partial(predictor(network, run.tuning), _windows(run, batch_size))
     return Workload(step, network, dict(network.named_children()), _sample(run.config))
 
 
 def training(run: Run[Config], batch_size: int) -> Workload:
-    config, network = run.config, build_network(run.config)
+    config, network = run.config, tune(build_network(run.config), run.tuning)
     model, optimizer = run.prepare(network, build_optimizer(network, config))
     targets, rng = Targets(config), rng_for(config.seed, "noise")
     samples = [
@@ -38,7 +39,9 @@ def training(run: Run[Config], batch_size: int) -> Workload:
     ]
     batch = send_to_device(default_collate(samples), run.device)
     batch["image"] = _windows(run, batch_size)
-    step = partial(update, model, optimizer, batch, run.accelerator, config)
+    step = partial(
+        run.tuning.graph(update, optimizer), model, optimizer, batch, run.accelerator, config
+    )
     return Workload(step, network, dict(network.named_children()), _sample(config), [optimizer])
 
 

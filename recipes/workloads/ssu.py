@@ -13,7 +13,7 @@ __all__ = ["Config", "inference", "training"]
 
 
 def inference(run: Run[Config], batch_size: int) -> Workload:
-    network = StructureUpsampler(run.config.upsampler).to(run.device)
+    network = run.tuning.place(StructureUpsampler(run.config.upsampler))
     batch = batch_of(UpsamplerSamples(run.config, no_lines), batch_size, run)
     step = partial(network, batch["given"])
     return Workload(step, network, dict(network.named_children()), _sample(run.config))
@@ -21,9 +21,10 @@ def inference(run: Run[Config], batch_size: int) -> Workload:
 
 def training(run: Run[Config], batch_size: int) -> Workload:
     network = StructureUpsampler(run.config.upsampler)
+    run.tuning.compile_regions(run.tuning.place(network), StructureUpsampler)
     model, optimizer = run.prepare(network, build_optimizer(network))
     batch = batch_of(UpsamplerSamples(run.config, no_lines), batch_size, run)
-    step = partial(update, model, optimizer, batch, run.accelerator)
+    step = partial(run.tuning.graph(update, optimizer), model, optimizer, batch, run.accelerator)
     return Workload(step, network, dict(network.named_children()), _sample(run.config), [optimizer])
 
 

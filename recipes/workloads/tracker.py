@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from recipes.tracker import Config, build_optimizer, update
 from recipes.tracking.networks.siamabc import SiamABC, crop_sides
+from recipes.tracking.tuning import freeze, tune
 from recipes.workloads import Workload
 from toolkit import Run, evaluating
 
@@ -15,29 +16,27 @@ __all__ = ["Config", "inference", "training"]
 
 
 def inference(run: Run[Config], batch_size: int) -> Workload:
-    network = SiamABC(dataclasses.replace(run.config.model, projector_width=0)).to(run.device)
-    crops = _crops(run, batch_size)
+    network = SiamABC(dataclasses.replace(run.config.model, projector_width=0))
+    network, crops = freeze(network, run.tuning), _crops(run, batch_size)
     with evaluating(network):
         (template,) = network.mix(network.embed(crops["template"], crops["dynamic_template"]))
-
-    def step() -> object:
-        (current,) = network.embed(crops["search"])
-        (mixed,) = network.mix((current, current))
-        return network.connect_model(template, mixed, current, run.config.tracker.adaptation)
-
+    respond = run.tuning.graph(network.respond)
+    step = partial(respond, template, None, crops["search"], run.config.tracker.adaptation)
     side = run.config.model.search_size
     return Workload(step, network, _parts(network), f"a {side}×{side} search region")
 
 
 def training(run: Run[Config], batch_size: int) -> Workload:
-    config, network = run.config, SiamABC(run.config.model)
+    config, network = run.config, tune(SiamABC(run.config.model), run.tuning)
     model, optimizer = run.prepare(network, build_optimizer(network, config))
     box = config.model.search_size * torch.tensor([0.4, 0.4, 0.2, 0.2], device=run.device)
     batch = _crops(run, batch_size) | {
         "box": box.repeat(batch_size, 1),
         "present": torch.ones(batch_size, dtype=torch.bool, device=run.device),
     }
-    step = partial(update, model, optimizer, batch, run.accelerator, config)
+    step = partial(
+        run.tuning.graph(update, optimizer), model, optimizer, batch, run.accelerator, config
+    )
     return Workload(step, network, _parts(network), "a set of crops", [optimizer])
 
 

@@ -1,30 +1,37 @@
-"""ZITS's structure transformer. Inference is one round; a fill takes five."""
+"""ZITS's structure transformer. Inference is three rounds, as ZITS's training takes on average."""
 
 from functools import partial
 
 from torch import Tensor
 
-from recipes.inpainting.networks.transformer import StructureTransformer
+from recipes.inpainting.networks.transformer import StructureTransformer, complete_sketch
 from recipes.inpainting.samples import TransformerSamples
+from recipes.inpainting.tuning import tune_sampling, tune_transformer, widen
 from recipes.tsr import Config, build_optimizer, update
 from recipes.workloads import Workload
 from recipes.workloads.photos import batch_of, generated_holes, no_lines
 from toolkit import Run
 
 __all__ = ["Config", "inference", "training"]
+_ROUNDS = 3
 
 
 def inference(run: Run[Config], batch_size: int) -> Workload:
-    network = StructureTransformer(run.config.transformer).to(run.device)
+    network = run.tuning.place(StructureTransformer(run.config.transformer))
+    widen(network, run.tuning)
+    tune_sampling(network, run.tuning)
     batch = _batch(run, batch_size)
-    step = partial(network, *(batch[key] for key in ("image", "mask", "sketch", "unknown")))
+    step = partial(
+        complete_sketch, network, batch["image"], batch["mask"], batch["sketch"], _ROUNDS
+    )
     return Workload(step, network, {"attention blocks": network.blocks}, _sample(run.config))
 
 
 def training(run: Run[Config], batch_size: int) -> Workload:
-    network = StructureTransformer(run.config.transformer)
+    network = tune_transformer(StructureTransformer(run.config.transformer), run.tuning)
     model, optimizer = run.prepare(network, build_optimizer(network))
-    step = partial(update, model, optimizer, _batch(run, batch_size), run.accelerator)
+    batch = _batch(run, batch_size)
+    step = partial(run.tuning.graph(update, optimizer), model, optimizer, batch, run.accelerator)
     parts = {"attention blocks": network.blocks}
     return Workload(step, network, parts, _sample(run.config), [optimizer])
 

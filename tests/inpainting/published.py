@@ -1,6 +1,5 @@
 """Files laid out as ZITS and LaMa publish them, with the references' synthetic weights."""
 
-import os
 import re
 from functools import cache
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import torch
 
 from tests import references
+from tests.harness import Trap
 
 # Enough of each repeated block to have the layout, and few enough to be quick.
 _BLOCKS = {"middle": 1, "blocks": 2}
@@ -45,13 +45,6 @@ def save(path, content, **options):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     torch.save(content, path, **options)
     return str(path)
-
-
-class Trap:
-    """Like the trainer's objects in a Lightning file, unpickling it would call something."""
-
-    def __reduce__(self):
-        return os.mkdir, ("sprung",)
 
 
 def big_lama(folder, blocks=1):

@@ -9,9 +9,8 @@ import torch
 
 from recipes.cli import main
 from recipes.inpainting import Inpainter
-from recipes.inpainting.hole_encoding import encode_hole
 from recipes.inpainting.inpainter import open_model
-from recipes.inpainting.samples import to_floats
+from recipes.inpainting.model import painter_inputs
 from tests.inpainting import published
 from tests.inpainting.tiny import box_hole, picture
 
@@ -40,15 +39,12 @@ def test_onnx_agrees_with_pytorch_at_any_size(zits_run, kind):
     source = str(zits_run) if kind == "zits" else published.big_lama("big-lama")
     main(["export", source, "-o", "model.onnx"])
     session = onnxruntime.InferenceSession("model.onnx")
-    painter = open_model(source, {})[0].painter
+    model, _ = open_model(source, {})
     for size in ((32, 32), (72, 104), (128, 56)):
         maps = {"image": picture(1, *size), "mask": box_hole(*size)}
         if kind == "zits":
             maps["sketch"] = picture(2, *size)[..., :2]
-            maps["distance"], maps["direction"] = encode_hole(maps["mask"], 128)
-        batch = to_floats(
-            {key: torch.from_numpy(one)[None] for key, one in maps.items()}, torch.contiguous_format
-        )
-        expected = torch.lerp(batch["image"], painter(batch), batch["mask"])
+        batch = painter_inputs(model.config, "cpu", **{key: one[None] for key, one in maps.items()})
+        expected = torch.lerp(batch["image"], model.painter(batch), batch["mask"])
         (filled,) = session.run(None, {key: one.numpy() for key, one in batch.items()})
         np.testing.assert_allclose(filled, expected, atol=1e-4)

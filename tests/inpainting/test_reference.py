@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from recipes import ftr
 from recipes.inpainting import foreign
-from recipes.inpainting.hole_encoding import encode_hole
+from recipes.inpainting.batched_edges import find_edges_in_batch
 from recipes.inpainting.losses import discriminator_losses, generator_losses, sketch_losses, total
 from recipes.inpainting.networks.discriminator import Discriminator
 from recipes.inpainting.networks.encoder import StructureEncoder, sinusoid_table
@@ -21,9 +21,12 @@ from recipes.inpainting.networks.wireframe import WireframeDetector
 from recipes.inpainting.pretrained import Pretrained
 from recipes.inpainting.sketches import draw_lines, find_edges
 from recipes.inpainting.training import Networks
+from recipes.inpainting.tuning import widen
 from tests import references
+from tests.inpainting.tiny import encode_hole
 from tests.references import tap
 from toolkit import Run, load_config
+from toolkit.tuning import Tuning
 from toolkit.weights import load_weights
 
 pytestmark = pytest.mark.reference
@@ -132,10 +135,18 @@ def test_structure_encoder():
         close(output, data[f"tap/{name}"], 8, 3 if name == "conv1" else 1)
 
 
+def tuned(module):
+    """In the forms that a GPU gets."""
+    tuning = Tuning(torch.device("cpu"), compiles=True)
+    widen(tuning.place(module), tuning)
+    return module
+
+
 @torch.no_grad()
-def test_ftr_generator():
+@pytest.mark.parametrize("form", [lambda plain: plain, tuned], ids=["plain", "tuned"])
+def test_ftr_generator(form):
     data = case("ftr_generator")
-    painter = Painter(network("ftr_generator"), network("structure_encoder"))
+    painter = form(Painter(network("ftr_generator"), network("structure_encoder")))
     taps = tap(painter.generator, "bn1", "bn4", "middle")
     close(painter(batch_of(data)), data["output/prediction"])
     for name, output in taps.items():
@@ -229,7 +240,7 @@ def test_wireframe_detector():
 @pytest.mark.parametrize("size", ["64x88", "200x304", "256x256", "336x272"])
 def test_masking_positional_encoding(size):
     data = case(f"mpe_{size}")
-    distance, direction = encode_hole(data["input/mask"].numpy() > 0, 128)
+    distance, direction = encode_hole(data["input/mask"].numpy() > 0)
     np.testing.assert_array_equal(distance, data["output/rel_pos"])
     np.testing.assert_array_equal(direction @ [1, 2, 4, 8], data["output/direct_bits"])
 
@@ -243,14 +254,18 @@ def test_edges_and_line_drawing():
     for sigma in (2, 3):
         edges = find_edges(data["input/image"], sigma)
         np.testing.assert_array_equal(edges, data[f"output/edge_sigma{sigma}"])
+        image = torch.from_numpy(data["input/image"]).permute(2, 0, 1)[None].double() / 255
+        np.testing.assert_array_equal(find_edges_in_batch(image, sigma)[0, 0], edges)
     segments = np.column_stack([data["input/lines"], data["input/scores"]])
     np.testing.assert_allclose(draw_lines(segments, 160, 160), data["output/line_map"], atol=1e-6)
 
 
-@pytest.mark.parametrize("mode", ["eval", "train"])
-def test_losses(mode):
+@pytest.mark.parametrize(("mode", "is_tuned"), [("eval", False), ("train", False), ("train", True)])
+def test_losses(mode, is_tuned):
     data, trains = case("losses"), mode == "train"
     discriminator, perceptual = network("discriminator").train(trains), perceptual_loss(trains)
+    if is_tuned:
+        discriminator, perceptual = tuned(discriminator), tuned(perceptual)
     image, mask = batch_of(data).values()
     prediction = (data["input/prediction"] / 255).requires_grad_()
 

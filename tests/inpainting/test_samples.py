@@ -1,6 +1,5 @@
 """Holes, lines and the samples made of them."""
 
-import os
 import pickle
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from PIL import Image
 from recipes.ftr import Config
 from recipes.inpainting import lines
 from recipes.inpainting.config import Masks, TsrConfig
-from recipes.inpainting.hole_encoding import encode_hole
 from recipes.inpainting.masks import TrainingHoles, ValidationHoles, generate_hole, hole_in
 from recipes.inpainting.samples import (
     InpaintingSamples,
@@ -22,7 +20,8 @@ from recipes.inpainting.samples import (
     side_at,
 )
 from recipes.inpainting.sketches import draw_lines
-from tests.inpainting.tiny import box_hole, photo_folder, tiny_config
+from tests.harness import Trap
+from tests.inpainting.tiny import box_hole, encode_hole, photo_folder, tiny_config
 from toolkit import Draw, SkipSample, UserError, load_config, run_folder
 from toolkit.command_line import parse_config
 from toolkit.config import preset_names
@@ -96,7 +95,7 @@ def test_validation_masks_go_round_by_name():
 
 
 def test_an_all_hole_mask_gets_the_capped_distance():
-    distance, direction = encode_hole(np.ones((40, 48), bool), 128)
+    distance, direction = encode_hole(np.ones((40, 48), bool))
     assert (distance == 127).all()
     assert not direction.any()
 
@@ -141,8 +140,7 @@ def test_lines_follow_the_photo_through_crops_and_flips(position):
     )
     sample = samples(open_photos("step.png", CACHE)[0], draw(position))
     border = np.abs(np.diff(sample["image"][28, :, 0].astype(int))).argmax()
-    for channel in (0, 1):
-        assert abs(sample["sketch"][28, :, channel].argmax() - border) <= 1
+    assert abs(sample["lines"][28].argmax() - border) <= 1
 
 
 def test_the_mask_predict_phase_shrinks_only_the_sketchs_hole():
@@ -192,10 +190,6 @@ def test_same_named_photos_need_their_own_wireframes():
 
 
 def test_a_wireframe_file_runs_nothing():
-    class Trap:
-        def __reduce__(self):
-            return os.mkdir, ("sprung",)
-
     Path("trap.pkl").write_bytes(pickle.dumps({"lines": Trap(), "scores": []}))
     with pytest.raises(SkipSample, match="not a wireframe file"):
         lines.read_wireframe(Path("trap.pkl"))

@@ -244,5 +244,5 @@ def test_the_cpu_profile_cooperates_and_a_killed_launcher_takes_its_workers_alon
         one.kill()
     assert len(workers) >= 2
     assert not survivors
-    assert sum(line.startswith("2 × cpu") for line in lines) == 1
+    assert sum(line.startswith("2 workers on these devices: cpu") for line in lines) == 1
     assert newest_checkpoint("run")

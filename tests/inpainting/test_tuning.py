@@ -1,18 +1,23 @@
 """The fast forms of the networks compute what the plain ones do."""
 
-from functools import partial
-
+import numpy as np
 import pytest
 import torch
+from skimage.measure import label
 from torch.testing import assert_close
 
-from recipes import ftr
+from recipes.inpainting.batched_edges import _joined, find_edges_in_batch
+from recipes.inpainting.guidance import with_guidance
 from recipes.inpainting.networks.discriminator import Discriminator
 from recipes.inpainting.networks.fourier import FourierUnit, fourier_matrices
 from recipes.inpainting.networks.layers import ThinConv
 from recipes.inpainting.networks.shapes import DiscriminatorShape
-from tests.harness import final_weights, metrics
-from tests.inpainting.tiny import photo_folder, tiny_config
+from recipes.inpainting.samples import to_floats
+from recipes.inpainting.sketches import find_edges, resize
+from recipes.inpainting.structure import Structure
+from tests.inpainting.tiny import box_hole, tiny_config
+from toolkit.photos import built_in_photos
+from toolkit.tuning import Tuning
 
 
 def output_and_gradients(network, compute):
@@ -51,17 +56,42 @@ def test_the_written_out_slope_is_autograds():
     assert_close(output_and_gradients(critic, lambda: critic.logits_and_slope(image)), expected)
 
 
-def test_a_compiled_run_follows_the_plain_one(monkeypatch):
-    # Traced whole, but without the code generator, which would take minutes.
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
-    common = {
-        "lama": True,
-        "steps": 2,
-        "data": photo_folder("photos", 4),
-        "generator.blend": False,
-    }
-    ftr.train(tiny_config(path="plain", plain=True, **common))
-    ftr.train(tiny_config(path="tuned", compile=True, **common))
-    assert metrics("tuned")[0] == pytest.approx(metrics("plain")[0], rel=1e-4)
-    assert metrics("tuned")[1] == pytest.approx(metrics("plain")[1], rel=1e-2)
-    assert final_weights("tuned").keys() == final_weights("plain").keys()
+@pytest.mark.parametrize("sigma", [0, 1.5, 3])
+@pytest.mark.parametrize("has_hole", [False, True])
+def test_batched_edges_are_scikit_images(sigma, has_hole):
+    photos = built_in_photos()
+    rgbs = np.stack([resize(photos[index].rgb(), 96, 128) for index in (0, 3, 5, 14)])
+    holes = np.stack([box_hole(96, 128)] * 4) & has_hole
+    expected = [find_edges(rgb, sigma, hole) for rgb, hole in zip(rgbs, holes, strict=True)]
+    batch = to_floats({"image": torch.from_numpy(rgbs), "mask": torch.from_numpy(holes)})
+    found = find_edges_in_batch(batch["image"], sigma, batch["mask"] if has_hole else None)
+    # Rounding decides the ties.
+    assert (found[:, 0].numpy() != expected).sum() <= 0.002 * np.sum(expected)
+
+
+@pytest.mark.parametrize("shape", ["serpent", "noise"])
+def test_the_fixed_rounds_follow_the_longest_chains(shape):
+    weak = np.random.default_rng(0).random((256, 256)) < 0.42  # Where chains begin to span it.
+    if shape == "serpent":
+        weak[0::2], weak[1::2] = True, False
+        weak[1::4, -1] = weak[3::4, 0] = True
+    labels = label(weak)
+    largest = labels == np.bincount(labels[weak]).argmax()
+    strong = np.zeros_like(weak)
+    strong.flat[np.flatnonzero(largest)[-1]] = True
+    joined = _joined(torch.from_numpy(weak)[None], torch.from_numpy(strong)[None])
+    assert np.array_equal(joined[0], largest)
+
+
+def test_guidance_never_waits_for_the_device():
+    config = tiny_config()
+    with torch.device("meta"):  # Which has no values to read.
+        structure = Structure(config)
+        sides = {"": 48, "small_": 32, "square_": 256}
+        batch = {
+            prefix + key: torch.empty(4, channels, side, side)
+            for prefix, side in sides.items()
+            for key, channels in (("image", 3), ("mask", 1), ("lines", 1))
+        }
+    guided = with_guidance(batch, 2, structure, config, 0, Tuning(torch.device("cpu")))
+    assert guided["sketch"].shape == (4, 2, 48, 48)

@@ -77,7 +77,7 @@ def original_files():
 
 
 def ftr_config(*argv):
-    return parse_config(ftr.Config, zits.ftr_flags(argv, "ftr.py"))
+    return parse_config(ftr.Config, zits.ftr_flags(argv))
 
 
 def test_an_original_command_line_trains_on_two_processes():
@@ -87,7 +87,7 @@ def test_an_original_command_line_trains_on_two_processes():
         command, capture_output=True, text=True, env={**os.environ, "PYTHONPATH": str(ROOT)}
     )
     assert done.returncode == 0, done.stderr
-    assert "2 × cpu" in done.stdout
+    assert "2 workers on these devices: cpu" in done.stdout
     assert done.stderr.count("No_Bar") == 1
     assert [row["step"] for row in metrics("run")] == [1, 2]
     assert "val/psnr" in metrics("run")[1]
@@ -160,6 +160,6 @@ def test_tsrs_flags_train_both_phases():
 
 def test_tsr_carries_on_from_the_originals_latest_file():
     published.save("ckpt/old/latest.pth", {"model": published.weights("tsr"), "iterations": 70})
-    config = parse_config(tsr.Config, zits.tsr_flags(["--name", "old", "--lr", "1e-4"], "tsr.py"))
+    config = parse_config(tsr.Config, zits.tsr_flags(["--name", "old", "--lr", "1e-4"]))
     assert (config.path, config.init_step) == ("ckpt/old/steadyloop", 70)
     assert (config.schedule.rate, config.epochs, config.mask_predict_from) == (1e-4, 12, 1)

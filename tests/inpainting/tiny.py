@@ -8,6 +8,7 @@ import yaml
 from PIL import Image
 
 from recipes.ftr import Config
+from recipes.inpainting.model import painter_inputs
 from toolkit import load_config
 
 TINY = {
@@ -53,3 +54,9 @@ def box_hole(height=60, width=80):
     hole = np.zeros((height, width), bool)
     hole[height // 4 : height // 2 + 1, width // 3 : 2 * width // 3] = True
     return hole
+
+
+def encode_hole(hole):
+    """Its distances `[h, w]` and direction flags `[h, w, 4]`."""
+    maps = painter_inputs(Config(), "cpu", mask=hole[None])
+    return maps["distance"][0, 0].numpy(), maps["direction"][0].permute(1, 2, 0).numpy()

@@ -1,11 +1,11 @@
 import json
-import os
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
+from tests.harness import Trap
 from toolkit import UserError, checkpoints, newest_checkpoint
 from toolkit.weights import load_weights, read_weights_file, weights_of
 
@@ -63,11 +63,6 @@ def test_keys_are_clean_and_load_into_a_compiled_network():
     assert list(weights_of(compiled)) == ["weight", "bias"]
     load_weights(compiled, weights_of(plain), "plain")
     assert torch.equal(compiled.weight, plain.weight)
-
-
-class Trap:
-    def __reduce__(self):
-        return os.mkdir, ("sprung",)
 
 
 @pytest.mark.parametrize("zipped", [True, False])

@@ -12,8 +12,10 @@ from recipes.tracking.config import Config, TrackerConfig
 from recipes.tracking.losses import encode, tracking_losses
 from recipes.tracking.networks.layers import adapted_norm, adapted_statistics
 from recipes.tracking.networks.siamabc import SiamABC, crop_sides
+from recipes.tracking.tuning import freeze
 from tests import references
 from toolkit import load_config
+from toolkit.tuning import Tuning
 from toolkit.weights import with_prefix
 
 pytestmark = pytest.mark.reference
@@ -53,6 +55,12 @@ def test_the_published_networks(preset):
     kept = 8 if preset == "s_small" else 1
     assert_close(taps["encoder"][:, ::kept], wanted["tap/backbone_template"])
     assert_close(network.mix((first, latest))[0][:, ::8], wanted["tap/mixed_template"])
+
+    tuned = freeze(network, Tuning(torch.device("cpu")))
+    (template,), (earlier,) = tuned.mix(tuned.embed(*inputs[:2])), tuned.embed(inputs[3])
+    logits, distances = tuned.respond(template, earlier, inputs[2], 0.1)
+    assert_close(logits, wanted["output/cls_tta"])
+    assert_close(distances, wanted["output/box_tta"])
 
 
 def test_box_targets():

@@ -16,8 +16,10 @@ from recipes.volumes.networks.network import Network, draw_noise
 from recipes.volumes.optimizer import build_optimizer, group_rates
 from recipes.volumes.original_weights import renamed, without_unused
 from recipes.volumes.targets import segmentation_losses
+from recipes.volumes.tuning import predictor
 from tests import references
 from toolkit import load_config
+from toolkit.tuning import Tuning
 from toolkit.weights import load_weights
 
 TINY = ModelConfig(
@@ -117,6 +119,14 @@ def test_the_loss_and_its_gradients_match_the_original():
     for key, expected in gradients.items():
         actual = network.get_parameter(renamed(key)).grad.float()
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5 * expected.abs().max())
+
+
+@pytest.mark.reference
+def test_the_tuned_predictor_matches_the_original():
+    saved, tuning = references.tensors("segmentation/tiny_sparse"), Tuning(torch.device("cpu"))
+    logits = predictor(tuning.place(original("tiny_sparse")).eval(), tuning)(image_of(saved))
+    stride = MODELS["tiny_sparse"][3]
+    assert_close(logits[..., 1::stride, 1::stride, 1::stride], saved["output/logits"])
 
 
 @pytest.mark.reference

@@ -92,10 +92,15 @@ def test_an_exported_folder_segments_a_folder_of_scans(trained):
 
 
 def test_onnx_gives_the_networks_logits_at_any_batch_size(trained):
-    steadyloop("export", trained, "-o", "model.onnx")
+    segmenter = Segmenter.load(trained)
+    # So small a model scores its tokens all alike, and rounding would choose among them.
+    for weight in segmenter.network.encoder.scorers.parameters():
+        torch.nn.init.normal_(weight, std=0.5)
+    segmenter.export("model")
+    steadyloop("export", "model", "-o", "model.onnx")
     windows = torch.randn(3, 1, 16, 16, 16, generator=torch.Generator().manual_seed(1))
     (logits,) = onnxruntime.InferenceSession("model.onnx").run(None, {"image": windows.numpy()})
-    expected = Segmenter.load(trained).network(windows).detach()
+    expected = segmenter.network(windows).detach()
     np.testing.assert_allclose(logits, expected, atol=1e-3)
 
 
@@ -142,7 +147,7 @@ def test_a_dense_model_learns_regions_from_several_modalities_in_small_scans():
         image, labels = small_phantom(number)
         save(f"data/images/{number}.nii", np.stack([image, labels * 1e6], -1)[:, :, 4:14])
         save(f"data/labels/{number}.nii", labels[:, :, 4:14])
-    settings = {"model.prune_ratio": 0, "model.features": 4, "schedule.rate": 0.05, "steps": 150}
+    settings = {"model.prune_ratio": 0, "model.features": 4, "schedule.rate": 0.02, "steps": 200}
     regions = {"whole": [1, 2], "core": [2]}
     train(load_config(Config, data="data", regions=regions, path="run", **TINY | settings))
     (result,) = results("run")

@@ -43,6 +43,8 @@ def _macs(name: str, args: Sequence[Any], result: Any) -> int:
         return result.numel() * args[_PRODUCTS[name]].shape[-1]
     if name in ("convolution", "_convolution"):
         return _convolution(args[0], args[1], result, transposed=args[6])
+    if name == "mkldnn_convolution":
+        return _convolution(args[0], args[1], result, transposed=False)
     if name == "convolution_backward":
         gradients = sum(args[10][:2])  # For the input, the weight or both.
         return gradients * _convolution(args[1], args[2], args[0], transposed=args[7])

@@ -1,7 +1,8 @@
 """Measure a model's inference, or any step that uses it."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from toolkit import processes
+from toolkit.graphs import graphs_paused
 from toolkit.speed.macs import count_macs
 from toolkit.speed.meters import Work, latencies, tensors_in, working_memory
 from toolkit.speed.parts import isolate
@@ -51,11 +53,20 @@ def measure_step(
     """
     device = device or next(model.parameters()).device
     whole = _measure(step, model, optimizers, batch_size, device, repeats)
+    with _eager():
+        replays = {part: isolate(part, step, device.type) for part in (parts or {}).values()}
     measured = {
-        name: _measure(isolate(part, step, device.type), part, (), batch_size, device, repeats)
+        name: _measure(replays[part], part, (), batch_size, device, repeats)
         for name, part in (parts or {}).items()
     }
     return dataclasses.replace(whole, parts=measured)
+
+
+@contextmanager
+def _eager() -> Iterator[None]:
+    """Graphs and compiled code hide their operators, and their modules' hooks."""
+    with graphs_paused(), torch.compiler.set_stance("force_eager"):
+        yield
 
 
 def _measure(
@@ -71,11 +82,14 @@ def _measure(
     low, median, high = np.quantile(seconds, [0.25, 0.5, 0.75]).tolist()
     states = tensors_in([dict(optimizer.state) for optimizer in optimizers])
     resident = sum(one.nbytes for one in (*model.parameters(), *model.buffers(), *states))
-    memory = resident + working_memory(work, device)
+    with graphs_paused() if device.type == "cuda" else _eager():
+        memory = resident + working_memory(work, device)
+    with _eager():
+        macs = count_macs(work)
     samples = sum(processes.gather(own_samples))
     return Speed(
         parameters=sum(one.numel() for one in model.parameters()),
-        macs=round(sum(processes.gather(count_macs(work))) / samples),
+        macs=round(sum(processes.gather(macs)) / samples),
         batch_size=samples,
         latency_ms=1000 * median,
         latency_iqr_ms=1000 * (high - low),

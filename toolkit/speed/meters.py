@@ -11,16 +11,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from toolkit import processes
+from toolkit.graphs import CALLS_BEFORE_CAPTURE
 
 Work = Callable[[], object]
-_WARM_UPS = 2
 _TARGET_SECONDS = 2
 _FEWEST_REPEATS, _MOST_REPEATS = 5, 100
 
 
 def latencies(work: Work, device: torch.device, repeats: int | None) -> list[float]:
     """Seconds for each run, after a warm-up. Processes start together, and the slowest counts."""
-    warm = [_timed(work, device) for _ in range(_WARM_UPS)][-1]
+    warm_ups = 2 + CALLS_BEFORE_CAPTURE * (device.type == "cuda")
+    warm = [_timed(work, device) for _ in range(warm_ups)][-1]
     repeats = repeats or min(max(int(_TARGET_SECONDS / warm), _FEWEST_REPEATS), _MOST_REPEATS)
     return [_timed(work, device) for _ in range(repeats)]
 

@@ -14,7 +14,7 @@ _LATEST = "InpaintingModel_gen.pth"
 INSIDE = "steadyloop"
 
 
-def ftr_flags(argv: Sequence[str], script: str) -> list[str]:
+def ftr_flags(argv: Sequence[str]) -> list[str]:
     """This project's flags for a command line. Its own flags pass through, and come last."""
     parser = Parser(add_help=False)
     parser.add_argument("--path", "--checkpoints")
@@ -61,5 +61,5 @@ def ftr_flags(argv: Sequence[str], script: str) -> list[str]:
         if "init" in values:
             values |= dict.fromkeys(("stages.lama.weights", "stages.lama.discriminator"))
     flags = [*launching.as_flags(values), *others]
-    launching.launch_if_several(given, script, flags)
+    launching.launch_if_asked(given, flags)
     return flags

@@ -3,9 +3,6 @@
 import argparse
 import json
 import os
-import re
-import socket
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +10,7 @@ import torch
 
 from toolkit import processes
 from toolkit.errors import require
+from toolkit.launching import gpu_ids, relaunch
 
 LAUNCH_FLAGS = ("--nodes", "--gpus", "--GPU_ids", "--node_rank", "--DDP")
 
@@ -50,45 +48,19 @@ def check_launch(given: argparse.Namespace) -> None:
         nodes == 1 or "MASTER_ADDR" in os.environ,
         "several nodes need MASTER_ADDR, the address of node 0, and may set MASTER_PORT",
     )
-    present = torch.cuda.device_count()
-    if given.GPU_ids is not None:
-        require(re.fullmatch(r"\d+(,\d+)*", given.GPU_ids), "--GPU_ids must look like 0,1")
-        ids = set(map(int, given.GPU_ids.split(",")))
-        advice = "" if present else "; leave it out to train on CPU processes"
-        require(
-            max(ids) < present, f"--GPU_ids names GPU {max(ids)}, but there are {present}{advice}"
-        )
-        present = len(ids)
+    present = len(_gpus(given) or range(torch.cuda.device_count()))
     require(not 0 < present < count, f"--gpus is {count}, but only {present} can be used")
 
 
-def launch_if_several(given: argparse.Namespace, script: str, flags: list[str]) -> None:
-    """Replace this process with a launcher, unless it can do the work alone."""
-    if given.GPU_ids is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = given.GPU_ids
+def _gpus(given: argparse.Namespace) -> list[int] | None:
+    return None if given.GPU_ids is None else gpu_ids(given.GPU_ids, "--GPU_ids")
+
+
+def launch_if_asked(given: argparse.Namespace, flags: list[str]) -> None:
+    """Replace this process with a launch, unless it can do the work as it is."""
     nodes, count = given.nodes or 1, given.gpus or 1
-    if nodes * count == 1:
-        return
-    port = os.environ.get("MASTER_PORT") or (_free_port() if nodes == 1 else 29500)
-    options = {
-        "num_processes": nodes * count,
-        "num_machines": nodes,
-        "machine_rank": given.node_rank or 0,
-        "main_process_ip": os.environ.get("MASTER_ADDR", "127.0.0.1"),
-        "main_process_port": port,
-        "gpu_ids": given.GPU_ids or "all",
-        "mixed_precision": "no",
-        "dynamo_backend": "no",
-    }
-    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--same_network"]
-    sys.stdout.flush()
-    os.execv(sys.executable, [*launcher, *as_flags(options), script, *flags])
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    if nodes * count > 1 or given.GPU_ids is not None:
+        relaunch(flags, _gpus(given), count, nodes, given.node_rank or 0)
 
 
 def mask_shares(rates: Sequence[Any], name: str) -> list[float]:

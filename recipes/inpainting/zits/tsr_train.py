@@ -33,7 +33,7 @@ _OTHERS = ("train_epoch", "mask_path", "mask_rates", "MaP", "AMP")
 _FIRST_PHASE_EPOCHS = 12
 
 
-def tsr_flags(argv: Sequence[str], script: str) -> list[str]:
+def tsr_flags(argv: Sequence[str]) -> list[str]:
     """This project's flags for a command line. Its own flags pass through, and come last."""
     known = [f"--{name}" for name in (*_VALUED, *_OTHERS) if name != "local_rank"]
     if not launching.has_flag(argv, [*known, *launching.LAUNCH_FLAGS]):
@@ -64,7 +64,7 @@ def tsr_flags(argv: Sequence[str], script: str) -> list[str]:
             _items(given.mask_rates or ["0.4,0.8,1"]), "--mask_rates"
         )
     flags = [*launching.as_flags(values | _place(given)), *others]
-    launching.launch_if_several(given, script, flags)
+    launching.launch_if_asked(given, flags)
     return flags
 
 

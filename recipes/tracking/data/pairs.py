@@ -25,6 +25,7 @@ class Pairs:
         rng = draw.rng
         clip, frame_gap = self._draw_clip(rng)
         first, between, last = draw_frames(clip.track, frame_gap, rng)
+        draw.names.append(clip.track.name)
         crops = {
             "template": self._template(clip, first, 0.0, rng),
             "dynamic_template": self._template(clip, between, self._config.dynamic_jitter, rng),

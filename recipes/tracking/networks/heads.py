@@ -46,8 +46,7 @@ class _Merge(nn.Module):
         self.att = MixedFiltration(config.width, 1) if config.head_filtration else nn.Identity()
 
     def forward(self, maps: Tensor, search: Tensor, adaptation: float) -> Tensor:
-        joined = torch.cat([maps, search], dim=1).contiguous(memory_format=torch.channels_last)
-        return self.att(self.enc(joined, adaptation))
+        return self.att(self.enc(torch.cat([maps, search], dim=1), adaptation))
 
 
 class Heads(nn.Module):

@@ -61,7 +61,9 @@ class Tower(nn.Sequential):
 
 def adapted_statistics(norm: Any, x: Tensor, share: float) -> tuple[Tensor, Tensor]:
     """The stored mean and variance, moved towards each sample's own. Both `[batch, channels]`."""
-    variance, mean = torch.var_mean(x, dim=(2, 3))
+    # By hand, because `torch.var_mean` is ten times slower on a CPU.
+    mean = x.mean((2, 3), dtype=norm.running_mean.dtype)
+    variance = (x - mean[..., None, None]).square().sum((2, 3)) / (x.shape[2] * x.shape[3] - 1)
     return norm.running_mean.lerp(mean, share), norm.running_var.lerp(variance, share)
 
 

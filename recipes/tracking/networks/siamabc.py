@@ -43,7 +43,6 @@ class SiamABC(nn.Module):
             self.classifier, self.predictor = _projector(config), _predictor(config)
         self.register_buffer("mean", 255 * torch.tensor(IMAGENET_DEFAULT_MEAN), persistent=False)
         self.register_buffer("std", 255 * torch.tensor(IMAGENET_DEFAULT_STD), persistent=False)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.train()
 
     def train(self, mode: bool = True) -> Self:
@@ -54,7 +53,8 @@ class SiamABC(nn.Module):
     def embed(self, *crops: Tensor) -> list[Tensor]:
         """The features of each batch of crops."""
         standardised = [(one.float() - self.mean) / self.std for one in crops]
-        maps = [self.encoder(rearrange(one, "b h w c -> b c h w")) for one in standardised]
+        # In the default layout. A convolution takes on that of its weights.
+        maps = [self.encoder(rearrange(x, "b h w c -> b c h w").contiguous()) for x in standardised]
         return self._through(self.neck, maps)
 
     def mix(self, *pairs: Sequence[Tensor]) -> list[Tensor]:
@@ -69,6 +69,14 @@ class SiamABC(nn.Module):
         cells, shapes = pack([rearrange(one, "b c h w -> b h w c") for one in maps], "b * c")
         cells = rearrange(neck(rearrange(cells, "b (n w) c -> b c n w", w=1)), "b c n 1 -> b n c")
         return [rearrange(one, "b h w c -> b c h w") for one in unpack(cells, shapes, "b * c")]
+
+    def respond(
+        self, mixed_template: Tensor, earlier: Tensor | None, search: Tensor, adaptation: float
+    ) -> tuple[Tensor, Tensor]:
+        """One frame's logits and distances, from its crop and the features that are known."""
+        (current,) = self.embed(search)
+        (mixed,) = self.mix((current if earlier is None else earlier, current))
+        return self.connect_model(mixed_template, mixed, current, adaptation)
 
     def forward(
         self,

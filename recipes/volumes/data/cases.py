@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from recipes.volumes.config import Config
 from recipes.volumes.data.nifti import Scan
@@ -33,6 +33,10 @@ class Case:
     """`[count, 3]`: an even sample of the labelled voxels, to centre crops on."""
     unlabelled: Tensor
     """Likewise, of the other voxels that are not empty space."""
+
+    @property
+    def name(self) -> str:
+        return self.pair.name
 
 
 class Cases:

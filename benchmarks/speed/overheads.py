@@ -1,0 +1,164 @@
+"""What surrounds a step: making samples, the loop's bookkeeping, saves and start-up."""
+
+import itertools
+import json
+import multiprocessing
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import torch
+from PIL import Image
+from torch import nn
+from torch.utils.data import DataLoader, RandomSampler
+
+from benchmarks.speed import Bench, Row, quiet
+from recipes import ftr
+from recipes.inpainting.data import Data
+from recipes.inpainting.samples import InpaintingSamples, resized_photo
+from recipes.inpainting.training import Networks
+from toolkit import Draw, Run, RunConfig, devices, files, images, load_config
+from toolkit.photos import open_photos
+from toolkit.seeding import rng_for
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def _medians(*works: Callable[[], float], turns: int = 5) -> list[float]:
+    """In turn, after one that warms up."""
+    rounds = [[work() for work in works] for _ in range(turns + 1)][1:]
+    return list(map(median, zip(*rounds, strict=True)))
+
+
+def samples(bench: Bench) -> Iterator[Row]:
+    config = load_config(ftr.Config, "zits", data=bench.photos, cache_dir=str(bench.scratch))
+    devices.configure_kernels(config)
+    data = Data(config)
+    photos = [data.training[index] for index in range(min(len(data.training), 100))]
+
+    def milliseconds(lines: Callable | None) -> float:
+        transform = InpaintingSamples(config, data.training_holes, lines)
+        resized_photo.cache_clear()
+        draws = [Draw(n, n, config.mix_end, rng_for(0, n)) for n in range(len(photos))]
+        return 1000 * _seconds(lambda: [*map(transform, photos, draws)]) / len(photos)
+
+    lines = data.training_lines(None, torch.device("cpu"))
+    lama, zits = _medians(partial(milliseconds, None), partial(milliseconds, lines))
+    measured = f"{zits:.2f} ms, against LaMa's {lama:.2f}: {zits / lama:.2f}×"
+    yield Row("A ZITS sample, on one core", measured, "at most 1.5×", zits <= 1.5 * lama)
+
+
+def toolkit_cost(bench: Bench) -> Iterator[Row]:
+    steps, numbers = 2000, itertools.count()
+    points = list(torch.rand(1000, 1))
+
+    def milliseconds(batch_size: int, is_bare: bool) -> float:
+        path = str(bench.scratch / str(next(numbers)))
+        config = RunConfig(path=path, steps=steps + 1, batch_size=batch_size, threads=1, workers=0)
+        with quiet(), Run(config) as run:
+            model = nn.Linear(1, 1)
+            model, optimizer = run.prepare(model, torch.optim.AdamW(model.parameters()))
+            clock = run.resume(model=model, optimizer=optimizer)
+            sampler = RandomSampler(points, num_samples=steps * batch_size)
+            bare = run.accelerator.prepare(DataLoader(points, batch_size, sampler=sampler))
+            start = time.perf_counter()
+            for batch in itertools.islice(bare if is_bare else run.batches(points), steps):
+                loss = model(batch).square().mean()
+                run.accelerator.backward(loss)
+                optimizer.step()
+                optimizer.zero_grad()
+                if not is_bare:
+                    clock.tick()
+                    run.log({"loss": loss})
+                    run.save_if_due()
+            return 1000 * (time.perf_counter() - start) / steps
+
+    cases = [(1, True), (1, False), (33, True), (33, False)]
+    bare, ours, bare_33, ours_33 = _medians(*(partial(milliseconds, *case) for case in cases))
+    each = (ours_33 - bare_33 - ours + bare) / 32
+    yield Row(
+        "The toolkit's cost per step",
+        f"{ours - bare:.3f} ms at batch 1, and {each:.3f} in the loader for each further sample",
+        "under 0.2 ms",
+        ours - bare < 0.2,
+    )
+
+
+def checkpoint_pause(bench: Bench) -> Iterator[Row]:
+    config = load_config(ftr.Config, "lama", path=str(bench.scratch), keep=1)
+    with quiet(), Run(config) as run:
+        nets = Networks(config, pretrained=False)
+        nets.prepare(run)
+        for optimizer in (nets.optimizer, nets.discriminator_optimizer):  # To give them state.
+            for parameter in optimizer.param_groups[0]["params"]:
+                parameter.grad = torch.zeros_like(parameter)
+            optimizer.step()
+        clock = run.resume(**nets.state())
+
+        def pause(wait: bool) -> float:
+            clock.tick()
+            seconds = _seconds(partial(run.save, wait))
+            run.save()
+            return seconds
+
+        blocking, background = _medians(partial(pause, True), partial(pause, False))
+        size = sum(path.stat().st_size for path in run.checkpoint.iterdir())
+    yield Row(
+        f"Training paused by LaMa's checkpoint of {size >> 20} MiB",
+        f"{background:.2f} s, against {blocking:.2f} blocking: {background / blocking:.0%}",
+        "under 20%",
+        background < blocking / 5,
+    )
+
+
+def _launch(data: str, path: str, step: int) -> tuple[float, float, float]:
+    """Seconds to list the files, seconds to the first batch, and peak MiB. Then it saves."""
+    listing = _seconds(
+        lambda: [Path(data, name).stat() for name in files.list_files(Path(data), images.SUFFIXES)]
+    )
+    start, config = time.perf_counter(), RunConfig(path=path, steps=10**9)
+    photos, _ = open_photos(data, config.cache).hold_out()
+    with quiet(), Run(config, data={"data": photos.fingerprint}) as run:
+        run.start_at(step)
+        run.resume(model=nn.Linear(1, 1))
+        next(run.batches(photos, lambda photo, _: photo.rgb()))
+        seconds = time.perf_counter() - start
+        run.save()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return listing, seconds, peak / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def scaling(bench: Bench) -> Iterator[Row]:
+    figures = []
+    for count in (20_000, 200_000):
+        data, run = bench.scratch / f"photos-{count}", bench.scratch / f"run-{count}"
+        for folder in (data / str(number) for number in range(count // 1000)):
+            folder.mkdir(parents=True)
+            Image.new("RGB", (8, 8)).save(folder / "0.jpg")
+            for number in range(1, 1000):
+                (folder / f"{number}.jpg").hardlink_to(folder / "0.jpg")
+        launches = []
+        for _ in ("start", "resume"):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                launches.append(pool.submit(_launch, str(data), str(run), 10 * count).result())
+            history = (json.dumps({"step": step}) + "\n" for step in range(0, 10 * count, 10))
+            (run / "metrics.jsonl").write_text("".join(history))
+        (_, start, _), (listing, resume, memory) = launches
+        figures.append({"listing": listing, "start-up": start, "resume": resume, "MiB": memory})
+    small, large = figures
+    growth = {key: large[key] / small[key] for key in small}
+    yield Row(
+        "From 20,000 photos at step 200,000 to ten times both",
+        "; ".join(f"{key} {small[key]:.4g} to {large[key]:.4g}" for key in small),
+        "nothing grows faster than listing",
+        max(growth.values()) == growth["listing"],
+    )

@@ -1,0 +1,82 @@
+"""Timing the speed test's workloads in turn, each in a process of its own.
+
+Precision and kernel choices belong to a process, and so does the peak of its memory.
+"""
+
+import importlib
+import multiprocessing
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+import torch
+
+from recipes.speed_test import configure, prepared
+from toolkit.graphs import CALLS_BEFORE_CAPTURE
+
+_TURNS, _SECONDS_A_TURN = 5, 0.5
+_stack = ExitStack()
+_step: Callable[[], object]
+
+
+@dataclass
+class Work:
+    recipe: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    trains: bool = False
+    on_cpu: bool = False
+
+    def changed(self, **settings: Any) -> "Work":
+        return Work(self.recipe, self.settings | settings, self.trains, self.on_cpu)
+
+
+@dataclass
+class Timing:
+    ms: float
+    gib: float
+    """The peak of the GPU's tensors."""
+
+
+def in_turns(*works: Work) -> list[Timing]:
+    """Each one's median over the turns."""
+    context = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        pools = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in works]
+        peaks = [
+            pool.submit(_start, work).result() for pool, work in zip(pools, works, strict=True)
+        ]
+        turns = [[pool.submit(_turn).result() for pool in pools] for _ in range(_TURNS)]
+    return list(map(Timing, map(median, zip(*turns, strict=True)), peaks))
+
+
+def _start(work: Work) -> float:
+    global _step
+    if work.on_cpu:
+        os.environ["ACCELERATE_USE_CPU"] = "true"
+    recipe = importlib.import_module(f"recipes.workloads.{work.recipe}")
+    config, share = configure(recipe.Config, dict(work.settings), work.trains)
+    workload, tuning = _stack.enter_context(prepared(recipe, config, share, work.trains))
+    _step = workload.step
+    _step()
+    if tuning.device.type != "cuda":
+        return 0
+    torch.cuda.reset_peak_memory_stats()  # The tuning of kernels is over, and the capture to come.
+    for _ in range(CALLS_BEFORE_CAPTURE + 1):
+        _step()
+    return torch.cuda.max_memory_allocated() / 2**30
+
+
+def _turn() -> float:
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else torch.cpu.synchronize
+    wait()
+    start, count = time.perf_counter(), 0
+    while time.perf_counter() - start < _SECONDS_A_TURN:
+        _step()
+        count += 1
+    wait()
+    return 1000 * (time.perf_counter() - start) / count

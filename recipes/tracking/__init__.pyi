@@ -1,0 +1,2 @@
+from .online import Sighting as Sighting
+from .online import Tracker as Tracker
