@@ -1,10 +1,13 @@
 """The Accelerator for a config: device, precision, threads and kernels."""
 
 import atexit
+import ctypes
 import os
+import platform
 import socket
 import warnings
 from collections import defaultdict
+from functools import cache
 
 import cv2
 import torch
@@ -100,8 +103,9 @@ def make_accelerator(config: RunConfig) -> Accelerator:
         processes.die_with_parent()
     was_distributed = dist.is_initialized()
     if not was_distributed:
-        notebooks.check_fork()
         launching.check_launch(best_device().type)
+        if notebooks.is_worker():
+            notebooks.connect(best_device().type)
         PartialState._shared_state = {}  # A notebook's may have come through the fork.
     precision = _precision(config)
     set_accelerate_state({})
@@ -132,6 +136,15 @@ def _leave_process_group() -> None:
         dist.destroy_process_group()
 
 
+@cache
+def keep_freed_memory() -> None:
+    """Have glibc reuse tensors' memory. Getting fresh pages can be a third of a CPU step's time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)  # The most that it allows.
+
+
 def fuse_attention(is_on: bool) -> None:
     """On a CPU too."""
     for kernel in ("flash", "mem_efficient", "cudnn"):
@@ -150,21 +163,3 @@ def configure_kernels(config: RunConfig) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if config.deterministic != torch.are_deterministic_algorithms_enabled():
         torch.use_deterministic_algorithms(config.deterministic)
-
-
-def explain_failure(error: BaseException | None) -> str | None:
-    """Advice for the errors that come from the machine, not from the code."""
-    # Only CUDA's allocator has an exception of its own.
-    text = " ".join(str(error).split()) if isinstance(error, RuntimeError) else ""
-    if text.startswith("DataLoader worker (pid"):
-        return (
-            f"a loader worker died: {text} If memory or /dev/shm ran out, lower --workers. "
-            "Run the same command to go on"
-        )
-    signs = ("can't allocate memory", "out of memory")
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(one in text for one in signs):
-        return (
-            "the run is out of memory. Raise --accumulate, use --precision bf16, or start a run "
-            "with a smaller --batch_size or input size"
-        )
-    return None

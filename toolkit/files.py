@@ -1,6 +1,7 @@
 """Listing, reading and safely writing files."""
 
 import hashlib
+import heapq
 import json
 import os
 import uuid
@@ -100,5 +101,5 @@ def hold_out(names: list[str], share: float, most: int) -> tuple[list[int], list
     """Split indices into (training, validation) by each name's hash, whatever the seed or order."""
     require(len(names) > 1, "one sample cannot be split for validation: add more, or --val_data")
     count = min(max(round(len(names) * share), 1), most)
-    ranked = sorted(range(len(names)), key=lambda index: digest([names[index]]))
-    return sorted(ranked[count:]), sorted(ranked[:count])
+    held = set(heapq.nsmallest(count, range(len(names)), key=lambda index: digest([names[index]])))
+    return [index for index in range(len(names)) if index not in held], sorted(held)

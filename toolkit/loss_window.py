@@ -46,8 +46,8 @@ class LossWindow:
             for index, row in enumerate(rows)
             if (broken := [f"{key} became {x}" for key, x in row.items() if not math.isfinite(x)])
         }
-        if found := [min(own.items()) for own in processes.gather(faults) if own]:
-            index, terms = min(found)
+        if processes.anyone(faults):
+            index, terms = min(fault for own in processes.gather(faults) for fault in own.items())
             raise _not_finite(unread[index], terms)
         for row in rows:
             self._means.add(row)

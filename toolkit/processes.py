@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import cv2
+import torch
 import torch.distributed as dist
 
 from toolkit.errors import UserError
@@ -31,6 +32,17 @@ def gather(value: T) -> list[T]:
     values: list[Any] = [None] * count()
     dist.all_gather_object(values, value)
     return values
+
+
+def anyone(condition: object) -> bool:
+    """Whether it holds on any process. Cheaper than `gather`, for asking at every step."""
+    if count() == 1:
+        return bool(condition)
+    flag = torch.tensor(
+        float(bool(condition)), device="cuda" if dist.get_backend() == "nccl" else "cpu"
+    )
+    dist.all_reduce(flag)
+    return bool(flag)
 
 
 def everywhere(work: Callable[[], T]) -> list[T]:

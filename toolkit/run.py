@@ -14,8 +14,10 @@ from torch.utils.data import default_collate
 from toolkit import (
     checkpoints,
     devices,
+    failures,
     files,
     loader,
+    notebooks,
     opening,
     processes,
     run_folder,
@@ -25,7 +27,7 @@ from toolkit import (
 from toolkit.batch_norm import synchronise_batch_norms
 from toolkit.clock import Clock
 from toolkit.config import Config
-from toolkit.errors import UserError, say, stop_program
+from toolkit.errors import Stopped, UserError, say, stop_program
 from toolkit.loader import Collate, Indexable, Transform
 from toolkit.logs import Logs, summarise
 from toolkit.loss_window import LossWindow, is_on_device
@@ -94,10 +96,18 @@ class Run(Generic[Config]):
             self._cleanup = cleanup.pop_all()
         return self
 
-    def __exit__(self, *exception: Any) -> None:
-        self._cleanup.__exit__(*exception)
-        if advice := devices.explain_failure(exception[1]):
-            raise UserError(f"at step {self.clock.step} on {self.device}, {advice}") from None
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        try:
+            self._cleanup.__exit__(type(error) if error else None, error, None)
+        except OSError as closing_error:  # The logs are on the same full disk.
+            error = error or closing_error
+            if not isinstance(error, UserError) and not failures.explain(error, self.folder):
+                raise
+        if advice := failures.explain(error, self.folder):
+            raise UserError(f"at step {self.clock.step}, {advice}") from None
+        # `notebook_launcher` waits for ever for a worker that exits instead of returning.
+        is_outermost = not run_folder.is_stage(self.folder)
+        return isinstance(error, Stopped) and notebooks.is_worker() and is_outermost
 
     # Getting ready
 
@@ -256,11 +266,10 @@ class Run(Generic[Config]):
         reason, is_overdue = None, False
         # Agreeing takes a collective, so it waits for a step whose losses were read.
         if not len(self._losses):
-            is_overdue = saver.has_failed or saver.is_older_than(config.save_minutes)
-            reasons, overdue = zip(
-                *processes.gather((self._stop.reason(), is_overdue)), strict=True
-            )
-            reason, is_overdue = next(filter(None, reasons), None), any(overdue)
+            reason = self._stop.reason()
+            wants_save = reason or saver.has_failed or saver.is_older_than(config.save_minutes)
+            if is_overdue := processes.anyone(wants_save):
+                reason = next(filter(None, processes.gather(reason)), None)
         if reason or self.finished:
             self.save()
         elif is_overdue or saver.is_best(clock.step) or clock.every(config.save_every):

@@ -28,6 +28,8 @@ class Tuning:
     plain: bool = False
     precision: str = "fp32"
     compiles: bool = False
+    keeps_layout: bool = False
+    """For a network that is slower channels-last."""
 
     @classmethod
     def for_run(cls, config: RunConfig, device: torch.device, precision: str) -> "Tuning":
@@ -59,7 +61,7 @@ class Tuning:
     @property
     def memory_format(self) -> torch.memory_format:
         """The layout for a 2-D convolutional network's inputs."""
-        return torch.contiguous_format if self.plain else torch.channels_last
+        return torch.contiguous_format if self.plain or self.keeps_layout else torch.channels_last
 
     def autocast(self) -> torch.autocast:
         dtype = _DTYPES.get(self.precision)
@@ -67,8 +69,12 @@ class Tuning:
 
     def place(self, network: Network) -> Network:
         """Move a network to the device, with its convolutions channels-last."""
+        if self.device.type == "cpu" and not self.plain:
+            devices.keep_freed_memory()
         network.to(self.device)
-        for tensor in () if self.plain else chain(network.parameters(), network.buffers()):
+        if self.memory_format == torch.contiguous_format:
+            return network
+        for tensor in chain(network.parameters(), network.buffers()):
             if layout := _CHANNELS_LAST.get(tensor.ndim):
                 tensor.data = tensor.data.to(memory_format=layout)
         return network

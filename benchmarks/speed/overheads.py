@@ -3,8 +3,7 @@
 import itertools
 import json
 import multiprocessing
-import resource
-import sys
+import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -12,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+import psutil
 import torch
 from PIL import Image
 from torch import nn
@@ -121,10 +121,9 @@ def checkpoint_pause(bench: Bench) -> Iterator[Row]:
 
 
 def _launch(data: str, path: str, step: int) -> tuple[float, float, float]:
-    """Seconds to list the files, seconds to the first batch, and peak MiB. Then it saves."""
-    listing = _seconds(
-        lambda: [Path(data, name).stat() for name in files.list_files(Path(data), images.SUFFIXES)]
-    )
+    """Seconds to list the files, seconds to the first batch, and MiB held. Then it saves."""
+    names = partial(files.list_files, Path(data), images.SUFFIXES)
+    listing = _seconds(lambda: [os.stat(f"{data}/{name}") for name in names()])  # noqa: PTH116
     start, config = time.perf_counter(), RunConfig(path=path, steps=10**9)
     photos, _ = open_photos(data, config.cache).hold_out()
     with quiet(), Run(config, data={"data": photos.fingerprint}) as run:
@@ -133,26 +132,28 @@ def _launch(data: str, path: str, step: int) -> tuple[float, float, float]:
         next(run.batches(photos, lambda photo, _: photo.rgb()))
         seconds = time.perf_counter() - start
         run.save()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return listing, seconds, peak / (2**20 if sys.platform == "darwin" else 2**10)
+    return listing, seconds, psutil.Process().memory_info().rss / 2**20
 
 
 def scaling(bench: Bench) -> Iterator[Row]:
     figures = []
     for count in (20_000, 200_000):
-        data, run = bench.scratch / f"photos-{count}", bench.scratch / f"run-{count}"
+        data = bench.scratch / f"photos-{count}"
         for folder in (data / str(number) for number in range(count // 1000)):
             folder.mkdir(parents=True)
             Image.new("RGB", (8, 8)).save(folder / "0.jpg")
             for number in range(1, 1000):
                 (folder / f"{number}.jpg").hardlink_to(folder / "0.jpg")
         launches = []
-        for _ in ("start", "resume"):
+        for run in [
+            bench.scratch / f"run-{count}-{n}" for n in range(3) for _ in ("start", "resume")
+        ]:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 launches.append(pool.submit(_launch, str(data), str(run), 10 * count).result())
             history = (json.dumps({"step": step}) + "\n" for step in range(0, 10 * count, 10))
             (run / "metrics.jsonl").write_text("".join(history))
-        (_, start, _), (listing, resume, memory) = launches
+        listings, seconds, memories = zip(*launches, strict=True)
+        listing, start, resume, memory = map(min, (listings, seconds[::2], seconds[1::2], memories))
         figures.append({"listing": listing, "start-up": start, "resume": resume, "MiB": memory})
     small, large = figures
     growth = {key: large[key] / small[key] for key in small}

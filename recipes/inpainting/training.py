@@ -17,7 +17,7 @@ from recipes.inpainting.networks.discriminator import Discriminator
 from recipes.inpainting.networks.perceptual import load_perceptual_loss
 from recipes.inpainting.pretrained import Pretrained
 from recipes.inpainting.samples import predicted_count, to_floats
-from recipes.inpainting.tuning import tune_painter, tune_sampling, widen
+from recipes.inpainting.tuning import for_training, tune_painter, tune_sampling, widen
 from toolkit import Run, set_learning_rate
 from toolkit.batch_norm import synchronise_batch_norms
 from toolkit.schedules import ramp
@@ -63,7 +63,7 @@ class Networks:
         self._given += given.values()
 
     def prepare(self, run: Run) -> None:
-        tuning = run.tuning
+        tuning = for_training(run.tuning, self.config.generator)
         self.model.place(tuning)
         if self.config.average:
             painter = copy.deepcopy(self.model.painter).requires_grad_(False)
@@ -74,7 +74,7 @@ class Networks:
                 tuning.place(self.discriminator), self.discriminator_optimizer
             )
         if self.perceptual:
-            tuning.place(self.perceptual)
+            run.tuning.place(self.perceptual)
             if self.config.losses.perceptual_batch_statistics:
                 synchronise_batch_norms(self.perceptual)
         self._carry_moments()
@@ -134,7 +134,7 @@ class Networks:
 
     def complete(self, batch: Mapping[str, Tensor], run: Run) -> dict[str, Tensor]:
         """A loader's batch as `update` takes it: floats and, for ZITS, their guidance."""
-        step, tuning = run.clock.step, run.tuning
+        step, tuning = run.clock.step, for_training(run.tuning, self.config.generator)
         floats = to_floats(batch, tuning.memory_format)
         if not self.model.structure:
             return floats

@@ -1,5 +1,7 @@
 """Switching the networks to their fast forms, which compute the same things."""
 
+import dataclasses
+
 from torch import nn
 
 from recipes.inpainting.networks.discriminator import Discriminator
@@ -8,11 +10,18 @@ from recipes.inpainting.networks.fourier import FourierBlock, FourierUnit, fouri
 from recipes.inpainting.networks.generator import Generator
 from recipes.inpainting.networks.layers import ThinConv
 from recipes.inpainting.networks.painter import Painter
+from recipes.inpainting.networks.shapes import GeneratorShape
 from recipes.inpainting.networks.transformer import AxialBlock, GlobalBlock, StructureTransformer
 from toolkit.tuning import Tuning
 
 # Beyond this side of the Fourier units' maps, the FFT beats a dense matrix.
 _LARGEST_DENSE_SIDE = 40
+
+
+def for_training(tuning: Tuning, shape: GeneratorShape) -> Tuning:
+    """In fp32 on a CPU, the gradients of wide 3×3 convolutions are slower channels-last."""
+    is_slower = tuning.device.type == "cpu" and tuning.precision == "fp32" and shape.width >= 64
+    return dataclasses.replace(tuning, keeps_layout=is_slower)
 
 
 def widen(network: nn.Module, tuning: Tuning) -> None:

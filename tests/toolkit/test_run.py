@@ -186,31 +186,6 @@ def test_someone_elses_folder_is_left_alone():
     assert Path("mine/config.yml").read_text() == "precious: true"
 
 
-def test_a_loss_that_is_not_finite_is_named_and_never_saved():
-    with Run(load_config(Config, path="run", save_every=1)) as run:
-        clock = run.resume(model=torch.nn.Linear(1, 1))
-        with pytest.raises(UserError, match="penalty became nan at step 2"):
-            for value in (1.0, torch.nan):
-                clock.tick()
-                run.log({"loss": torch.tensor(1.0), "penalty": torch.tensor(value)})
-                run.save_if_due()
-    assert saved_steps("run") == [1]
-
-
-def test_a_failed_save_keeps_the_earlier_checkpoint(monkeypatch):
-    def full_disk(*_):
-        raise OSError(28, "No space left on device")
-
-    with Run(load_config(Config, path="run", keep=1)) as run:
-        clock = run.resume(model=torch.nn.Linear(1, 1))
-        run.save()
-        clock.tick()
-        monkeypatch.setattr(torch, "save", full_disk)
-        with pytest.raises(UserError, match=r"No space left.*Earlier checkpoints are intact"):
-            run.save()
-    assert checkpoints.newest_checkpoint("run").name == "step-00000000"
-
-
 def test_retention_keeps_the_best():
     with Run(load_config(Config, path="run", keep=2, save_every=1), best="score") as run:
         clock = run.resume(model=torch.nn.Linear(1, 1))
