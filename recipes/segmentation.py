@@ -51,7 +51,8 @@ def update(
     losses = []
     for part in micro_batches(batch, accelerator, model):
         logits = model(part["image"], **part["noise"])
-        losses.append(segmentation_losses(logits, part["target"], config))
+        target = Targets(config).encode(part["classes"])
+        losses.append(segmentation_losses(logits, target, config))
         accelerator.backward(losses[-1]["loss"])
     step_optimizer(optimizer, accelerator)
     return mean_losses(losses)

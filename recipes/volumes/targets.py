@@ -1,5 +1,7 @@
 """How label values become the network's outputs and back, and the loss between the two."""
 
+import functools
+
 import numpy as np
 import torch
 from einops import einsum, reduce
@@ -22,7 +24,7 @@ class Targets:
         self.structures = config.regions or {name: (one,) for name, one in config.labels.items()}
         """What is scored: each name, and the label values that it covers."""
         members = [np.isin(self.values, region) for region in config.regions.values()]
-        self._members = torch.from_numpy(np.array(members or np.eye(len(self.values)), bool))
+        self._members = np.array(members or np.eye(len(self.values)), bool)
         """`[outputs, classes]`: which classes each output stands for."""
 
     def check(self) -> None:
@@ -41,13 +43,16 @@ class Targets:
         return len(self._members)
 
     def encode(self, classes: Tensor) -> Tensor:
-        """Boolean targets `[outputs, x, y, z]`."""
-        return self._members[:, classes.long()]
+        """From `[batch, 1, ...]` to boolean targets `[batch, outputs, ...]`, on their device."""
+        masks = ([classes == one for one in np.flatnonzero(own).tolist()] for own in self._members)
+        return torch.cat([functools.reduce(torch.logical_or, own) for own in masks], 1)
 
     def decode(self, logits: Tensor) -> Tensor:
         """The likeliest class at each voxel. For regions that agree, it is a threshold at ½."""
         if self._config.regions:
-            logits = einsum(self._members.to(logits), logits, "o c, o ... -> c ...")
+            logits = einsum(
+                torch.from_numpy(self._members).to(logits), logits, "o c, o ... -> c ..."
+            )
         return logits.max(0).indices.byte()
 
 

@@ -32,7 +32,7 @@ def training(run: Run[Config], batch_size: int) -> Workload:
     targets, rng = Targets(config), rng_for(config.seed, "noise")
     samples = [
         {
-            "target": targets.encode(torch.randint(len(targets.values), config.model.window)),
+            "classes": torch.randint(len(targets.values), (1, *config.model.window)).byte(),
             "noise": draw_noise(config.model, rng),
         }
         for _ in range(batch_size)

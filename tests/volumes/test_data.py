@@ -188,8 +188,8 @@ def test_a_foreground_crop_holds_its_voxel_and_pads_with_background(shape, seed)
     classes[0, *np.random.default_rng(seed).integers(shape)] = 1
     augmentation = {"foreground": 1, "quarter_turn": 0.5, "gain": 0, "offset": 0}
     sample = crop(load_config(Config, **TINY, augmentation=augmentation), case_of(classes), seed)
-    assert sample["target"][1].sum() == 1
-    assert torch.equal(sample["target"][1], sample["image"][0] == 1)
+    assert sample["classes"].sum() == 1
+    assert torch.equal(sample["classes"] == 1, sample["image"] == 1)
     assert (sample["image"] >= 0).sum() == np.minimum(shape, 16).prod()
 
 
@@ -198,7 +198,7 @@ def test_a_warp_moves_image_and_labels_together_and_repeats():
     settings = {"model.window": [8, 24, 16], "augmentation": {"warp": 1, "gain": 0, "offset": 0}}
     config = load_config(Config, **settings)
     first, again, other = (crop(config, case, seed) for seed in (0, 0, 1))
-    assert torch.equal(first["target"][1], first["image"][0] > 0.5)
+    assert torch.equal(first["classes"] == 1, first["image"] > 0.5)
     assert torch.equal(first["image"], again["image"])
     assert not torch.equal(first["image"], other["image"])
 

@@ -132,9 +132,11 @@ def test_a_box_reads_the_fill_outside_the_volume(start, size):
 def test_targets_decode_to_the_classes_that_made_them(preset):
     targets = Targets(load_config(Config, preset))
     classes = torch.arange(len(targets.values), dtype=torch.uint8).view(-1, 1, 1)
-    assert torch.equal(targets.decode(targets.encode(classes).float() - 0.5), classes)
+    assert torch.equal(
+        targets.decode(targets.encode(classes[None, None])[0].float() - 0.5), classes
+    )
 
 
 def test_enhancing_tumour_is_label_three():
-    encoded = Targets(load_config(Config, "brats")).encode(torch.arange(4))
+    encoded = Targets(load_config(Config, "brats")).encode(torch.arange(4)[None, None])[0]
     assert encoded.int().tolist() == [[0, 0, 1, 1], [0, 1, 1, 1], [0, 0, 0, 1]]

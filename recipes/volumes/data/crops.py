@@ -10,7 +10,6 @@ from recipes.volumes.config import Augmentation, Config
 from recipes.volumes.data.cases import Case
 from recipes.volumes.data.grid import cut
 from recipes.volumes.networks.network import draw_noise
-from recipes.volumes.targets import Targets
 from toolkit import Draw
 
 
@@ -18,7 +17,7 @@ class Crops:
     """The training transform."""
 
     def __init__(self, config: Config) -> None:
-        self._config, self._targets = config, Targets(config)
+        self._config = config
 
     def __call__(self, case: Case, draw: Draw) -> dict:
         settings, rng = self._config.augmentation, draw.rng
@@ -38,7 +37,7 @@ class Crops:
             image = image + rng.uniform(-settings.intensity, settings.intensity)
         return {
             "image": image,
-            "target": self._targets.encode(classes[0]),
+            "classes": classes.byte(),
             "noise": draw_noise(self._config.model, rng),
         }
 
