@@ -37,7 +37,8 @@ def assert_matches_plain(name, count, backend, **changes):
         )
     )
     (expected, plain_graphs), (actual, graphs) = plain.values[0], tuned.values[0]
-    assert graphs > plain_graphs == 0
+    assert graphs > 1  # One is the trial of the compiler.
+    assert not plain_graphs
     for gradient, wanted in zip(actual, expected, strict=True):
         # Channels-last batch norm rounds otherwise, which tips a few ReLUs of so small a network.
         assert (gradient - wanted).norm() < 1e-2 * wanted.norm()
@@ -63,6 +64,7 @@ def test_with_generated_code():
 def test_replayed_steps_give_the_bits_of_a_run_that_resumed_without_them(name, monkeypatch):
     imitate_graphs(monkeypatch)
     settings = tiny_recipes.settings_of(name) | {"schedule_steps": 6, "schedule.warmup": 9}
+    settings["precision"] = "bf16"  # As on a GPU.
     for steps in (3, 6):
         tiny_recipes.train(name, settings | {"path": "resumed", "steps": steps})
     while_testing = RecordedGraph.replays / 2

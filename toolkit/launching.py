@@ -144,7 +144,7 @@ def _device_problem(kind: str) -> str:
     """CUDA silently hides a GPU that does not exist, and Accelerate doubles up on the others."""
     present, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES", "")
     host, local = socket.gethostname(), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    if named not in ("", "-1") and present < len(named.strip(",").split(",")):
+    if named != "-1" and re.fullmatch(r"-?\d+(,-?\d+)*", named) and present <= named.count(","):
         return (
             f"CUDA_VISIBLE_DEVICES (or the launcher's gpu_ids) is {named}, but {host} has only "
             f"{present} of those GPUs. Ids start at 0; leave it empty to use the CPU"

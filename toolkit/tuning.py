@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from typing import Any, TypeVar, cast
 
@@ -10,6 +11,7 @@ from torch import nn
 
 from toolkit import devices, processes
 from toolkit.config import RunConfig
+from toolkit.errors import warn
 from toolkit.graphs import Graphed
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -88,7 +90,7 @@ class Tuning:
                 group["fused"] = True
 
     def compile(self, function: Function, fixed_shapes: bool = True) -> Function:
-        if not self.compiles:
+        if not (self.compiles and _has_compiler(self.device)):
             return function
         # One class of block meets several shapes, and regions are too small to split for DDP.
         torch._dynamo.config.recompile_limit = 64
@@ -118,6 +120,17 @@ class Tuning:
         if not self.uses_graphs or (updated and is_on_host) or not is_capturable:
             return step
         return cast(Function, Graphed(step, updated))
+
+
+@cache
+def _has_compiler(device: torch.device) -> bool:
+    """Tried on a trifle, because a missing C compiler or an old GPU should cost only speed."""
+    try:
+        torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
+    except Exception as error:  # The toolchain's errors share no base class.
+        warn(f"nothing is compiled, because that fails here: {str(error).splitlines()[0]}")
+        return False
+    return True
 
 
 def _while_training(network: nn.Module, compiled: Callable, eager: Callable) -> Callable:

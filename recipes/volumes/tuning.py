@@ -12,6 +12,7 @@ from recipes.volumes.networks.decoder import Decoder
 from recipes.volumes.networks.encoder import Scorer
 from recipes.volumes.networks.network import Network
 from recipes.volumes.networks.transformer import Block
+from toolkit.devices import has_fast_bf16
 from toolkit.tuning import Tuning
 
 Predict = Callable[[Tensor], Tensor]
@@ -27,11 +28,14 @@ def predictor(network: Network, tuning: Tuning) -> Predict:
     """From windows to logits, for a network that is in place and in eval mode."""
     forward = tuning.compile(network.__call__)
     is_eager_cpu = tuning.device.type == "cpu" and not (tuning.plain or tuning.compiles)
+    has_kernels = torch.backends.mkldnn.is_available() and (
+        tuning.precision == "fp32" or has_fast_bf16(tuning.device)
+    )
 
     @torch.no_grad()
     def predict(windows: Tensor) -> Tensor:
         with tuning.autocast():
-            if not (is_eager_cpu and torch.backends.mkldnn.is_available()):
+            if not (is_eager_cpu and has_kernels):
                 return forward(windows)
             with _OneWindowKernels():
                 logits = [forward(window) for window in windows.split(1)]

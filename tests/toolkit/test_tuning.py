@@ -1,4 +1,5 @@
 import warnings
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -56,6 +57,13 @@ def test_plain_turns_off_the_layout_and_the_fused_kernels(plain):
         assert bool(optimizer.param_groups[0]["fused"]) != plain
         assert torch.backends.cuda.flash_sdp_enabled() != plain
     assert torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_a_machine_that_cannot_compile_stays_eager(monkeypatch, capsys):
+    monkeypatch.setattr(torch, "compile", Mock(side_effect=RuntimeError("no C compiler")))
+    tuning = Tuning(torch.device("meta"), compiles=True)
+    assert (tuning.compile(abs), tuning.compile(len)) == (abs, len)
+    assert capsys.readouterr().err.count("no C compiler") == 1
 
 
 def test_a_graph_is_kept_for_each_shape_and_value(monkeypatch):
