@@ -22,6 +22,7 @@ from recipes.rl.envs.seeds import Split, task_seeds
 from recipes.rl.episodes import episode_pool, own_tasks, play, score
 from recipes.rl.losses import policy_losses
 from recipes.rl.networks.actor_critic import ActorCritic
+from recipes.rl.networks.encoders import Pixels
 from recipes.rl.optimizer import FlatAdam, last_norm
 from recipes.rl.pictures import draw_test_episodes
 from recipes.rl.rollouts import Rollout, minibatches
@@ -42,9 +43,12 @@ from toolkit.errors import require, say
 from toolkit.weights import load_weights
 
 
-def build(config: Config, accelerator: Accelerator) -> tuple[nn.Module, torch.optim.Optimizer]:
+def build(config: Config, run: Run) -> tuple[nn.Module, torch.optim.Optimizer]:
     """The prepared policy and its optimiser, for a config that has been through `with_spaces`."""
-    model = accelerator.prepare(ActorCritic(config.spaces, config.network))
+    accelerator, network = run.accelerator, ActorCritic(config.spaces, config.network)
+    if config.compile:  # Never by default: `steps` counts the environments', and updates are few.
+        run.tuning.compile_regions(network, Pixels)
+    model = accelerator.prepare(network)
     optimizer = FlatAdam(model, config.clip_norm)
     # Only fp16 needs Accelerate's wrapper, which costs more than the optimiser's step itself.
     return model, accelerator.prepare(optimizer) if accelerator.scaler else optimizer
@@ -133,7 +137,7 @@ def train_stage(
     run: Run[Config], start: str | Path | None, recorded: Demonstrations | None
 ) -> None:
     config = run.config
-    model, optimizer = build(config, run.accelerator)
+    model, optimizer = build(config, run)
     if start and run.is_fresh:
         load_weights(model, find_policy(start).weights("model"), start)
 

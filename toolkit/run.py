@@ -84,8 +84,8 @@ class Run(Generic[Config]):
         with self._cleanup as cleanup:
             cleanup.enter_context(time_limit_from(time.time()))
             self.config, self.checkpoint = opening.open_run(self.config, self._data, cleanup)
-            workers = devices.describe(self.device)
-            say(f"{workers} (threads: {self.config.threads} each; {self.tuning})")
+            how = f"threads: {self.config.threads} each; {self.tuning.precision}"
+            say(f"{devices.describe(self.device)} ({how})")
             if self._logs:
                 cleanup.callback(self._logs.close)
             cleanup.callback(self._saver.close)

@@ -11,7 +11,7 @@ from torch import nn
 
 from toolkit import devices, processes
 from toolkit.config import RunConfig
-from toolkit.errors import warn
+from toolkit.errors import say, warn
 from toolkit.graphs import Graphed
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -47,9 +47,6 @@ class Tuning:
         device = torch.device(device or devices.best_device())
         precision = "bf16" if devices.has_fast_bf16(device) else "fp32"
         return cls(device, precision=precision, compiles=compiles)
-
-    def __str__(self) -> str:
-        return self.precision + ", plain" * self.plain + ", compiled" * self.compiles
 
     @property
     def uses_graphs(self) -> bool:
@@ -130,6 +127,7 @@ def _has_compiler(device: torch.device) -> bool:
     except Exception as error:  # The toolchain's errors share no base class.
         warn(f"nothing is compiled, because that fails here: {str(error).splitlines()[0]}")
         return False
+    say("compiling: the first step takes a minute or two (--compile false skips it)")
     return True
 
 

@@ -28,7 +28,7 @@ def inference(run: Run[Config], batch_size: int) -> Workload:
 def training(run: Run[Config], batch_size: int) -> Workload:
     """An update is every epoch over one rollout, so the rollout is its batch."""
     config = with_spaces(run.config)
-    model, optimizer = build(config, run.accelerator)
+    model, optimizer = build(config, run)
     network = run.accelerator.unwrap_model(model)
     rollout = made_up_rollout(config, network)
     return Workload(
