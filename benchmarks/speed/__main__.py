@@ -33,7 +33,7 @@ def stand_in_photos(folder: Path) -> str:
     """The built-in photos, as JPEG files of the size of BSDS500's."""
     folder.mkdir()
     photos = built_in_photos()
-    for number in range(300):
+    for number in range(150):
         rgb = photos[number % len(photos)].rgb()[number // len(photos) :]
         Image.fromarray(rgb).resize((481, 321)).save(folder / f"{number}.jpg", quality=90)
     return str(folder)
@@ -62,10 +62,11 @@ def main() -> None:
                 print(f"| {group} | not measured: it needs a GPU | | |")
                 continue
             for row in groups[group](Bench(scratch / group, photos, arguments.rehearse)):
-                verdict = "met" if row.is_met else "MISSED"
+                is_toy = arguments.rehearse and group in ON_A_GPU
+                verdict = "toy sizes" if is_toy else "met" if row.is_met else "MISSED"
                 print(f"| {row.work} | {row.measured} | {row.target} | {verdict} |", flush=True)
-                missed += not row.is_met
-    sys.exit(f"{missed} targets were missed" if missed and not arguments.rehearse else 0)
+                missed += verdict == "MISSED"
+    sys.exit(f"{missed} targets were missed" if missed else 0)
 
 
 if __name__ == "__main__":

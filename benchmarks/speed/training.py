@@ -1,5 +1,7 @@
 """Real training from JPEG files: its rate, and the two paths' curves."""
 
+import dataclasses
+import itertools
 import json
 import subprocess
 import sys
@@ -13,10 +15,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from benchmarks.speed import Bench, Row
 from benchmarks.speed.turns import Work, in_turns
 from recipes.ftr import Config
-from toolkit import load_config
+from toolkit import files, images, load_config
 
 _NO_STAGES = {f"stages.{name}.steps": 0 for name in ("lama", "tsr", "ssu")}
 _TOY = {"config": "demo", "batch_size": 2, "steps": 10, "log_every": 2, "compile": False}
+_TOY |= {"val_size": 32, "transformer.size": 32}
 # Two runs of a GAN drift apart even on one path, so the curves are compared as means.
 _LOSS_TOLERANCE, _PSNR_TOLERANCE = 0.1, 0.5
 
@@ -38,6 +41,12 @@ def _train(bench: Bench, name: str, settings: dict[str, Any]) -> Path:
 
 
 def from_files(bench: Bench) -> Iterator[Row]:
+    # Under so many names that a worker cannot keep them decoded.
+    names, links = files.list_files(Path(bench.photos), images.SUFFIXES), bench.scratch / "links"
+    links.mkdir(parents=True)
+    for number, name in zip(range(20_000), itertools.cycle(names), strict=False):
+        (links / f"{number}.jpg").symlink_to(Path(bench.photos, name).absolute())
+    bench = dataclasses.replace(bench, photos=str(links))
     for preset in ("lama", "zits"):
         settings = _settings(bench, preset, 400)
         board = EventAccumulator(str(_train(bench, preset, settings) / "tensorboard")).Reload()
