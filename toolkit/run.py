@@ -33,7 +33,7 @@ from toolkit.logs import Logs, summarise
 from toolkit.loss_window import LossWindow, is_on_device
 from toolkit.metrics import Evaluation, format_values
 from toolkit.pace import Pace, loader_advice
-from toolkit.seeding import seed_globals
+from toolkit.seeding import seed_globals, seed_globals_at
 from toolkit.settings import check
 from toolkit.state import TrainingState
 from toolkit.stopping import StopRequest, time_limit_from
@@ -201,7 +201,7 @@ class Run(Generic[Config]):
         with closing(loads):
             for loaded in self._pace.timed(loads, loader_advice(workers)):
                 # For dropout and the like.
-                seed_globals(config.seed, "step", clock.samples + first, device=self.device)
+                seed_globals_at(config.seed, clock.samples + first, self.device)
                 self._sample_names = loaded.names
                 yield loaded.batch
                 if self.finished:

@@ -1,5 +1,6 @@
 """Randomness as a function of a seed and a position, so that none of it needs saving."""
 
+import hashlib
 import random
 import zlib
 from collections.abc import Iterator
@@ -22,20 +23,26 @@ def rng_for(seed: int, *keys: int | str) -> np.random.Generator:
 def seed_globals(seed: int, *keys: int | str, device: torch.device | None = None) -> None:
     """Seed the global generators of Python, NumPy and torch, for code that takes no generator."""
     number = int(_sequence(seed, ("globals", *keys)).generate_state(1, np.uint64)[0])
-    _seed_host(number)
-    if device and device.type != "cpu":
-        torch.get_device_module(device).manual_seed(number)
+    _seed(number, device)
+
+
+def seed_globals_at(seed: int, position: int, device: torch.device) -> None:
+    """The same for a step, where a `SeedSequence` would be much of the toolkit's cost."""
+    hashed = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=8)
+    _seed(int.from_bytes(hashed.digest()), device)
 
 
 def seed_globals_like(rng: np.random.Generator) -> None:
     """The same for the host, from a generator's state. It is left as it is."""
-    _seed_host(rng.bit_generator.state["state"]["state"] >> 64)
+    _seed(rng.bit_generator.state["state"]["state"] >> 64)
 
 
-def _seed_host(number: int) -> None:
+def _seed(number: int, device: torch.device | None = None) -> None:
     random.seed(number)
     np.random.seed(number % 2**32)
     torch.default_generator.manual_seed(number)
+    if device and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(number)
 
 
 @contextmanager

@@ -57,15 +57,15 @@ class Generator(nn.Module):
             return maps + guidance[index] if guidance else maps
 
         x = F.relu(self.bn1(guided(self.conv1(torch.cat([start, mask], 1)), 0)))
-        x = F.relu(self.bn2(self.conv2(guided(x, 1))))
-        x = F.relu(self.bn3(self.conv3(guided(x, 2))))
+        x = F.relu_(self.bn2(self.conv2(guided(x, 1))))
+        x = F.relu_(self.bn3(self.conv3(guided(x, 2))))
         x = F.relu(self.bn4(self.conv4(guided(x, 3))))
         local, spectral = guided(x, 4).split(self.halves, 1)
         # Copied, so that the first block gets the same strides as the others.
         return local.clone(), spectral.clone()
 
     def decode(self, halves: Halves) -> Tensor:
-        x = F.relu(self.bnt1(self.convt1(torch.cat(halves, 1))))
-        x = F.relu(self.bnt2(self.convt2(x)))
-        x = F.relu(self.bnt3(self.convt3(x)))
+        x = F.relu_(self.bnt1(self.convt1(torch.cat(halves, 1))))
+        x = F.relu_(self.bnt2(self.convt2(x)))
+        x = F.relu_(self.bnt3(self.convt3(x)))
         return self.convt4(x)
