@@ -204,7 +204,7 @@ def test_an_unreadable_photo_is_reported_and_skipped_the_same_way():
         ("--size 50", "size must be a multiple of 8"),
         ("--init missing.pth", "missing.pth does not exist"),
         ("--stages.tsr.weights missing.pth", "missing.pth does not exist"),
-        ("--stages.ssu.accumulate 4", "stage ssu: batch_size 6 cannot be shared"),
+        ("--stages.ssu.accumulate 4", "stage ssu, batch_size 6 cannot be shared"),
         ("--losses.perceptual 1 --losses.perceptual_network a.pth", "a.pth does not exist"),
         ("--val_masks nowhere", "nowhere does not exist"),
         ("-m test", "has no checkpoint to test"),
