@@ -48,11 +48,10 @@ def update(
     accelerator: Accelerator,
     config: Config,
 ) -> dict[str, Tensor]:
-    losses = []
+    targets, losses = Targets(config), []
     for part in micro_batches(batch, accelerator, model):
         logits = model(part["image"], **part["noise"])
-        target = Targets(config).encode(part["classes"])
-        losses.append(segmentation_losses(logits, target, config))
+        losses.append(segmentation_losses(logits, targets.encode(part["classes"]), config))
         accelerator.backward(losses[-1]["loss"])
     step_optimizer(optimizer, accelerator)
     return mean_losses(losses)

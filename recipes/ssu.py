@@ -21,6 +21,7 @@ from recipes.inpainting.networks.upsampler import StructureUpsampler
 from recipes.inpainting.pretrained import open_detector
 from recipes.inpainting.samples import UpsamplerSamples, to_floats
 from recipes.inpainting.stages import open_init
+from recipes.inpainting.tuning import tune_upsampler
 from toolkit import (
     Evaluation,
     Run,
@@ -89,8 +90,7 @@ def train(config: Config) -> None:
         model = StructureUpsampler(config.upsampler)
         if given:
             given.load_into(model)
-        run.tuning.compile_regions(run.tuning.place(model), StructureUpsampler)
-        model, optimizer = run.prepare(model, build_optimizer(model))
+        model, optimizer = run.prepare(tune_upsampler(model, run.tuning), build_optimizer(model))
         clock = run.resume(upsampler=model, optimizer=optimizer)
 
         true_lines = data.detected_lines(data.validation, detector, run.device)

@@ -12,6 +12,7 @@ from recipes.inpainting.networks.layers import ThinConv
 from recipes.inpainting.networks.painter import Painter
 from recipes.inpainting.networks.shapes import GeneratorShape
 from recipes.inpainting.networks.transformer import AxialBlock, GlobalBlock, StructureTransformer
+from recipes.inpainting.networks.upsampler import StructureUpsampler
 from toolkit.tuning import Tuning
 
 # Beyond this side of the Fourier units' maps, the FFT beats a dense matrix.
@@ -24,16 +25,21 @@ def for_training(tuning: Tuning, shape: GeneratorShape) -> Tuning:
     return dataclasses.replace(tuning, keeps_layout=is_slower)
 
 
+def _wants_rewrites(tuning: Tuning) -> bool:
+    """They pay on a GPU, and the compiler needs them."""
+    return tuning.uses_graphs or tuning.compiles
+
+
 def widen(network: nn.Module, tuning: Tuning) -> None:
     """Give thin convolutions the shapes that tensor cores, and the compiler, want."""
-    for module in network.modules() if tuning.uses_graphs or tuning.compiles else ():
+    for module in network.modules() if _wants_rewrites(tuning) else ():
         if isinstance(module, ThinConv | Discriminator):
             module.widened = True
 
 
 def tune_painter(painter: Painter, side: int, tuning: Tuning) -> None:
     """For training on pictures of this one side."""
-    if (tuning.uses_graphs or tuning.compiles) and side // 8 <= _LARGEST_DENSE_SIDE:
+    if _wants_rewrites(tuning) and side // 8 <= _LARGEST_DENSE_SIDE:
         forward, inverse = (
             one.to(tuning.device, tuning.dtype) for one in fourier_matrices(side // 8)
         )
@@ -50,6 +56,12 @@ def tune_transformer(transformer: StructureTransformer, tuning: Tuning) -> Struc
     widen(tuning.place(transformer), tuning)
     tuning.compile_regions(transformer, AxialBlock, GlobalBlock)
     return transformer
+
+
+def tune_upsampler(upsampler: StructureUpsampler, tuning: Tuning) -> StructureUpsampler:
+    """For its own training."""
+    tuning.compile_regions(tuning.place(upsampler), StructureUpsampler)
+    return upsampler
 
 
 def tune_sampling(transformer: StructureTransformer, tuning: Tuning) -> None:

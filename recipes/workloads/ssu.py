@@ -4,6 +4,7 @@ from functools import partial
 
 from recipes.inpainting.networks.upsampler import StructureUpsampler
 from recipes.inpainting.samples import UpsamplerSamples
+from recipes.inpainting.tuning import tune_upsampler
 from recipes.ssu import Config, build_optimizer, update
 from recipes.workloads import Workload
 from recipes.workloads.photos import batch_of, no_lines
@@ -20,8 +21,7 @@ def inference(run: Run[Config], batch_size: int) -> Workload:
 
 
 def training(run: Run[Config], batch_size: int) -> Workload:
-    network = StructureUpsampler(run.config.upsampler)
-    run.tuning.compile_regions(run.tuning.place(network), StructureUpsampler)
+    network = tune_upsampler(StructureUpsampler(run.config.upsampler), run.tuning)
     model, optimizer = run.prepare(network, build_optimizer(network))
     batch = batch_of(UpsamplerSamples(run.config, no_lines), batch_size, run)
     step = partial(run.tuning.graph(update, optimizer), model, optimizer, batch, run.accelerator)
