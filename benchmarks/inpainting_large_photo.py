@@ -19,8 +19,8 @@ from PIL import Image
 from recipes.inpainting.config import FtrConfig
 from recipes.inpainting.model import Model
 from toolkit import load_config
-from toolkit.models import export_folder
-from toolkit.photos import built_in_photos
+from toolkit.checkpoint.export import export_folder
+from toolkit.data.photos import built_in_photos
 
 
 def main(model: str) -> None:

@@ -50,7 +50,7 @@ def stable_baselines(config: Config) -> float:
         gae_lambda=config.gae_lambda,
         ent_coef=config.entropy_weight,
         vf_coef=config.value_weight / 2,
-        learning_rate=lambda left: left * config.schedule.rate,
+        learning_rate=lambda left: left * config.schedule.lr,
         clip_range=lambda left: left * config.clip,
         policy_kwargs=SAME_LSTM if has_memory else {},
         seed=config.seed,

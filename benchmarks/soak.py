@@ -20,8 +20,10 @@ from collections import Counter
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from toolkit import checkpoints, files, launch, run_folder
-from toolkit.launching import free_port
+from toolkit import files, launch, newest_checkpoint
+from toolkit.checkpoint import run_folder
+from toolkit.checkpoint.storage import weights_id
+from toolkit.distributed.launching import free_port
 
 _OFTEN = "--threads 1 --log_every 1 --keep 2"
 # Short, and saving or validating often, so that many kills land there.
@@ -78,7 +80,7 @@ def outcome(run: Path) -> list[object]:
     """The weights' checksums, every logged value, and the results, of the run and its stages."""
     return [
         (
-            checkpoints.weights_id(checkpoints.newest_checkpoint(folder)),
+            weights_id(newest_checkpoint(folder)),
             (folder / run_folder.METRICS).read_text(),
             _essential(files.read_json(folder / run_folder.RESULTS)),
         )

@@ -15,9 +15,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from toolkit.command_line import MODEL_HELP, Parser
-from toolkit.errors import UserError, exit_on_user_error
-from toolkit.listing import describe_runs
+from toolkit import UserError, exit_on_user_error
+from toolkit.config import MODEL_HELP, Parser
+from toolkit.logs import describe_runs
 
 
 def _domains() -> list[ModuleType]:
@@ -26,7 +26,7 @@ def _domains() -> list[ModuleType]:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from toolkit.models import SavedModel, find_model
+    from toolkit.checkpoint import SavedModel, find_model
 
     model = find_model(arguments.model)
     if isinstance(model, SavedModel):

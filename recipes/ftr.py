@@ -4,11 +4,7 @@ accelerate launch recipes/ftr.py                          # a demo on built-in p
 accelerate launch recipes/ftr.py --data photos/ -c zits   # your photos, the paper's settings
 """
 
-from recipes.inpainting.config import FtrConfig as Config
-from toolkit.command_line import help_if_asked
-
-if __name__ == "__main__":
-    help_if_asked(Config)  # Before the slow imports.
+import recipes.quick_help  # noqa: F401
 
 import shlex
 import sys
@@ -21,14 +17,23 @@ from torch import Tensor
 
 from recipes import ssu, tsr
 from recipes.inpainting import stages, zits
+from recipes.inpainting.config import FtrConfig as Config
 from recipes.inpainting.data import Data
 from recipes.inpainting.evaluation import Judge
 from recipes.inpainting.losses import total
 from recipes.inpainting.samples import InpaintingSamples
 from recipes.inpainting.training import Networks
-from toolkit import Run, frozen, launch, mean_losses, micro_batches, step_optimizer
-from toolkit.errors import exit_on_user_error, say
-from toolkit.run_folder import is_stage
+from toolkit import (
+    Run,
+    exit_on_user_error,
+    frozen,
+    launch,
+    logger,
+    mean_losses,
+    micro_batches,
+    step_optimizer,
+)
+from toolkit.checkpoint import is_stage
 
 __all__ = ["Config", "train"]
 
@@ -66,7 +71,7 @@ def update(nets: Networks, batch: dict[str, Tensor], accelerator: Accelerator) -
 
 def tuned_update(nets: Networks, run: Run[Config]) -> Callable[..., dict[str, Tensor]]:
     optimizers = nets.optimizer, nets.discriminator_optimizer
-    return run.tuning.graph(update, *optimizers) if run.config.has_fixed_size else update
+    return run.performance.graph(update, *optimizers) if run.config.has_fixed_size else update
 
 
 def training_samples(nets: Networks, data: Data, run: Run[Config]) -> InpaintingSamples:
@@ -85,7 +90,7 @@ def train(config: Config) -> None:
         nets, judge = Networks(run.config), Judge(data, run)
         nets.load(given)
         if earlier:
-            say(stages.describe_plan(config, given, earlier))
+            logger.info(stages.describe_plan(config, given, earlier))
             nets.load(train_stages(earlier))
         nets.prepare(run)
         run.start_at(config.init_step)
@@ -97,7 +102,7 @@ def train(config: Config) -> None:
             losses = step(nets, nets.complete(batch, run), run.accelerator)
             nets.update_average(clock.step)
             clock.tick()
-            run.log(losses, rate=rate)
+            run.log(losses, lr=rate)
             if run.validation_due:
                 run.report("val", judge.validate(nets.in_use))
             run.save_if_due()
@@ -121,13 +126,15 @@ def say_what_next(run: Run, judge: Judge) -> None:
     pictures = sorted(run.folder.glob("samples/test-*.png"))
     if is_stage(run.folder) or not pictures:
         return
-    say(f"\nBefore and after: {judge.picture or pictures[-1]}")
+    logger.info(f"\nBefore and after: {judge.picture or pictures[-1]}")
     if run.config.mode == "train":
         folder = shlex.quote(str(run.folder))
-        say(f"Fill a photo:     steadyloop inpaint {folder} photo.jpg mask.png -o filled.png")
-        say(f"See the curves:   tensorboard --logdir {folder}")
+        logger.info(
+            f"Fill a photo:     steadyloop inpaint {folder} photo.jpg mask.png -o filled.png"
+        )
+        logger.info(f"See the curves:   tensorboard --logdir {folder}")
     if not run.config.data and not run.config.val_data:
-        say("Use your photos:  accelerate launch recipes/ftr.py -c small --data photos/")
+        logger.info("Use your photos:  accelerate launch recipes/ftr.py -c small --data photos/")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,6 @@
 """Train a policy for any Gymnasium environment, by PPO, A2C, imitation or stages of them."""
 
-from recipes.rl.config import Config
-from toolkit.command_line import help_if_asked
-
-if __name__ == "__main__":
-    help_if_asked(Config)  # Before the slow imports.
+import recipes.quick_help  # noqa: F401
 
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -14,6 +10,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from recipes.rl.collector import Collector
+from recipes.rl.config import Config
 from recipes.rl.demonstrations import Demonstrations
 from recipes.rl.envs.pools import Pool
 from recipes.rl.envs.probing import with_spaces
@@ -31,23 +28,24 @@ from recipes.rl.trained import find_policy
 from toolkit import (
     Evaluation,
     Run,
+    distributed,
     evaluating,
     launch,
+    logger,
     mean_losses,
     micro_batches,
-    processes,
+    require,
     set_learning_rate,
     step_optimizer,
 )
-from toolkit.errors import require, say
-from toolkit.weights import load_weights
+from toolkit.checkpoint import load_weights
 
 
 def build(config: Config, run: Run) -> tuple[nn.Module, torch.optim.Optimizer]:
     """The prepared policy and its optimiser, for a config that has been through `with_spaces`."""
     accelerator, network = run.accelerator, ActorCritic(config.spaces, config.network)
     if config.compile:  # Never by default: `steps` counts the environments', and updates are few.
-        run.tuning.compile_regions(network, Pixels)
+        run.performance.compile_regions(network, Pixels)
     model = accelerator.prepare(network)
     optimizer = FlatAdam(model, config.clip_norm)
     # Only fp16 needs Accelerate's wrapper, which costs more than the optimiser's step itself.
@@ -103,7 +101,7 @@ def evaluate(model: ActorCritic | None, split: Split, pool: Pool, config: Config
         episodes = play(model, [seeds[task] for task in tasks], pool, config)
         records.update(zip(tasks, (episode.record for episode in episodes), strict=True))
 
-    processes.everywhere(play_own)
+    distributed.on_all_processes(play_own)
     return score(records)
 
 
@@ -118,9 +116,9 @@ def test_and_draw(model: ActorCritic | None, pool: Pool, run: Run[Config]) -> No
 
     def draw() -> None:
         for name, picture in draw_test_episodes(model, config).items():
-            run.picture(f"test/{name}" if model else f"test/expert_{name}", picture)
+            run.log_image(f"test/{name}" if model else f"test/expert_{name}", picture)
 
-    processes.on_main(draw)
+    distributed.on_main_process(draw)
 
 
 def open_collectors(
@@ -167,7 +165,9 @@ def train_stage(
             run.save_if_due()
 
         if scores.is_good_enough:
-            say(f"{config.stop.on} {config.stop.metric} met its target at step {clock.step}")
+            logger.info(
+                f"{config.stop.on} {config.stop.metric} met its target at step {clock.step}"
+            )
         for _ in run.checkpoints_to_test(config.test_every):
             with evaluating(model) as network:
                 test_and_draw(network, pool, run)
@@ -191,7 +191,7 @@ def train(config: Config) -> None:
                 return test_and_draw(None, pool, run)
         start: str | Path | None = config.init
         if trains and run.is_fresh:
-            say(describe_plan(config))
+            logger.info(describe_plan(config))
             for stage in earlier_stages(run.config).values():
                 with Run(stage, data=data, best="reward") as stage_run:
                     train_stage(stage_run, start, recorded)

@@ -4,11 +4,7 @@ accelerate launch recipes/segmentation.py                 # a demo on generated 
 accelerate launch recipes/segmentation.py --data Task04_Hippocampus/ -c hippocampus
 """
 
-from recipes.volumes.config import Config
-from toolkit.command_line import help_if_asked
-
-if __name__ == "__main__":
-    help_if_asked(Config)  # Before the slow imports.
+import recipes.quick_help  # noqa: F401
 
 import dataclasses
 
@@ -17,6 +13,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from recipes.volumes import pictures
+from recipes.volumes.config import Config
 from recipes.volumes.data.cases import Cases
 from recipes.volumes.data.crops import Crops
 from recipes.volumes.data.nifti import Scan
@@ -61,7 +58,7 @@ def evaluate(model: nn.Module, cases: Cases, run: Run[Config], split: str) -> Ev
     """Score whole scans on their own grids, and picture the first."""
     config, targets, records = run.config, Targets(run.config), {}
     with evaluating(model) as network:
-        segmenter = Segmenter(network, config, dataclasses.replace(run.tuning, compiles=False))
+        segmenter = Segmenter(network, config, dataclasses.replace(run.performance, compiles=False))
         for (index,), (case,) in run.evaluation_batches(cases, collate=list):
             scan, truth = Scan.open(case.pair.image), Scan.open(case.pair.label).labels()
             predicted = segmenter.labels(scan, case.volume)
@@ -71,9 +68,9 @@ def evaluate(model: nn.Module, cases: Cases, run: Run[Config], split: str) -> Ev
             records[index] = {"name": case.name, **scores}
             if index == 0:
                 picture = pictures.prediction_picture(scan, truth, predicted, config)
-                run.picture(f"{split}/prediction", picture)
+                run.log_image(f"{split}/prediction", picture)
             if index == 0 and config.model.is_sparse:
-                run.picture(
+                run.log_image(
                     f"{split}/policy", pictures.policy_picture(network, case.volume, config)
                 )
     return Evaluation.gather(records)
@@ -87,16 +84,16 @@ def train(config: Config) -> None:
         if run.is_fresh:
             initialise(model, config)
         data.fill_cache()
-        model, optimizer = run.prepare(tune(model, run.tuning), build_optimizer(model, config))
+        model, optimizer = run.prepare(tune(model, run.performance), build_optimizer(model, config))
         clock = run.resume(model=model, optimizer=optimizer)
 
-        step = run.tuning.graph(update, optimizer)
+        step = run.performance.graph(update, optimizer)
         for batch in run.batches(data.training, Crops(config)):
             rate = config.schedule(clock.step, run.schedule_steps)
             set_learning_rate(optimizer, *group_rates(optimizer, rate))
             losses = step(model, optimizer, batch, run.accelerator, config)
             clock.tick()
-            run.log(losses, rate=rate)
+            run.log(losses, lr=rate)
             if run.validation_due:
                 run.report("val", evaluate(model, data.validation, run, "val"))
             run.save_if_due()

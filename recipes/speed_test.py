@@ -21,21 +21,25 @@ from typing import Any
 import torch
 
 from recipes.workloads import RECIPES, Workload
-from toolkit import Run, RunConfig, UserError, devices, files, load_config, processes
-from toolkit.command_line import (
-    Parser,
-    add_launch_flags,
-    parse_flags,
+from toolkit import (
+    Run,
+    RunConfig,
+    UserError,
+    distributed,
+    evaluating,
+    exit_on_user_error,
+    files,
+    load_config,
+    logger,
+    require,
     split_launch_flags,
     use_launch_flags,
 )
-from toolkit.errors import exit_on_user_error, require, say
-from toolkit.launching import launched_processes
-from toolkit.loader import check_batch_size
-from toolkit.seeding import seed_globals
+from toolkit.config import Parser, add_launch_flags, parse_flags
+from toolkit.data import check_batch_size, seed_globals
+from toolkit.distributed import best_device, cores_per_process, launched_processes
+from toolkit.performance import MIN_STEPS_TO_COMPILE, Performance, configure_kernels, fuse_attention
 from toolkit.speed import Speed, measure_step, report
-from toolkit.tuning import STEPS_THAT_REPAY_COMPILING, Tuning
-from toolkit.updates import evaluating
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -91,7 +95,7 @@ def configure(kind: type[RunConfig], flags: dict[str, Any], trains: bool) -> tup
         batching = load_config(RunConfig, batch_size=flags.pop("batch_size", count))
         config = load_config(kind, **flags)
     check_batch_size(batching.batch_size, batching.accumulate, count)
-    config = dataclasses.replace(config, threads=config.threads or devices.cores_per_process())
+    config = dataclasses.replace(config, threads=config.threads or cores_per_process())
     return config, batching.batch_size // count
 
 
@@ -120,18 +124,18 @@ def measure(
 @contextmanager
 def prepared(
     recipe: ModuleType, config: RunConfig, share: int, trains: bool
-) -> Iterator[tuple[Workload, Tuning]]:
+) -> Iterator[tuple[Workload, Performance]]:
     """A workload whose step is ready to call, tuned as it would be in a long run."""
-    run = Run(dataclasses.replace(config, schedule_steps=STEPS_THAT_REPAY_COMPILING))
-    devices.configure_kernels(config)
+    run = Run(dataclasses.replace(config, schedule_steps=MIN_STEPS_TO_COMPILE))
+    configure_kernels(config)
     seed_globals(config.seed, "speed test", device=run.device)
     with ExitStack() as stack:
-        stack.callback(devices.fuse_attention, True)
+        stack.callback(fuse_attention, True)
         workload = (recipe.training if trains else recipe.inference)(run, share)
         if not trains:
             stack.enter_context(evaluating(workload.model))
-            stack.enter_context(run.tuning.autocast())
-        yield workload, run.tuning
+            stack.enter_context(run.performance.autocast())
+        yield workload, run.performance
 
 
 def check_writable(path: Path) -> None:
@@ -160,22 +164,24 @@ def speed_test(argv: Sequence[str]) -> None:
             speeds[name], conditions = measure(recipe, config, share, arguments)
         except torch.OutOfMemoryError:
             raise UserError(f"{name} ran out of memory; try a smaller --batch_size") from None
-        say("{}: {sample} per sample, {precision}, {threads} threads".format(name, **conditions))
+        logger.info(
+            "{}: {sample} per sample, {precision}, {threads} threads".format(name, **conditions)
+        )
         results.append({"setting": setting, **dataclasses.asdict(speeds[name]), **conditions})
-    if processes.rank():
+    if distributed.rank():
         return
 
-    hardware = report.hardware(devices.best_device())
+    hardware = report.hardware(best_device())
     title = f"{arguments.recipe} {mode} on {hardware['processes']} × {hardware['name']}"
-    say(f"\n{title}\n{report.table(speeds)}")
+    logger.info(f"\n{title}\n{report.table(speeds)}")
     if arguments.json:
         request = {"recipe": arguments.recipe, "mode": mode, "flags": flags}
         machine = {"hardware": hardware, "versions": report.versions()}
         files.write_json(arguments.json, {**request, **machine, "results": results})
-        say(f"wrote {arguments.json}")
+        logger.info(f"wrote {arguments.json}")
     if arguments.plot:
         report.plot(speeds, title, arguments.plot)
-        say(f"wrote {arguments.plot}")
+        logger.info(f"wrote {arguments.plot}")
 
 
 if __name__ == "__main__":

@@ -3,17 +3,14 @@
 accelerate launch recipes/ssu.py --data photos/ -c zits
 """
 
-from recipes.inpainting.config import SsuConfig as Config
-from toolkit.command_line import help_if_asked
-
-if __name__ == "__main__":
-    help_if_asked(Config)  # Before the slow imports.
+import recipes.quick_help  # noqa: F401
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from recipes.inpainting.config import SsuConfig as Config
 from recipes.inpainting.data import Data
 from recipes.inpainting.losses import total
 from recipes.inpainting.model import to_uint8
@@ -32,8 +29,7 @@ from toolkit import (
     set_learning_rate,
     step_optimizer,
 )
-from toolkit.images import contact_sheet
-from toolkit.photos import Photos
+from toolkit.data import Photos, contact_sheet
 
 __all__ = ["Config", "train"]
 cross_entropy = F.binary_cross_entropy_with_logits
@@ -75,7 +71,7 @@ def evaluate(model: nn.Module, photos: Photos, samples: UpsamplerSamples, run: R
                 batch["large"],
             )
             rows = list(zip(*(to_uint8(1 - maps)[..., 0] for maps in columns), strict=True))
-            run.picture("lines", contact_sheet(rows, ["given", "doubled", "true"]))
+            run.log_image("lines", contact_sheet(rows, ["given", "doubled", "true"]))
         losses = cross_entropy(logits, batch["large"], reduction="none").mean((1, 2, 3))
         for index, loss in zip(indices, losses, strict=True):
             records[index] = {"name": photos.names[index], "loss": loss}
@@ -90,19 +86,21 @@ def train(config: Config) -> None:
         model = StructureUpsampler(config.upsampler)
         if given:
             given.load_into(model)
-        model, optimizer = run.prepare(tune_upsampler(model, run.tuning), build_optimizer(model))
+        model, optimizer = run.prepare(
+            tune_upsampler(model, run.performance), build_optimizer(model)
+        )
         clock = run.resume(upsampler=model, optimizer=optimizer)
 
         true_lines = data.detected_lines(data.validation, detector, run.device)
         lines = true_lines if run.finished else data.training_lines(detector, run.device)
         validation = UpsamplerSamples(config, true_lines)
-        step, layout = run.tuning.graph(update, optimizer), run.tuning.memory_format
+        step, layout = run.performance.graph(update, optimizer), run.performance.memory_format
         for batch in run.batches(data.samples, UpsamplerSamples(config, lines)):
             rate = config.schedule(clock.step, run.schedule_steps)
             set_learning_rate(optimizer, rate)
             losses = step(model, optimizer, to_floats(batch, layout), run.accelerator)
             clock.tick()
-            run.log(losses, rate=rate)
+            run.log(losses, lr=rate)
             if run.validation_due:
                 run.report("val", evaluate(model, data.validation, validation, run))
             run.save_if_due()

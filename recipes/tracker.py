@@ -5,17 +5,14 @@ accelerate launch recipes/tracker.py --data photos/ -c small    # a useful track
 accelerate launch recipes/tracker.py --data got10k/ -c s_tiny   # the paper's settings
 """
 
-from recipes.tracking.config import Config
-from toolkit.command_line import help_if_asked
-
-if __name__ == "__main__":
-    help_if_asked(Config)  # Before the slow imports.
+import recipes.quick_help  # noqa: F401
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
 from recipes.tracking import evaluation, reports
+from recipes.tracking.config import Config
 from recipes.tracking.data.pairs import Pairs
 from recipes.tracking.data.sources import ValidationClips, open_data
 from recipes.tracking.loading import initialise, with_tested_model
@@ -27,15 +24,15 @@ from recipes.tracking.tuning import tune
 from toolkit import (
     Run,
     SkipSample,
+    distributed,
     evaluating,
     launch,
+    logger,
     mean_losses,
     micro_batches,
-    processes,
     set_learning_rate,
     step_optimizer,
 )
-from toolkit.errors import warn
 
 __all__ = ["Config", "train"]
 _ILLUSTRATED_CLIPS = 12
@@ -43,7 +40,7 @@ _ILLUSTRATED_CLIPS = 12
 
 def build_optimizer(model: nn.Module, config: Config) -> torch.optim.Optimizer:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return torch.optim.AdamW(trained, config.schedule.rate, weight_decay=config.weight_decay)
+    return torch.optim.AdamW(trained, config.schedule.lr, weight_decay=config.weight_decay)
 
 
 def update(
@@ -70,13 +67,13 @@ def evaluate(model: nn.Module, clips: ValidationClips, config: Config) -> list[e
     attempts = {}
     with evaluating(model) as network:
         tracker = Tracker(network, config.tracker, config.plain)
-        for index in range(processes.rank(), len(clips), processes.count()):
+        for index in range(distributed.rank(), len(clips), distributed.world_size()):
             try:
                 attempts[index] = evaluation.follow(
                     tracker, clips[index], config.protocol, illustrate=index < _ILLUSTRATED_CLIPS
                 )
             except SkipSample as reason:
-                warn(f"{reason}; skipping its clip", on_any_process=True)
+                logger.warning(f"{reason}; skipping its clip", extra={"all_processes": True})
     return evaluation.gather(attempts)
 
 
@@ -89,16 +86,16 @@ def train(config: Config) -> None:
         model = SiamABC(config.model)
         if run.is_fresh:
             initialise(model, config)
-        model, optimizer = run.prepare(tune(model, run.tuning), build_optimizer(model, config))
+        model, optimizer = run.prepare(tune(model, run.performance), build_optimizer(model, config))
         clock = run.resume(model=model, optimizer=optimizer)
 
-        step = run.tuning.graph(update, optimizer)
+        step = run.performance.graph(update, optimizer)
         for batch in run.batches(pairs.epoch, pairs):
             rate = config.schedule(clock.step, run.schedule_steps)
             set_learning_rate(optimizer, rate)
             losses = step(model, optimizer, batch, run.accelerator, config)
             clock.tick()
-            run.log(losses, rate=rate)
+            run.log(losses, lr=rate)
             if run.validation_due:
                 attempts = evaluate(model, data.validation, config)
                 run.report("val", evaluation.summarise(attempts, config.protocol))

@@ -3,11 +3,7 @@
 accelerate launch recipes/tsr.py --data photos/ -c zits
 """
 
-from recipes.inpainting.config import TsrConfig as Config
-from toolkit.command_line import help_if_asked
-
-if __name__ == "__main__":
-    help_if_asked(Config)  # Before the slow imports.
+import recipes.quick_help  # noqa: F401
 
 import dataclasses
 import math
@@ -18,6 +14,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from recipes.inpainting import zits
+from recipes.inpainting.config import TsrConfig as Config
 from recipes.inpainting.data import Data, Lines
 from recipes.inpainting.losses import sketch_losses, total
 from recipes.inpainting.model import to_uint8
@@ -34,15 +31,14 @@ from toolkit import (
     Evaluation,
     Run,
     evaluating,
+    exit_on_user_error,
     launch,
     mean_losses,
     micro_batches,
     set_learning_rate,
     step_optimizer,
 )
-from toolkit.errors import exit_on_user_error
-from toolkit.images import contact_sheet
-from toolkit.loader import evaluation_loader
+from toolkit.data import contact_sheet, evaluation_loader
 
 __all__ = ["Config", "train"]
 
@@ -90,7 +86,7 @@ def evaluate(
                     rgbs, holes, to_uint8(given), completed, trues, strict=True
                 )
             ]
-            run.picture("sketches", contact_sheet(rows, ["photo", "given", "completed", "true"]))
+            run.log_image("sketches", contact_sheet(rows, ["photo", "given", "completed", "true"]))
         for index, hole, sketch, true in zip(indices, holes, completed, trues, strict=True):
             counts = count_matches("edge", sketch[hole, 0], true[hole, 0])
             counts |= count_matches("line", sketch[hole, 1], true[hole, 1])
@@ -112,7 +108,9 @@ def train(config: Config) -> None:
         model = StructureTransformer(config.transformer)
         if given:
             given.load_into(model)
-        model, optimizer = run.prepare(tune_transformer(model, run.tuning), build_optimizer(model))
+        model, optimizer = run.prepare(
+            tune_transformer(model, run.performance), build_optimizer(model)
+        )
         run.start_at(config.init_step)
         clock = run.resume(transformer=model, optimizer=optimizer)
 
@@ -121,13 +119,13 @@ def train(config: Config) -> None:
         detector = detector and detector.to(run.device)
         first_phase = round(config.mask_predict_from * run.schedule_steps)
         samples = TransformerSamples(config, data.training_holes, lines, first_phase)
-        step, layout = run.tuning.graph(update, optimizer), run.tuning.memory_format
+        step, layout = run.performance.graph(update, optimizer), run.performance.memory_format
         for batch in run.batches(data.samples, samples):
             rate = config.schedule(clock.step, first_phase or run.schedule_steps)
             set_learning_rate(optimizer, rate)
             losses = step(model, optimizer, to_floats(batch, layout), run.accelerator)
             clock.tick()
-            run.log(losses, rate=rate)
+            run.log(losses, lr=rate)
             if run.validation_due:
                 run.report("val", evaluate(model, data, true_lines, detector, run))
             run.save_if_due()

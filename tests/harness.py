@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from toolkit import checkpoints
-from toolkit.launching import free_port
+from toolkit import newest_checkpoint
+from toolkit.distributed.launching import free_port
 
 ROOT = Path(__file__).parent.parent
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -138,7 +138,7 @@ def run_script(script, *flags, processes=1, fault=None):
 
 
 def final_weights(run):
-    folder = checkpoints.newest_checkpoint(run)
+    folder = newest_checkpoint(run)
     return {
         f"{path.stem}.{key}": tensor
         for path in sorted(folder.glob("*.safetensors"))

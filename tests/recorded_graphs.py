@@ -11,8 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from toolkit.performance.options import Performance
 from toolkit.speed.meters import tensors_in
-from toolkit.tuning import Tuning
 
 _THROUGH_THE_HOST = {"_local_scalar_dense", "equal", "lift_fresh", "masked_select", "nonzero"}
 
@@ -56,7 +56,7 @@ def _capturing(graph, **_):
 
 
 def imitate_graphs(monkeypatch):
-    monkeypatch.setattr(Tuning, "uses_graphs", property(lambda tuning: not tuning.plain))
+    monkeypatch.setattr(Performance, "uses_graphs", property(lambda tuning: not tuning.plain))
     monkeypatch.setattr(RecordedGraph, "replays", 0)
     cuda = Mock(CUDAGraph=RecordedGraph, graph=_capturing, stream=nullcontext)
-    monkeypatch.setattr("toolkit.graphs.cuda", cuda)
+    monkeypatch.setattr("toolkit.performance.graphs.cuda", cuda)

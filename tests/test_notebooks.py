@@ -6,8 +6,9 @@ from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell
 
 from tests.harness import ROOT, metrics, results
-from toolkit import checkpoints
-from toolkit.launching import free_port
+from toolkit import newest_checkpoint
+from toolkit.checkpoint.discovery import step_of
+from toolkit.distributed.launching import free_port
 
 INTERRUPTED = """
 import os, signal, threading, time
@@ -64,7 +65,7 @@ def test_your_own_recipe_goes_on_and_an_interrupt_saves():
     )
     assert "resuming at step 50" in "".join(map(text, cells))
     assert results("runs/spirals/demo")[-1]["accuracy"] > 0.95
-    one, two = (checkpoints.step_of(checkpoints.newest_checkpoint(path)) for path in ("one", "two"))
+    one, two = (step_of(newest_checkpoint(path)) for path in ("one", "two"))
     assert f"SIGINT: saved step {one}" in text(alone)
     assert f"SIGINT: saved step {two - 1}" in text(shared)
     assert f"max_hours: saved step {two}" in text(again)

@@ -1,6 +1,6 @@
-"""What every training loop needs, whatever its task. `docs/toolkit.md` lists the public names."""
+"""What every training loop needs, whatever its task. `docs/toolkit.md` is the manual."""
 
 import lazy_loader
 
-# The names are in `__init__.pyi`, and load on first use, so that `--help` does not wait for torch.
+# `__init__.pyi` lists the public names. Each loads on first use, to keep `--help` quick.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,14 +1,13 @@
 """Mistakes that a user can mend, and how they reach the terminal."""
 
 import multiprocessing
-import os
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from tqdm import tqdm
+from toolkit.console import is_main_process, logger
 
 _PATIENCE_SECONDS = 20
 
@@ -42,30 +41,13 @@ def require(condition: object, message: str) -> None:
         raise UserError(message)
 
 
-def is_main_process() -> bool:
-    """Read from the launcher's environment, so it answers before any Accelerator exists."""
-    return os.environ.get("RANK", "0") == "0"
-
-
-def say(message: str) -> None:
-    """Print on the main process only, without tearing a progress bar."""
-    if is_main_process():
-        tqdm.write(message)
-        sys.stdout.flush()
-
-
-def warn(message: str, *, on_any_process: bool = False) -> None:
-    if on_any_process or is_main_process():
-        tqdm.write(f"warning: {message}", file=sys.stderr)
-
-
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
     """Turn a `UserError` into one line on stderr and exit status 2, and Ctrl-C into 130."""
     try:
         yield
     except KeyboardInterrupt:
-        say("stopped at once, without saving")
+        logger.info("stopped at once, without saving")
         raise SystemExit(130) from None
     except UserError as error:
         if not is_main_process():

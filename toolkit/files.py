@@ -4,6 +4,7 @@ import hashlib
 import heapq
 import json
 import os
+import re
 import uuid
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -103,3 +104,10 @@ def hold_out(names: list[str], share: float, most: int) -> tuple[list[int], list
     count = min(max(round(len(names) * share), 1), most)
     held = set(heapq.nsmallest(count, range(len(names)), key=lambda index: digest([names[index]])))
     return [index for index in range(len(names)) if index not in held], sorted(held)
+
+
+def is_hub_id(name: str) -> bool:
+    """Whether a path that does not exist reads as `owner/name` rather than as a mistyped path."""
+    owner = Path(name.partition("/")[0])
+    is_file_name = name.lower().endswith((".pth", ".pt", ".ckpt", ".safetensors", ".txt"))
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not (owner.exists() or is_file_name)

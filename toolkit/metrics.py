@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
-from toolkit import processes
+from toolkit.distributed import processes
 from toolkit.errors import require
 
 
@@ -32,7 +32,7 @@ class Means:
     def merged(self) -> dict[str, float]:
         """The means over all processes. Every process must call it."""
         everyone = Means()
-        for part in processes.gather(self._terms):
+        for part in processes.all_gather(self._terms):
             for key, terms in part.items():
                 everyone._terms[key] += terms
         return everyone.local()
@@ -58,7 +58,7 @@ class Evaluation:
             index: {key: _plain(value) for key, value in record.items()}
             for index, record in records.items()
         }
-        for part in processes.gather(plain):
+        for part in processes.all_gather(plain):
             if repeated := merged.keys() & part.keys():
                 raise ValueError(f"samples {sorted(repeated)} were evaluated by two processes")
             merged |= part

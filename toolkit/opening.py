@@ -5,10 +5,17 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from toolkit import devices, notebooks, processes, run_folder, saving, trackers
-from toolkit.config import Config, to_yaml
-from toolkit.errors import require, say
-from toolkit.loader import check_batch_size
+from toolkit.checkpoint import run_folder
+from toolkit.checkpoint.saver import starting_checkpoint
+from toolkit.config.loading import to_yaml
+from toolkit.config.run_config import Config
+from toolkit.console import logger
+from toolkit.data.sampling import check_batch_size
+from toolkit.distributed import processes
+from toolkit.distributed.devices import cores_per_process
+from toolkit.distributed.notebooks import is_notebook_worker
+from toolkit.errors import require
+from toolkit.logs.trackers import check_trackers
 
 
 def open_run(
@@ -16,11 +23,11 @@ def open_run(
 ) -> tuple[Config, Path | None]:
     """The full config, and the checkpoint to train on from. Every process must call it."""
     if config.mode == "train":
-        check_batch_size(config.batch_size, config.accumulate, processes.count())
-    config, start = processes.on_main(lambda: _open(config, data, cleanup))
-    launch = processes.on_main(lambda: run_folder.launch_id(config.folder))
+        check_batch_size(config.batch_size, config.accumulate, processes.world_size())
+    config, start = processes.on_main_process(lambda: _open(config, data, cleanup))
+    launch = processes.on_main_process(lambda: run_folder.launch_id(config.folder))
     require(
-        all(processes.gather(run_folder.launch_id(config.folder) == launch)),
+        all(processes.all_gather(run_folder.launch_id(config.folder) == launch)),
         f"the run folder {config.folder} must be on a file system that all machines share",
     )
     return config, start
@@ -29,22 +36,22 @@ def open_run(
 def _open(
     config: Config, data: Mapping[str, str], cleanup: ExitStack
 ) -> tuple[Config, Path | None]:
-    count = processes.count()
-    trackers.check(config.log_with)
+    count = processes.world_size()
+    check_trackers(config.log_with)
     run_folder.check_usable(config)
     cleanup.enter_context(run_folder.locked(config.folder))
-    inherited = run_folder.inherit(config, devices.cores_per_process(), count)
-    if notebooks.is_worker():
+    inherited = run_folder.inherit(config, cores_per_process(), count)
+    if is_notebook_worker():
         inherited["threads"] = 1
     config = dataclasses.replace(config, **inherited)  # type: ignore[arg-type]
     start, changes = None, []
     if config.mode == "train":
         changes = run_folder.review_changes(config, data, count)
-        start = saving.starting_checkpoint(config)
+        start = starting_checkpoint(config)
         run_folder.write(config, data, count)
     if not run_folder.is_stage(config.folder):  # A stage's settings were shown with its run's.
-        say(to_yaml(config).rstrip())
-    say(f"\n{config.mode} in {config.folder}")
+        logger.info(to_yaml(config).rstrip())
+    logger.info(f"\n{config.mode} in {config.folder}")
     for change in changes:
-        say(f"changed {change}")
+        logger.info(f"changed {change}")
     return config, start

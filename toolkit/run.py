@@ -11,34 +11,36 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from toolkit import (
-    checkpoints,
-    devices,
-    failures,
-    files,
-    loader,
-    notebooks,
-    opening,
-    processes,
-    run_folder,
-    saving,
-    testing,
-)
-from toolkit.batch_norm import synchronise_batch_norms
+from toolkit import files
+from toolkit.checkpoint import run_folder
+from toolkit.checkpoint.discovery import checkpoints_in_run
+from toolkit.checkpoint.saver import Saver
+from toolkit.checkpoint.state import TrainingState
+from toolkit.checkpoint.storage import MANIFEST
+from toolkit.checkpoint.testing import chosen_checkpoints, record_result
 from toolkit.clock import Clock
-from toolkit.config import Config
-from toolkit.errors import Stopped, UserError, say, stop_program
-from toolkit.loader import Collate, Indexable, Transform
-from toolkit.logs import Logs, summarise
-from toolkit.loss_window import LossWindow, is_on_device
+from toolkit.config.run_config import Config
+from toolkit.config.settings import check_settings
+from toolkit.console import logger
+from toolkit.data.loader import evaluation_loader, training_loader
+from toolkit.data.sampling import Collate, Indexable, Transform, local_offsets
+from toolkit.data.seeding import seed_globals, seed_globals_at
+from toolkit.data.streams import Stream
+from toolkit.distributed import processes
+from toolkit.distributed.accelerator import accelerate_state, make_accelerator, set_accelerate_state
+from toolkit.distributed.batch_norm import synchronise_batch_norms
+from toolkit.distributed.devices import default_workers, describe_devices
+from toolkit.distributed.notebooks import is_notebook_worker
+from toolkit.errors import Stopped, UserError, stop_program
+from toolkit.failures import explain
+from toolkit.logs.loss_window import LossWindow, is_on_device
+from toolkit.logs.throughput import Throughput, loader_advice
+from toolkit.logs.writers import Logs, summarise
 from toolkit.metrics import Evaluation, format_values
-from toolkit.pace import Pace, loader_advice
-from toolkit.seeding import seed_globals, seed_globals_at
-from toolkit.settings import check
-from toolkit.state import TrainingState
+from toolkit.opening import open_run
+from toolkit.performance.kernels import configure_kernels, fuse_attention
+from toolkit.performance.options import Performance
 from toolkit.stopping import StopRequest, time_limit_from
-from toolkit.streams import Stream
-from toolkit.tuning import Tuning
 
 # Reading a loss waits for the device, so a GPU is asked only this often, and before each save.
 _STEPS_BETWEEN_DEVICE_READS = 10
@@ -60,21 +62,21 @@ class Run(Generic[Config]):
         best: str | None = None,
         better: Literal["higher", "lower"] = "higher",
     ) -> None:
-        check(config)
+        check_settings(config)
         self.config = config
         self.folder = config.folder
         self._cleanup = ExitStack()
         # The Accelerator of an enclosing run comes back, and a notebook is left with none.
-        self._cleanup.callback(devices.set_accelerate_state, devices.accelerate_state())
-        self.accelerator = devices.make_accelerator(config)
+        self._cleanup.callback(set_accelerate_state, accelerate_state())
+        self.accelerator = make_accelerator(config)
         self.device: torch.device = self.accelerator.device
         self.clock = Clock(config.batch_size)
         self.checkpoint: Path | None = None
         """The checkpoint whose weights were last loaded or saved."""
         self._data = dict(data or {})
-        self._saver = saving.Saver(self.folder, best, 1 if better == "higher" else -1)
+        self._saver = Saver(self.folder, best, 1 if better == "higher" else -1)
         self._logs = Logs(self.folder) if self.accelerator.is_main_process else None
-        self._losses, self._pace = LossWindow(), Pace()
+        self._losses, self._pace = LossWindow(), Throughput()
         self._state = TrainingState({})
         self._stop = StopRequest(config.max_hours)
         self._trains = config.mode == "train"
@@ -83,15 +85,15 @@ class Run(Generic[Config]):
     def __enter__(self) -> "Run[Config]":
         with self._cleanup as cleanup:
             cleanup.enter_context(time_limit_from(time.time()))
-            self.config, self.checkpoint = opening.open_run(self.config, self._data, cleanup)
-            how = f"threads: {self.config.threads} each; {self.tuning.precision}"
-            say(f"{devices.describe(self.device)} ({how})")
+            self.config, self.checkpoint = open_run(self.config, self._data, cleanup)
+            how = f"threads: {self.config.threads} each; {self.performance.precision}"
+            logger.info(f"{describe_devices(self.device)} ({how})")
             if self._logs:
                 cleanup.callback(self._logs.close)
             cleanup.callback(self._saver.close)
-            devices.configure_kernels(self.config)
+            configure_kernels(self.config)
             if not run_folder.is_stage(self.folder):
-                cleanup.callback(devices.fuse_attention, True)
+                cleanup.callback(fuse_attention, True)
             seed_globals(self.config.seed, "initial weights", device=self.device)
             self._cleanup = cleanup.pop_all()
         return self
@@ -101,13 +103,13 @@ class Run(Generic[Config]):
             self._cleanup.__exit__(type(error) if error else None, error, None)
         except OSError as closing_error:  # The logs are on the same full disk.
             error = error or closing_error
-            if not isinstance(error, UserError) and not failures.explain(error, self.folder):
+            if not isinstance(error, UserError) and not explain(error, self.folder):
                 raise
-        if advice := failures.explain(error, self.folder):
+        if advice := explain(error, self.folder):
             raise UserError(f"at step {self.clock.step}, {advice}") from None
         # `notebook_launcher` waits for ever for a worker that exits instead of returning.
         is_outermost = not run_folder.is_stage(self.folder)
-        return isinstance(error, Stopped) and notebooks.is_worker() and is_outermost
+        return isinstance(error, Stopped) and is_notebook_worker() and is_outermost
 
     # Getting ready
 
@@ -116,7 +118,7 @@ class Run(Generic[Config]):
         """Whether no checkpoint will supply the weights, so that `init` and the like apply."""
         if self._trains:
             return self.checkpoint is None
-        return not self.config.resume and not checkpoints.in_run(self.folder)
+        return not self.config.resume and not checkpoints_in_run(self.folder)
 
     @property
     def schedule_steps(self) -> int:
@@ -125,24 +127,27 @@ class Run(Generic[Config]):
     @property
     def workers(self) -> int:
         given = self.config.workers
-        return devices.default_workers(self.device) if given is None else given
+        return default_workers(self.device) if given is None else given
 
     @property
-    def tuning(self) -> Tuning:
+    def performance(self) -> Performance:
         precision = self.accelerator.mixed_precision.replace("no", "fp32")
-        return Tuning.for_run(self.config, self.device, precision)
+        return Performance.for_run(self.config, self.device, precision)
+
+    tuning = performance
+    """An alias of `performance`."""
 
     @property
     def offsets(self) -> list[int]:
         """Where this process's samples lie in each global batch, in rising order."""
         batch_size, accumulate = self.config.batch_size, self.config.accumulate
-        return loader.own_offsets(batch_size, accumulate, processes.rank(), processes.count())
+        return local_offsets(batch_size, accumulate, processes.rank(), processes.world_size())
 
     def prepare(self, *objects: Any) -> Any:
         """`accelerator.prepare`, with Adam fused and batch norm synchronised across processes."""
         for one in objects:
             if isinstance(one, torch.optim.Optimizer):
-                self.tuning.fuse(one)
+                self.performance.fuse(one)
             elif isinstance(one, nn.Module) and self.accelerator.num_processes > 1:
                 synchronise_batch_norms(one)
         return self.accelerator.prepare(*objects)
@@ -157,15 +162,17 @@ class Run(Generic[Config]):
         self._state = TrainingState({**objects, "scaler": self.accelerator.scaler})
         # All Accelerators of a process share this number, and a nested run may have changed it.
         self.accelerator.gradient_accumulation_steps = self.config.accumulate
-        say(summarise(self._state.modules))
-        processes.on_main(lambda: self._logs.trackers.start(self.config) if self._logs else None)
+        logger.info(summarise(self._state.modules))
+        processes.on_main_process(
+            lambda: self._logs.trackers.start(self.config) if self._logs else None
+        )
         if not self._trains:
             return self.clock
         if self.checkpoint:
-            manifest = files.read_json(self.checkpoint / checkpoints.MANIFEST)
+            manifest = files.read_json(self.checkpoint / MANIFEST)
             self._state.load(self.checkpoint)
             self.clock.load_state_dict(manifest["clock"])
-            say(f"resuming at step {self.clock.step} from {self.checkpoint}")
+            logger.info(f"resuming at step {self.clock.step} from {self.checkpoint}")
         self._saver.start_from(self.checkpoint, self.clock.step)
         if self._logs:
             self._logs.rewind(self.clock.step)
@@ -195,9 +202,7 @@ class Run(Generic[Config]):
             self._state.add("stream", samples)
         else:
             clock.epoch_size = len(samples)
-        loads = loader.training_loader(
-            samples, clock, transform, config, workers, self.device, collate
-        )
+        loads = training_loader(samples, clock, transform, config, workers, self.device, collate)
         with closing(loads):
             for loaded in self._pace.timed(loads, loader_advice(workers)):
                 # For dropout and the like.
@@ -215,7 +220,7 @@ class Run(Generic[Config]):
         collate: Collate = default_collate,
     ) -> Iterator[tuple[list[int], Any]]:
         """This process's `(indices, batch)` pairs of one pass. Gather with `Evaluation.gather`."""
-        return loader.evaluation_loader(
+        return evaluation_loader(
             samples,
             transform,
             batch_size=batch_size,
@@ -253,12 +258,16 @@ class Run(Generic[Config]):
             self._logs.add_to_row(split, means, self.clock.state_dict())
         if split != "val":
             return
-        say(f"step {self.clock.step}: val {format_values(means)}")
+        logger.info(f"step {self.clock.step}: val {format_values(means)}")
         self._saver.consider(means, self.clock.step)
 
-    def picture(self, name: str, picture: np.ndarray) -> Path | None:
+    def log_image(self, name: str, image: np.ndarray) -> Path | None:
         """Send a uint8 picture, grey or RGB, to TensorBoard and `samples/`. Main process only."""
-        return self._logs.picture(name, picture, self.clock.step) if self._logs else None
+        return self._logs.image(name, image, self.clock.step) if self._logs else None
+
+    def picture(self, name: str, picture: np.ndarray) -> Path | None:
+        """An alias of `log_image`."""
+        return self.log_image(name, picture)
 
     def save_if_due(self) -> None:
         """End a step: save at an interval, a new best or the end. If asked to, save and stop."""
@@ -268,8 +277,8 @@ class Run(Generic[Config]):
         if not len(self._losses):
             reason = self._stop.reason()
             wants_save = reason or saver.has_failed or saver.is_older_than(config.save_minutes)
-            if is_overdue := processes.anyone(wants_save):
-                reason = next(filter(None, processes.gather(reason)), None)
+            if is_overdue := processes.any_process(wants_save):
+                reason = next(filter(None, processes.all_gather(reason)), None)
         if reason or self.finished:
             self.save()
         elif is_overdue or saver.is_best(clock.step) or clock.every(config.save_every):
@@ -279,7 +288,7 @@ class Run(Generic[Config]):
         if reason:
             if self._logs:
                 self._logs.end_progress()
-            say(f"{reason}: saved step {clock.step}. Run the same command to go on.")
+            logger.info(f"{reason}: saved step {clock.step}. Run the same command to go on.")
             stop_program()
 
     def save(self, wait: bool = True) -> None:
@@ -316,7 +325,7 @@ class Run(Generic[Config]):
             self.checkpoint = None
             yield Path(self.config.init)
             return
-        for folder, step in testing.chosen_checkpoints(self.config, every, self.clock.step):
+        for folder, step in chosen_checkpoints(self.config, every, self.clock.step):
             self._state.load_weights(folder)
             self.checkpoint, self.clock = folder, Clock(self.config.batch_size, step=step)
             yield folder
@@ -329,4 +338,4 @@ class Run(Generic[Config]):
             self._logs.scalars("test", evaluation.means, self.clock.step)
             self._logs.flush()
         tested = subject or self.checkpoint or str(self.config.init)
-        testing.record(self.config, evaluation, tested, self.clock.step, data)
+        record_result(self.config, evaluation, tested, self.clock.step, data)

@@ -2,19 +2,22 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from toolkit import settings
+from toolkit.config import settings
+from toolkit.config.renamed import Renamed
 
 
 @dataclass
-class Schedule:
+class Schedule(Renamed):
     """A linear warm-up, times a decay."""
 
-    rate: float = 1e-3
+    key_aliases: ClassVar[dict[str, str]] = {"rate": "lr"}
+
+    lr: float = 1e-3
     """The peak learning rate."""
     warmup: int = 0
-    """Steps over which the rate rises to its peak."""
+    """Steps over which the learning rate rises to its peak."""
     decay: Literal["constant", "cosine", "linear", "step"] = "constant"
     """Cosine and linear run from the end of the warm-up to `schedule_steps`."""
     floor: float = 0.0
@@ -24,9 +27,9 @@ class Schedule:
     factor: float = 0.5
 
     def check(self) -> None:
-        settings.at_least(0, self, "rate", "warmup")
-        settings.at_least(1, self, "every")
-        settings.fractions(self, "floor", "factor")
+        settings.check_at_least(0, self, "lr", "warmup")
+        settings.check_at_least(1, self, "every")
+        settings.check_fractions(self, "floor", "factor")
 
     def __call__(self, step: int, length: int) -> float:
         """The rate for the update that follows `step` finished ones, in a run of `length`."""
@@ -37,7 +40,7 @@ class Schedule:
             "linear": 1 - progress,
             "step": self.factor ** (step // self.every),
         }[self.decay]
-        return self.rate * ramp(step + 1, 0, self.warmup) * max(decayed, self.floor)
+        return self.lr * ramp(step + 1, 0, self.warmup) * max(decayed, self.floor)
 
 
 def ramp(step: float, start: float, end: float) -> float:

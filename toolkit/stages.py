@@ -2,18 +2,19 @@
 
 import dataclasses
 
-from toolkit import run_folder, settings
-from toolkit.config import Config, RunConfig
+from toolkit.checkpoint import run_folder
+from toolkit.config import settings
+from toolkit.config.run_config import Config, RunConfig
+from toolkit.data.sampling import check_batch_size
+from toolkit.distributed.launching import launched_processes
 from toolkit.errors import UserError
-from toolkit.launching import launched_processes
-from toolkit.loader import check_batch_size
 
 
 def as_stage(stage: Config, name: str, run: RunConfig) -> Config:
     """The stage's config in its own folder. What would be refused later is refused now."""
     stage = dataclasses.replace(stage, path=str(run.folder / "stages" / name), resume=None)
     try:
-        settings.check(stage)
+        settings.check_settings(stage)
         if stage.mode == "train":
             check_batch_size(stage.batch_size, stage.accumulate, launched_processes())
             run_folder.review_changes(stage, {}, None)

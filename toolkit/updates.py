@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from toolkit.weights import unwrapped
+from toolkit.ema import unwrapped
 
 Batch = TypeVar("Batch")
 

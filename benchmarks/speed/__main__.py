@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 from benchmarks.speed import Bench, overheads, steps, training
-from toolkit import devices
-from toolkit.photos import built_in_photos
+from toolkit.data.photos import built_in_photos
+from toolkit.distributed.devices import best_device, cores_per_process
 from toolkit.speed import report
 
 ON_A_GPU = {
@@ -50,8 +50,8 @@ def main() -> None:
         parser.error(f"there is no group {min(unknown)}")
     can_run = groups if torch.cuda.is_available() or arguments.rehearse else ON_ANY
 
-    hardware = report.hardware(devices.best_device())["name"]
-    print(f"{hardware}, {devices.cores_per_process()} cores, torch {torch.__version__}\n")
+    hardware = report.hardware(best_device())["name"]
+    print(f"{hardware}, {cores_per_process()} cores, torch {torch.__version__}\n")
     print("| Work | Measured | Target | |\n|---|---|---|---|")
     missed = 0
     with tempfile.TemporaryDirectory(dir=".", prefix=".bench-") as name:

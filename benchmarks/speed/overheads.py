@@ -22,9 +22,11 @@ from recipes import ftr
 from recipes.inpainting.data import Data
 from recipes.inpainting.samples import InpaintingSamples, resized_photo
 from recipes.inpainting.training import Networks
-from toolkit import Draw, Run, RunConfig, devices, files, images, load_config
-from toolkit.photos import open_photos
-from toolkit.seeding import rng_for
+from toolkit import Draw, Run, RunConfig, files, load_config
+from toolkit.data.images import IMAGE_SUFFIXES
+from toolkit.data.photos import open_photos
+from toolkit.data.seeding import rng_for
+from toolkit.performance.kernels import configure_kernels
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -41,7 +43,7 @@ def _medians(*works: Callable[[], float], turns: int = 5) -> list[float]:
 
 def samples(bench: Bench) -> Iterator[Row]:
     config = load_config(ftr.Config, "zits", data=bench.photos, cache_dir=str(bench.scratch))
-    devices.configure_kernels(config)
+    configure_kernels(config)
     data = Data(config)
     photos = [data.training[index] for index in range(min(len(data.training), 100))]
 
@@ -122,7 +124,7 @@ def checkpoint_pause(bench: Bench) -> Iterator[Row]:
 
 def _launch(data: str, path: str, step: int) -> tuple[float, float, float]:
     """Seconds to list the files, seconds to the first batch, and MiB held. Then it saves."""
-    names = partial(files.list_files, Path(data), images.SUFFIXES)
+    names = partial(files.list_files, Path(data), IMAGE_SUFFIXES)
     listing = _seconds(lambda: [os.stat(f"{data}/{name}") for name in names()])  # noqa: PTH116
     start, config = time.perf_counter(), RunConfig(path=path, steps=10**9)
     photos, _ = open_photos(data, config.cache).hold_out()

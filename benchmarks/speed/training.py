@@ -15,7 +15,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from benchmarks.speed import Bench, Row
 from benchmarks.speed.turns import Work, in_turns
 from recipes.ftr import Config
-from toolkit import files, images, load_config
+from toolkit import files, load_config
+from toolkit.data.images import IMAGE_SUFFIXES
 
 _NO_STAGES = {f"stages.{name}.steps": 0 for name in ("lama", "tsr", "ssu")}
 _TOY = {"config": "demo", "batch_size": 2, "steps": 10, "log_every": 2, "compile": False}
@@ -42,7 +43,7 @@ def _train(bench: Bench, name: str, settings: dict[str, Any]) -> Path:
 
 def from_files(bench: Bench) -> Iterator[Row]:
     # Under so many names that a worker cannot keep them decoded.
-    names, links = files.list_files(Path(bench.photos), images.SUFFIXES), bench.scratch / "links"
+    names, links = files.list_files(Path(bench.photos), IMAGE_SUFFIXES), bench.scratch / "links"
     links.mkdir(parents=True)
     for number, name in zip(range(20_000), itertools.cycle(names), strict=False):
         (links / f"{number}.jpg").symlink_to(Path(bench.photos, name).absolute())

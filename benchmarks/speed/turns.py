@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from recipes.speed_test import configure, prepared
-from toolkit.graphs import CALLS_BEFORE_CAPTURE
+from toolkit.performance.graphs import CALLS_BEFORE_CAPTURE
 
 _TURNS, _SECONDS_A_TURN = 5, 0.5
 _stack = ExitStack()

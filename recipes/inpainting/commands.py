@@ -4,11 +4,11 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from toolkit.command_line import MODEL_HELP
-from toolkit.errors import UserError, require, say, warn
+from toolkit import UserError, logger, require
+from toolkit.config import MODEL_HELP
 
 if TYPE_CHECKING:
-    from toolkit.models import SavedModel
+    from toolkit.checkpoint import SavedModel
 
 RECIPES = ("ftr",)
 
@@ -47,14 +47,14 @@ def _inpaint(arguments: argparse.Namespace) -> None:
         except UserError as error:
             if len(jobs) == 1:
                 raise
-            warn(f"{error}; skipping it")
+            logger.warning(f"{error}; skipping it")
             failures += 1
     done = len(jobs) - failures
     require(
         not failures,
         f"{failures} of the {len(jobs)} photos could not be filled; {done} are in {arguments.out}",
     )
-    say(f"wrote {jobs[0].out}" if done == 1 else f"wrote {done} photos to {arguments.out}")
+    logger.info(f"wrote {jobs[0].out}" if done == 1 else f"wrote {done} photos to {arguments.out}")
 
 
 def recognises(path: Path) -> bool:

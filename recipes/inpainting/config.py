@@ -13,9 +13,8 @@ from recipes.inpainting.networks.shapes import (
     TransformerShape,
     UpsamplerShape,
 )
-from toolkit import RunConfig, Schedule, settings
-from toolkit.config import preset_names
-from toolkit.errors import require
+from toolkit import RunConfig, Schedule, require
+from toolkit.config import check_at_least, check_fractions, override, preset_names
 
 _PRESETS = Path(__file__).parent / "presets"
 MAX_SIDE = 4096
@@ -64,7 +63,7 @@ class Sketches:
     """A folder of ZITS's wireframe pickles, with the training photos' lines."""
 
     def check(self) -> None:
-        settings.at_least(0, self, "sigma", "sigma_512")
+        check_at_least(0, self, "sigma", "sigma_512")
 
     def sigma_at(self, side: int) -> float:
         return max(self.sigma + (self.sigma_512 - self.sigma) * max(side - 256, 0) / 256, 0)
@@ -93,7 +92,7 @@ class Losses:
 
     def check(self) -> None:
         weights = ("known", "hole", "adversarial", "feature_matching", "r1", "perceptual")
-        settings.at_least(0, self, *weights)
+        check_at_least(0, self, *weights)
 
     @property
     def need_discriminator(self) -> bool:
@@ -169,7 +168,7 @@ class PhotoConfig(RunConfig):
 
     def check(self) -> None:
         super().check()
-        settings.at_least(1, self, "stream_window")
+        check_at_least(1, self, "stream_window")
         require(self.data or not self.stream, "stream needs --data")
 
 
@@ -220,8 +219,8 @@ class TsrConfig(MaskedPhotoConfig):
 
     def check(self) -> None:
         super().check()
-        settings.at_least(0, self, "epochs", "init_step")
-        settings.fractions(self, "mask_predict_from")
+        check_at_least(0, self, "epochs", "init_step")
+        check_fractions(self, "mask_predict_from")
         require(
             self.steps or not (self.epochs and self.stream),
             "a stream has no length to count epochs by, so give the steps",
@@ -288,11 +287,9 @@ class FtrConfig(MaskedPhotoConfig):
         _check_sides(self, "size", "max_size", "crop", "val_size")
         require(not 0 < self.max_size < self.size, "max_size must be 0, or at least size")
         require(0 <= self.average < 1, "average must be 0, or a decay below 1 such as 0.999")
-        settings.at_least(2, self, "size_period")
-        settings.at_least(0, self, "init_step", "mix_start", "mix_end", "encoder_warmup")
-        settings.at_least(
-            0, self, "discriminator_rate", "weight_decay", "discriminator_weight_decay"
-        )
+        check_at_least(2, self, "size_period")
+        check_at_least(0, self, "init_step", "mix_start", "mix_end", "encoder_warmup")
+        check_at_least(0, self, "discriminator_rate", "weight_decay", "discriminator_weight_decay")
 
     @property
     def has_fixed_size(self) -> bool:
@@ -303,8 +300,8 @@ class FtrConfig(MaskedPhotoConfig):
 
     def translate(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
         """`lama` on top of a preset makes the preset's LaMa stage the whole run."""
-        wanted = settings.override(self, values)
+        wanted = override(self, values)
         if self.lama or not wanted.lama or self.config not in (None, *preset_names(FtrConfig)):
             return values
-        stage = settings.override(self, wanted.stages.lama.own_settings())
-        return vars(settings.override(stage, values))
+        stage = override(self, wanted.stages.lama.own_settings())
+        return vars(override(stage, values))

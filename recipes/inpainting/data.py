@@ -11,8 +11,8 @@ from recipes.inpainting.lines import DetectedLines, WireframeFiles
 from recipes.inpainting.masks import TrainingHoles, ValidationHoles
 from recipes.inpainting.networks.wireframe import WireframeDetector
 from recipes.inpainting.streaming import StreamedPhotos
-from toolkit.errors import require
-from toolkit.photos import Photo, Photos, built_in_photos, open_photos
+from toolkit import require
+from toolkit.data import Photo, Photos, built_in_photos, open_photos
 
 Lines = Callable[[Photo], np.ndarray]
 _BUILT_IN_VALIDATION = ("astronaut.png", "chelsea.png", "rocket.jpg")

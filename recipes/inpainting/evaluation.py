@@ -14,10 +14,8 @@ from recipes.inpainting.learned_scores import LearnedScores
 from recipes.inpainting.model import Model
 from recipes.inpainting.samples import ValidationSamples
 from recipes.inpainting.sketches import show_sketch
-from toolkit import Evaluation, Run
-from toolkit.errors import say
-from toolkit.images import contact_sheet
-from toolkit.loader import evaluation_loader, evaluation_sample
+from toolkit import Evaluation, Run, logger
+from toolkit.data import contact_sheet, evaluation_loader, evaluation_sample
 
 _BATCH_SIZE = 4
 _SHOWN = 4
@@ -52,7 +50,7 @@ class Judge:
             rows.append({"hole %": band, "photos": len(members), **means})
             if band != "all":
                 evaluation.means |= {f"hole_{band}/{key}": value for key, value in means.items()}
-        say(tabulate(rows, headers="keys", floatfmt=["", "", *[".2f", ".3f", ".4f"] * 2]))
+        logger.info(tabulate(rows, headers="keys", floatfmt=["", "", *[".2f", ".3f", ".4f"] * 2]))
         ranked = sorted(tasks, key=lambda task: -task["psnr"])
         self._show("test", model, ranked[:_SHOWN] + ranked[_SHOWN:][-_SHOWN:])
         return evaluation
@@ -96,4 +94,4 @@ class Judge:
             rows.append([np.where(hole[..., None], 255, true), *guide, filled, true])
         titles = ["before", *["edges and lines"] * bool(model.structure), "after", "original"]
         captions = [f"{task['name']}: {task['psnr']:.1f} dB" for task in tasks]
-        self.picture = self._run.picture(name, contact_sheet(rows, titles, captions))
+        self.picture = self._run.log_image(name, contact_sheet(rows, titles, captions))

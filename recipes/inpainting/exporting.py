@@ -13,8 +13,8 @@ from recipes.inpainting.masks import generate_hole, resize_hole
 from recipes.inpainting.model import painter_inputs
 from recipes.inpainting.networks.fourier import FourierUnit
 from recipes.inpainting.networks.painter import Painter
-from toolkit.errors import say
-from toolkit.models import SavedModel, export_folder, export_onnx
+from toolkit import logger
+from toolkit.checkpoint import SavedModel, export_folder, export_onnx
 
 # The first is traced. The others check smaller, odd and non-square maps in the Fourier units.
 _CHECKED_SIZES = ((200, 264), (64, 64), (45, 83))
@@ -55,7 +55,7 @@ def to_folder(source: SavedModel | Path, out: Path) -> None:
     parameters = sum(one.numel() for one in model.painter.parameters())
     card = _CARD.format(name=name, tag=name.lower(), parameters=parameters, origin=origin)
     export_folder(out, _without_paths(model.config), model.parts(), card, generator.step)
-    say(f"wrote {out}")
+    logger.info(f"wrote {out}")
 
 
 def _without_paths(config: FtrConfig) -> FtrConfig:
@@ -120,4 +120,4 @@ def to_onnx(source: SavedModel | Path, out: Path) -> None:
     shapes = (tuple(free for _ in examples[0]),)
     difference = export_onnx(out, _Graph(model.painter), examples, ["filled"], shapes)
     sizes = ", ".join(f"{width}×{height}" for height, width in _CHECKED_SIZES)
-    say(f"wrote {out}; onnxruntime is within {difference:.1g} of PyTorch at {sizes}")
+    logger.info(f"wrote {out}; onnxruntime is within {difference:.1g} of PyTorch at {sizes}")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.weights import Weights, with_prefix
+from toolkit.checkpoint import Weights, with_prefix
 
 Moments = dict[str, dict[str, Any]]
 """Adam's state, by parameter name."""

@@ -10,8 +10,8 @@ from recipes.inpainting.config import FtrConfig
 from recipes.inpainting.hole_encoding import encode_holes
 from recipes.inpainting.samples import side_at
 from recipes.inpainting.structure import Structure
-from toolkit.seeding import rng_for
-from toolkit.tuning import Tuning
+from toolkit.data import rng_for
+from toolkit.performance import Performance
 
 
 def with_guidance(
@@ -20,7 +20,7 @@ def with_guidance(
     structure: Structure,
     config: FtrConfig,
     step: int,
-    tuning: Tuning,
+    tuning: Performance,
 ) -> dict[str, Tensor]:
     """The first `predicted` samples get TSR's sketch, and the others the true one."""
     image, mask, sketches = batch["image"], batch["mask"], []

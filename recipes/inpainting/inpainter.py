@@ -14,10 +14,10 @@ from recipes.inpainting.model import Model
 from recipes.inpainting.pretrained import Pretrained, open_pretrained, open_role, with_shapes
 from recipes.inpainting.stages import complete_zits
 from recipes.inpainting.windows import fill_in_windows
-from toolkit import images, load_config
-from toolkit.errors import require
-from toolkit.models import SavedModel
-from toolkit.tuning import Tuning
+from toolkit import load_config, require
+from toolkit.checkpoint import SavedModel
+from toolkit.data import open_image, to_rgb
+from toolkit.performance import Performance
 
 Picture = str | Path | Image.Image | np.ndarray
 PathLike = str | Path
@@ -69,7 +69,7 @@ class Inpainter:
         self._model, _ = open_model(
             model, {"transformer": tsr, "upsampler": ssu, "detector": detector}
         )
-        self._model.place(Tuning.for_use(device))
+        self._model.place(Performance.for_use(device))
         config = self._model.config
         self._window = window or min(max(2 * max(config.size, config.max_size), 64), 1024)
 
@@ -87,7 +87,7 @@ class Inpainter:
         photo, hole = _open(image), hole_in(_open(mask))
         _check_hole(photo.size, hole, _name(image, "the image"), _name(mask, "the mask"))
         if hole.any():
-            filled = fill_in_windows(self._fill, images.to_rgb(photo), hole, self._window)
+            filled = fill_in_windows(self._fill, to_rgb(photo), hole, self._window)
             photo = photo_files.pasted(photo, filled, hole)
         return photo, hole
 
@@ -118,7 +118,7 @@ def _open(picture: Picture) -> Image.Image:
         return Image.fromarray(picture.astype(np.float32) if is_wide else picture)
     if isinstance(picture, Image.Image):
         return ImageOps.exif_transpose(picture)
-    return images.open_image(Path(picture).expanduser())
+    return open_image(Path(picture).expanduser())
 
 
 def _name(picture: Picture, otherwise: str) -> str:

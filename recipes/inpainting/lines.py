@@ -16,10 +16,9 @@ from tqdm import tqdm
 from recipes.inpainting.networks.fills import smooth_fill
 from recipes.inpainting.networks.wireframe import INPUT_SIZE, WireframeDetector
 from recipes.inpainting.sketches import resize, resize_known
-from toolkit import SkipSample, UserError, files, processes
-from toolkit.errors import require
-from toolkit.photos import Photo, Photos
-from toolkit.weights import InertUnpickler
+from toolkit import SkipSample, UserError, distributed, files, require
+from toolkit.checkpoint import InertUnpickler
+from toolkit.data import Photo, Photos
 
 _OPENCV_SIDE = 256
 # OpenCV also reports the short dashes that curves and textures break into; edges cover those.
@@ -87,14 +86,14 @@ class DetectedLines:
         if self._detector is None:
             return
         done = self._folder / f"{photos.fingerprint}.done"
-        if not all(processes.gather(done.exists())):
+        if not all(distributed.all_gather(done.exists())):
             self._detector.to(device)
-            share = range(processes.rank(), len(photos), processes.count())
-            for index in tqdm(share, "lines", unit="photo", disable=processes.rank() > 0):
+            share = range(distributed.rank(), len(photos), distributed.world_size())
+            for index in tqdm(share, "lines", unit="photo", disable=distributed.rank() > 0):
                 with suppress(SkipSample):  # Reported when training reaches it.
                     self(photos[index])
             self._detector.cpu()
-            processes.gather(None)
+            distributed.all_gather(None)
             files.write_text(done, "")
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from recipes.inpainting.config import Masks
-from toolkit import Draw, SkipSample, files, images
-from toolkit.photos import Photos, open_photos
+from toolkit import Draw, SkipSample, files
+from toolkit.data import Photos, open_photos, to_rgb
 
 Range = tuple[int, int]
 """Both ends included."""
@@ -78,7 +78,7 @@ def hole_in(mask: Image.Image) -> np.ndarray:
     if mask.mode.startswith(("I", "F")):
         paint = np.asarray(mask)
     else:
-        paint = np.maximum.reduce(cv2.split(images.to_rgb(mask)))
+        paint = np.maximum.reduce(cv2.split(to_rgb(mask)))
     if mask.has_transparency_data and not mask.mode.startswith("I"):
         alpha = np.asarray(mask.convert("RGBA").getchannel("A"))
         if alpha.min() < alpha.max():

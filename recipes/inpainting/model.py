@@ -17,7 +17,7 @@ from recipes.inpainting.pretrained import Pretrained
 from recipes.inpainting.samples import to_floats
 from recipes.inpainting.structure import Structure
 from toolkit import evaluating
-from toolkit.tuning import Tuning
+from toolkit.performance import Performance
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Model:
             if role in given:
                 given[role].load_into(network)
 
-    def place(self, tuning: Tuning) -> "Model":
+    def place(self, tuning: Performance) -> "Model":
         for network in self.parts().values():
             tuning.place(network)
         return self

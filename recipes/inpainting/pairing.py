@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from recipes.inpainting.photo_files import FORMATS, check_format
-from toolkit import files, images
-from toolkit.errors import require, warn
+from toolkit import files, logger, require
+from toolkit.data import IMAGE_SUFFIXES
 
 _LAMA_MASK = re.compile(r"(.+)_mask[^/]*", re.IGNORECASE)
 _LISTED = 20
@@ -52,7 +52,7 @@ def _pictures(path: Path, out: Path) -> dict[str, Path]:
         return {path.name: path}
     # An output folder inside the input folder holds earlier results, not more inputs.
     results = out.resolve() if out.resolve() != path.resolve() else None
-    names = files.list_files(path, images.SUFFIXES)
+    names = files.list_files(path, IMAGE_SUFFIXES)
     found = {
         name: path / name
         for name in names
@@ -101,4 +101,4 @@ def _pair_folders(image: Path, mask: Path, out: Path) -> list[Job]:
 def _list_unmatched(what: str, names: list[str]) -> None:
     if names:
         more = f", and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-        warn(f"{what}: {', '.join(names[:_LISTED])}{more}")
+        logger.warning(f"{what}: {', '.join(names[:_LISTED])}{more}")

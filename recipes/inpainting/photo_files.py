@@ -7,8 +7,8 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image
 
-from toolkit import UserError, files, images
-from toolkit.errors import require, warn
+from toolkit import UserError, files, logger, require
+from toolkit.data import to_rgb, white_level
 
 FORMATS = {".png": "PNG", ".tif": "TIFF", ".tiff": "TIFF", ".webp": "WEBP", ".bmp": "BMP"}
 FORMATS |= {".jpg": "JPEG", ".jpeg": "JPEG"}
@@ -36,7 +36,7 @@ def pasted(photo: Image.Image, filled: np.ndarray, hole: np.ndarray) -> Image.Im
     fill = Image.fromarray(filled)
     if photo.mode.startswith(("I", "F")):
         values = np.array(photo)
-        values[hole] = np.asarray(fill.convert("L"))[hole] * (images.white_level(photo) / 255)
+        values[hole] = np.asarray(fill.convert("L"))[hole] * (white_level(photo) / 255)
         result = Image.fromarray(values)
         result.info = photo.info
         return result
@@ -61,9 +61,11 @@ def save(photo: Image.Image, out: Path, source: Path, hole: np.ndarray) -> None:
         if photo.mode not in ("L", "LA", "1", "P") or (
             photo.has_transparency_data and kind != "WEBP"
         ):
-            warn(f"{kind} cannot hold the {photo.mode} pixels of {source}; a .tif output would")
+            logger.warning(
+                f"{kind} cannot hold the {photo.mode} pixels of {source}; a .tif output would"
+            )
         has_alpha = photo.has_transparency_data and kind == "WEBP"
-        photo = photo.convert("RGBA") if has_alpha else Image.fromarray(images.to_rgb(photo))
+        photo = photo.convert("RGBA") if has_alpha else Image.fromarray(to_rgb(photo))
     try:
         with files.atomic(out) as partial:
             deep = (

@@ -15,11 +15,16 @@ from recipes.inpainting.config import FtrConfig, PhotoConfig, SsuConfig, TsrConf
 from recipes.inpainting.foreign import Moments
 from recipes.inpainting.networks import shapes
 from recipes.inpainting.networks.wireframe import WireframeDetector
-from toolkit import UserError
-from toolkit.errors import require
-from toolkit.models import SavedModel, find_model
-from toolkit.state import STATE_FILE, load_optimizer
-from toolkit.weights import Weights, load_weights, read_weights_file
+from toolkit import UserError, require
+from toolkit.checkpoint import (
+    STATE_FILE,
+    SavedModel,
+    Weights,
+    find_model,
+    load_optimizer,
+    load_weights,
+    read_weights_file,
+)
 
 ROLES = ("generator", "encoder", "discriminator", "transformer", "upsampler", "detector")
 SHAPED_ROLES = ROLES[:-1]

@@ -22,9 +22,8 @@ from recipes.inpainting.sketches import (
     resize,
     resize_known,
 )
-from toolkit import Draw
-from toolkit.photos import Photo
-from toolkit.schedules import ramp
+from toolkit import Draw, ramp
+from toolkit.data import Photo
 
 Sample = dict[str, np.ndarray]
 _SSU_LINE_THRESHOLD = 0.925

@@ -13,10 +13,9 @@ from recipes.inpainting.pretrained import (
     open_role,
     with_shapes,
 )
-from toolkit import checkpoints, load_config, run_folder
+from toolkit import as_stage, load_config, require
+from toolkit.checkpoint import checkpoints_in_run, find_checkpoints, recipe_of
 from toolkit.config import saved_config
-from toolkit.errors import require
-from toolkit.stages import as_stage
 
 Config = TypeVar("Config", bound=PhotoConfig)
 Given = dict[str, Pretrained]
@@ -26,8 +25,8 @@ _STAGE_ROLES = {"lama": "generator", "tsr": "transformer", "ssu": "upsampler"}
 def _as_trained(config: Config, brings_weights: bool) -> Config | None:
     """The config of a run that has a checkpoint. Its first weights need not exist any more."""
     if config.resume:
-        folder = checkpoints.expand(config.resume)[-1]
-    elif checkpoints.in_run(config.folder) and run_folder.recipe_of(config.folder) == config.recipe:
+        folder = find_checkpoints(config.resume)[-1]
+    elif checkpoints_in_run(config.folder) and recipe_of(config.folder) == config.recipe:
         folder = config.folder
     else:
         return None

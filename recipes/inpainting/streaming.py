@@ -8,11 +8,8 @@ from pathlib import Path
 
 import datasets
 
-from toolkit import files, images
-from toolkit.errors import UserError, require
-from toolkit.models import is_hub_id
-from toolkit.photos import Photo, Photos, holds_pictures, photos_in_memory
-from toolkit.streams import Stream
+from toolkit import UserError, files, require
+from toolkit.data import IMAGE_SUFFIXES, Photo, Photos, Stream, holds_images, photos_in_memory
 
 _BUILDERS = {".parquet": "parquet", ".tar": "webdataset"}
 # A twentieth of so many first rows can be held out.
@@ -65,7 +62,7 @@ def _open(source: str) -> tuple[datasets.IterableDataset, str]:
     else:
         shards = [path] if path.is_file() else sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207
     name, _, split = source.partition(":")
-    if not shards and not path.exists() and is_hub_id(name):
+    if not shards and not path.exists() and files.is_hub_id(name):
         table = datasets.load_dataset(name, split=split or "train", streaming=True)
         return table, f"{source} {table.num_shards}"
     kinds = {_BUILDERS.get(shard.suffix.lower()) for shard in shards}
@@ -82,9 +79,9 @@ def _open(source: str) -> tuple[datasets.IterableDataset, str]:
 def _picture_columns(source: str, table: datasets.IterableDataset) -> list[str]:
     """A WebDataset has one for each of its files' suffixes."""
     features = table.features or table._resolve_features().features
-    columns = [name for name, feature in features.items() if holds_pictures(feature)]
+    columns = [name for name, feature in features.items() if holds_images(feature)]
     named = [name for name in columns if name.lower() in ("image", "img")][:1]
-    by_suffix = [name for name in columns if f".{name.lower()}" in images.SUFFIXES]
+    by_suffix = [name for name in columns if f".{name.lower()}" in IMAGE_SUFFIXES]
     require(
         named or by_suffix or len(columns) == 1,
         f"{source} needs one column of images, or one named `image`; it has {list(features)}",

@@ -18,9 +18,8 @@ from recipes.inpainting.networks.perceptual import load_perceptual_loss
 from recipes.inpainting.pretrained import Pretrained
 from recipes.inpainting.samples import predicted_count, to_floats
 from recipes.inpainting.tuning import for_training, tune_painter, tune_sampling, widen
-from toolkit import Run, set_learning_rate
-from toolkit.batch_norm import synchronise_batch_norms
-from toolkit.schedules import ramp
+from toolkit import Run, ramp, set_learning_rate
+from toolkit.distributed import synchronise_batch_norms
 
 
 def _adam(networks: Mapping[str, nn.Module], weight_decay: float) -> torch.optim.Optimizer:
@@ -63,7 +62,7 @@ class Networks:
         self._given += given.values()
 
     def prepare(self, run: Run) -> None:
-        tuning = for_training(run.tuning, self.config.generator)
+        tuning = for_training(run.performance, self.config.generator)
         self.model.place(tuning)
         if self.config.average:
             painter = copy.deepcopy(self.model.painter).requires_grad_(False)
@@ -74,7 +73,7 @@ class Networks:
                 tuning.place(self.discriminator), self.discriminator_optimizer
             )
         if self.perceptual:
-            run.tuning.place(self.perceptual)
+            run.performance.place(self.perceptual)
             if self.config.losses.perceptual_batch_statistics:
                 synchronise_batch_norms(self.perceptual)
         self._carry_moments()
@@ -85,7 +84,7 @@ class Networks:
         for network in filter(None, (self.painter, self.discriminator)):
             # `update` casts for itself, and Accelerate's wrapper would copy each feature to fp32.
             accelerator.unwrap_model(network, keep_fp32_wrapper=False)
-        tuning, structure = run.tuning, self.model.structure
+        tuning, structure = run.performance, self.model.structure
         for network in filter(None, (painter, self.discriminator, structure)):
             widen(network, tuning)
         if structure:
@@ -128,13 +127,13 @@ class Networks:
         encoder_rates = [] if config.lama else [rate * ramp(step, 0, config.encoder_warmup)]
         set_learning_rate(self.optimizer, rate, *encoder_rates)
         if self.discriminator_optimizer:
-            schedule = dataclasses.replace(config.schedule, rate=config.discriminator_rate)
+            schedule = dataclasses.replace(config.schedule, lr=config.discriminator_rate)
             set_learning_rate(self.discriminator_optimizer, schedule(step, length))
         return rate
 
     def complete(self, batch: Mapping[str, Tensor], run: Run) -> dict[str, Tensor]:
         """A loader's batch as `update` takes it: floats and, for ZITS, their guidance."""
-        step, tuning = run.clock.step, for_training(run.tuning, self.config.generator)
+        step, tuning = run.clock.step, for_training(run.performance, self.config.generator)
         floats = to_floats(batch, tuning.memory_format)
         if not self.model.structure:
             return floats

@@ -13,31 +13,31 @@ from recipes.inpainting.networks.painter import Painter
 from recipes.inpainting.networks.shapes import GeneratorShape
 from recipes.inpainting.networks.transformer import AxialBlock, GlobalBlock, StructureTransformer
 from recipes.inpainting.networks.upsampler import StructureUpsampler
-from toolkit.tuning import Tuning
+from toolkit.performance import Performance
 
 # Beyond this side of the Fourier units' maps, the FFT beats a dense matrix.
 _LARGEST_DENSE_SIDE = 40
 
 
-def for_training(tuning: Tuning, shape: GeneratorShape) -> Tuning:
+def for_training(tuning: Performance, shape: GeneratorShape) -> Performance:
     """In fp32 on a CPU, the gradients of wide 3×3 convolutions are slower channels-last."""
     is_slower = tuning.device.type == "cpu" and tuning.precision == "fp32" and shape.width >= 64
     return dataclasses.replace(tuning, keeps_layout=is_slower)
 
 
-def _wants_rewrites(tuning: Tuning) -> bool:
+def _wants_rewrites(tuning: Performance) -> bool:
     """They pay on a GPU, and the compiler needs them."""
     return tuning.uses_graphs or tuning.compiles
 
 
-def widen(network: nn.Module, tuning: Tuning) -> None:
+def widen(network: nn.Module, tuning: Performance) -> None:
     """Give thin convolutions the shapes that tensor cores, and the compiler, want."""
     for module in network.modules() if _wants_rewrites(tuning) else ():
         if isinstance(module, ThinConv | Discriminator):
             module.widened = True
 
 
-def tune_painter(painter: Painter, side: int, tuning: Tuning) -> None:
+def tune_painter(painter: Painter, side: int, tuning: Performance) -> None:
     """For training on pictures of this one side."""
     if _wants_rewrites(tuning) and side // 8 <= _LARGEST_DENSE_SIDE:
         forward, inverse = (
@@ -51,20 +51,22 @@ def tune_painter(painter: Painter, side: int, tuning: Tuning) -> None:
         tuning.compile_regions(painter, Generator, method=method)
 
 
-def tune_transformer(transformer: StructureTransformer, tuning: Tuning) -> StructureTransformer:
+def tune_transformer(
+    transformer: StructureTransformer, tuning: Performance
+) -> StructureTransformer:
     """For its own training."""
     widen(tuning.place(transformer), tuning)
     tuning.compile_regions(transformer, AxialBlock, GlobalBlock)
     return transformer
 
 
-def tune_upsampler(upsampler: StructureUpsampler, tuning: Tuning) -> StructureUpsampler:
+def tune_upsampler(upsampler: StructureUpsampler, tuning: Performance) -> StructureUpsampler:
     """For its own training."""
     tuning.compile_regions(tuning.place(upsampler), StructureUpsampler)
     return upsampler
 
 
-def tune_sampling(transformer: StructureTransformer, tuning: Tuning) -> None:
+def tune_sampling(transformer: StructureTransformer, tuning: Performance) -> None:
     """For the frozen one that feeds ZITS, whose batch grows as its sketches are phased in."""
     for block in transformer.blocks:
         block.forward = tuning.compile(block.forward, fixed_shapes=False)  # type: ignore[method-assign]

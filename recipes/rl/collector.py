@@ -22,9 +22,8 @@ from recipes.rl.returns import estimate_advantages, standardise
 from recipes.rl.rollouts import Rollout, own_slots
 from recipes.rl.spaces import Observations, stack
 from recipes.rl.stages import teacher_forcing
-from toolkit import processes
-from toolkit.errors import warn
-from toolkit.seeding import rng_for
+from toolkit import distributed, logger
+from toolkit.data import rng_for
 
 
 @dataclass
@@ -74,21 +73,21 @@ class Collector:
 
     def collect(self, model: ActorCritic, step: int) -> Experience:
         """The rollout that follows `step`. Every process must call it."""
-        if self._envs is None and any(processes.everywhere(lambda: self._start(model))):
-            warn(
+        if self._envs is None and any(distributed.on_all_processes(lambda: self._start(model))):
+            logger.warning(
                 f"the environment {self.config.env} could not be brought back to where it was. "
                 "Going on with fresh episodes, so the run is no longer bit-identical"
             )
         notes, state = _Notes(), self._state
         # Through `everywhere`, so that one process's broken environment stops them all at once.
-        finished = processes.everywhere(lambda: self._act(model, step, notes))
+        finished = distributed.on_all_processes(lambda: self._act(model, step, notes))
         episodes = sorted((one for part in finished for one in part), key=lambda one: one[:2])
 
         rows = {name: np.stack(column) for name, column in notes.columns.items()}
         observations = stack(notes.observations)
         rollout = self._assemble(model, state, observations, rows, notes.last_values)
         real = rows["is_real"]
-        counts = processes.gather([real.sum(), *rows["taught"].sum((0, 2))])
+        counts = distributed.all_gather([real.sum(), *rows["taught"].sum((0, 2))])
         steps, forced, labelled = np.sum(counts, 0).tolist()
         seen = {name: one[real] for name, one in observations.items()}
         records = [record for _, _, record in episodes]
@@ -196,8 +195,8 @@ class Collector:
         if self._envs is None:
             return self._saved
         own = self._state.cpu(), torch.tensor(self._starts), torch.tensor(self._discounted)
-        state, starts, discounted = map(torch.cat, zip(*processes.gather(own), strict=True))
-        envs = processes.everywhere(self._envs.state)
+        state, starts, discounted = map(torch.cat, zip(*distributed.all_gather(own), strict=True))
+        envs = distributed.on_all_processes(self._envs.state)
         return {"envs": envs, "state": state, "starts": starts, "discounted": discounted}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

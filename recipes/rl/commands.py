@@ -48,7 +48,7 @@ def _play(arguments: argparse.Namespace) -> None:
 
 def _record(arguments: argparse.Namespace) -> None:
     from recipes.rl import recording
-    from toolkit.errors import require
+    from toolkit import require
 
     given = _given(arguments, "env", "greedy", "expert", "seed")
     network: Any = None

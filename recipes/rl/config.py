@@ -5,10 +5,8 @@ from pathlib import Path
 from typing import Literal
 
 from recipes.rl.spaces import Spaces
-from toolkit import settings
-from toolkit.config import RunConfig
-from toolkit.errors import require
-from toolkit.schedules import Schedule
+from toolkit import RunConfig, Schedule, require
+from toolkit.config import check_at_least, check_fractions
 
 LOSSES = ("ppo", "a2c", "value", "imitation", "demonstrations")
 MAX_TASKS = 1_000_000
@@ -33,7 +31,7 @@ class Network:
     """Divide rewards by the running deviation of the discounted return."""
 
     def check(self) -> None:
-        settings.at_least(1, self, "memory_size", "pixel_features")
+        check_at_least(1, self, "memory_size", "pixel_features")
         require(all(width > 0 for width in self.hidden), "hidden must list positive widths")
 
 
@@ -174,12 +172,12 @@ class Config(RunConfig):
 
     def check(self) -> None:
         super().check()
-        settings.at_least(1, self, "envs", "actions", "episode_limit", "tasks", "val_tasks")
-        settings.at_least(1, self, "rollout_steps", "epochs", "demonstration_epochs")
-        settings.at_least(16, self, "image_size")
-        settings.at_least(0, self, "timeout", "test_every", "pictures", "clip", "clip_norm")
-        settings.at_least(0, self, "value_weight", "entropy_weight")
-        settings.fractions(self, "gamma", "gae_lambda")
+        check_at_least(1, self, "envs", "actions", "episode_limit", "tasks", "val_tasks")
+        check_at_least(1, self, "rollout_steps", "epochs", "demonstration_epochs")
+        check_at_least(16, self, "image_size")
+        check_at_least(0, self, "timeout", "test_every", "pictures", "clip", "clip_norm")
+        check_at_least(0, self, "value_weight", "entropy_weight")
+        check_fractions(self, "gamma", "gae_lambda")
         require(self.pictures <= 8, f"pictures must be at most 8, not {self.pictures}")
         require(
             max(self.tasks, self.val_tasks) <= MAX_TASKS,

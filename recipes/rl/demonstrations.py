@@ -16,8 +16,7 @@ from recipes.rl.config import Config
 from recipes.rl.envs.sampler import Outcome
 from recipes.rl.episodes import Episode
 from recipes.rl.spaces import MASK, Observation, Spaces
-from toolkit import files
-from toolkit.errors import UserError, require
+from toolkit import UserError, files, require
 
 MAX_BYTES = 4 << 30
 

@@ -15,9 +15,8 @@ from recipes.rl.envs.views import Look
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.rl.networks.distributions import distribution_for
 from recipes.rl.spaces import Observation, stack
-from toolkit import processes
-from toolkit.metrics import Evaluation
-from toolkit.seeding import preserved_globals, rng_for, seed_globals
+from toolkit import Evaluation, distributed
+from toolkit.data import preserved_globals, rng_for, seed_globals
 
 # The network always sees this many rows, because its rounding depends on the batch's shape.
 GROUP = 8
@@ -124,7 +123,11 @@ def _advice(pool: Pool, rows: Mapping[int, None], config: Config) -> np.ndarray:
 
 def own_tasks(count: int) -> list[int]:
     """This process's tasks. Whole groups are dealt out, so they are the same for any number."""
-    return [task for task in range(count) if task // GROUP % processes.count() == processes.rank()]
+    return [
+        task
+        for task in range(count)
+        if task // GROUP % distributed.world_size() == distributed.rank()
+    ]
 
 
 def score(records: Mapping[int, Record]) -> Evaluation:

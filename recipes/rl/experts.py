@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recipes.rl.envs.guard import cause_of
-from recipes.rl.envs.making import import_users
 from recipes.rl.spaces import Spaces
-from toolkit.errors import UserError, require
+from toolkit import UserError, require
+from toolkit.config import import_user_module
 
 
 class Expert:
@@ -29,7 +29,7 @@ class Expert:
             return lambda *_: np.full(count, 1 / count)
         module, _, attribute = name.rpartition(":")
         require(module, f"the expert {name} is not shortest_path, uniform or `module:function`")
-        function = getattr(import_users(module, f"the expert {name}"), attribute, None)
+        function = getattr(import_user_module(module, f"the expert {name}"), attribute, None)
         if not callable(function):
             raise UserError(f"the expert {name} does not exist: {module} has no such function")
         return function

@@ -12,8 +12,8 @@ from recipes.rl.envs.seeds import task_seeds
 from recipes.rl.episodes import Episode, episode_pool, play
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.rl.spaces import Spaces
-from toolkit.errors import UserError, warn
-from toolkit.images import contact_sheet
+from toolkit import UserError, logger
+from toolkit.data import contact_sheet
 
 _LOOKS, _FRAMES, _FRAME_SIDE, _PATH_SIDE = 128, 8, 160, 320
 _CHART_WIDTH, _LABEL_WIDTH = 640, 64
@@ -25,7 +25,7 @@ def draw_test_episodes(model: ActorCritic | None, config: Config) -> dict[str, n
     try:
         episodes = _watch(model, seeds, config, rendered=True)
     except UserError as error:
-        warn(f"drawing without the environment's own rendering, because {error}")
+        logger.warning(f"drawing without the environment's own rendering, because {error}")
         episodes = _watch(model, seeds, config, rendered=False)
     captions = [caption(episode) for episode in episodes]
     rows = {

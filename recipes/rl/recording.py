@@ -18,10 +18,8 @@ from recipes.rl.episodes import Episode, episode_pool, play
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.rl.pictures import caption
 from recipes.rl.trained import find_policy, load_network
-from toolkit import files, settings
-from toolkit.config import load_config
-from toolkit.errors import UserError, require, say
-from toolkit.metrics import Evaluation, format_values
+from toolkit import Evaluation, UserError, files, format_values, load_config, logger, require
+from toolkit.config import check_settings, override
 
 MAX_FRAMES = 600
 
@@ -34,9 +32,9 @@ def load_player(model: str, values: dict[str, Any]) -> tuple[ActorCritic, Config
         f"{model} names the Python code {saved.env!r} as its environment. If you trust that code, "
         "repeat its name as --env",
     )
-    config = settings.override(saved, {**values, "workers": 0})
-    settings.check(config)
-    config = with_spaces(settings.override(config, {"expert": None}))
+    config = override(saved, {**values, "workers": 0})
+    check_settings(config)
+    config = with_spaces(override(config, {"expert": None}))
     require(
         config.spaces == saved.spaces,
         f"{config.env} has other observations or actions than {model} was trained on",
@@ -65,7 +63,7 @@ def write_gif(network: ActorCritic, config: Config, seed: int, out: Path) -> Non
             first.save(partial, "GIF", save_all=True, append_images=others, duration=pauses, loop=0)
     except OSError as error:
         raise UserError(f"cannot write {out}: {error.strerror}") from None
-    say(f"wrote {out}: {caption(episode)}")
+    logger.info(f"wrote {out}: {caption(episode)}")
 
 
 def _frame(look: Look, env: str) -> Image.Image:
@@ -100,4 +98,4 @@ def write_demonstrations(
         raise UserError(f"cannot write {out}: {error.strerror}") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    say(f"wrote {out}: {format_values(Evaluation.gather(dict(enumerate(records))).means)}")
+    logger.info(f"wrote {out}: {format_values(Evaluation.gather(dict(enumerate(records))).means)}")

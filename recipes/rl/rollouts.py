@@ -11,10 +11,9 @@ from torch import Tensor
 
 from recipes.rl.config import Config
 from recipes.rl.networks.actor_critic import ActorCritic
-from toolkit import processes
-from toolkit.batch_norm import sum_over_processes
-from toolkit.errors import require
-from toolkit.seeding import rng_for
+from toolkit import distributed, require
+from toolkit.data import rng_for
+from toolkit.distributed import sum_over_processes
 
 
 @dataclass
@@ -54,7 +53,7 @@ class Rollout:
 
 def own_slots(envs: int) -> range:
     """This process's share of the environments."""
-    rank, count = processes.rank(), processes.count()
+    rank, count = distributed.rank(), distributed.world_size()
     require(envs >= count, f"{count} processes cannot share {envs} environments; raise --envs")
     return range(envs * rank // count, envs * (rank + 1) // count)
 
@@ -78,7 +77,7 @@ def minibatches(rollout: Rollout, config: Config, step: int) -> Iterator[Rollout
     local = np.full((width // len(slots), config.envs), -1)
     local[:, slots] = np.arange(width).reshape(-1, len(slots))
     count = min(max(config.envs * config.rollout_steps // config.batch_size, 1), local.size)
-    shares = processes.count() * config.accumulate
+    shares = distributed.world_size() * config.accumulate
 
     def own_part(group: np.ndarray) -> Rollout:
         own = group[group >= 0]

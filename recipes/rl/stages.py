@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 
 from recipes.rl.config import Config
-from toolkit.errors import require
-from toolkit.metrics import Means
-from toolkit.stages import as_stage
+from toolkit import Means, as_stage, require
 
 RECENT_EPISODES = 100
 _OWN_METRICS = ("reward", "success", "ep_length")
@@ -26,7 +24,7 @@ def earlier_stages(config: Config) -> dict[str, Config]:
             re.fullmatch(r"[\w-]+", name), f"the stage name {name!r} must be letters, digits or _"
         )
         own = {key: value for key, value in vars(stage).items() if value is not None}
-        schedule = dataclasses.replace(config.schedule, rate=own.pop("rate", config.schedule.rate))
+        schedule = dataclasses.replace(config.schedule, lr=own.pop("rate", config.schedule.lr))
         own |= {"schedule": schedule, "schedule_steps": None, "stages": {}}
         stages[name] = as_stage(dataclasses.replace(config, **own), name, config)
     return stages

@@ -12,10 +12,9 @@ from recipes.rl.config import Config
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.rl.networks.distributions import distribution_for
 from recipes.rl.spaces import Misbehaved, stack
-from toolkit.errors import UserError, require
-from toolkit.models import SavedModel, export_folder, export_onnx, find_model
-from toolkit.seeding import rng_for
-from toolkit.weights import load_weights
+from toolkit import UserError, require
+from toolkit.checkpoint import SavedModel, export_folder, export_onnx, find_model, load_weights
+from toolkit.data import rng_for
 
 
 def find_policy(model: str | Path) -> SavedModel:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recipes.tracking.config import TrackerConfig
-from toolkit.command_line import MODEL_HELP
+from toolkit.config import MODEL_HELP
 
 if TYPE_CHECKING:
-    from toolkit.models import SavedModel
+    from toolkit.checkpoint import SavedModel
 
 RECIPES = ("tracker",)
 _SETTINGS = [field.name for field in dataclasses.fields(TrackerConfig)]

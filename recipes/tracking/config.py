@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from recipes.tracking import original_keys
-from toolkit import RunConfig, Schedule, settings
-from toolkit.errors import require
+from toolkit import RunConfig, Schedule, require
+from toolkit.config import check_at_least, check_fractions
 
 PUBLISHED_BACKBONES = ("s_tiny", "s_small")
 Protocol = Literal["otb", "got10k", "lasot", "trackingnet"]
@@ -55,8 +55,8 @@ class ModelConfig:
     """The bottleneck of the projector's predictor."""
 
     def check(self) -> None:
-        settings.at_least(1, self, "stride", "width", "score_layers", "predictor_width")
-        settings.at_least(0, self, "template_context", "search_context", "projector_width")
+        check_at_least(1, self, "stride", "width", "score_layers", "predictor_width")
+        check_at_least(0, self, "template_context", "search_context", "projector_width")
         require(self.output_scale > 0, f"output_scale must be above 0, not {self.output_scale}")
         for name in ("template_size", "search_size"):
             size = getattr(self, name)
@@ -97,9 +97,9 @@ class TrackerConfig:
     """A confidence under this flags the target as lost."""
 
     def check(self) -> None:
-        settings.fractions(self, "window_influence", "size_rate", "adaptation", "lost_below")
-        settings.at_least(0, self, "penalty_k")
-        settings.at_least(1, self, "update_every")
+        check_fractions(self, "window_influence", "size_rate", "adaptation", "lost_below")
+        check_at_least(0, self, "penalty_k")
+        check_at_least(1, self, "update_every")
 
 
 @dataclass
@@ -120,9 +120,9 @@ class PairConfig:
     """The error in the dynamic template's box, as a share of its size. In use it is predicted."""
 
     def check(self) -> None:
-        settings.fractions(self, "negatives", "scale", "shift", "dynamic_jitter")
-        settings.at_least(0, self, "context_range")
-        settings.at_least(self.context_range / 2, self, "context")
+        check_fractions(self, "negatives", "scale", "shift", "dynamic_jitter")
+        check_at_least(0, self, "context_range")
+        check_at_least(self.context_range / 2, self, "context")
         require(self.scale < 1, "scale must be below 1")
 
 
@@ -148,7 +148,7 @@ class LossConfig:
     """Let an intersection be negative, as the original does for cells outside the box."""
 
     def check(self) -> None:
-        settings.at_least(0, self, "score", "box", "rival", "transitive", "regulariser", "absent")
+        check_at_least(0, self, "score", "box", "rival", "transitive", "regulariser", "absent")
 
 
 @dataclass
@@ -164,7 +164,7 @@ class Source:
     def check(self) -> None:
         require(self.path, "path is missing")
         require(self.weight > 0, f"weight must be above 0, not {self.weight}")
-        settings.at_least(0, self, "frame_gap")
+        check_at_least(0, self, "frame_gap")
 
 
 @dataclass
@@ -201,8 +201,8 @@ class Config(RunConfig):
 
     def check(self) -> None:
         super().check()
-        settings.at_least(1, self, "photo_clips")
-        settings.at_least(0, self, "weight_decay")
+        check_at_least(1, self, "photo_clips")
+        check_at_least(0, self, "weight_decay")
         require(
             not self.model.projector_width or self.batch_size >= 2 * self.accumulate,
             "the projector's batch norm needs 2 samples in each micro-batch; raise --batch_size, "

@@ -11,8 +11,7 @@ from recipes.tracking import drawing, metrics
 from recipes.tracking.config import Protocol
 from recipes.tracking.data.clips import Clip
 from recipes.tracking.online import Tracker
-from toolkit import Evaluation, SkipSample, processes
-from toolkit.errors import require
+from toolkit import Evaluation, SkipSample, distributed, require
 
 _THUMBNAILS = 6
 
@@ -50,7 +49,7 @@ def follow(tracker: Tracker, clip: Clip, protocol: Protocol, illustrate: bool = 
 
 def gather(own: Mapping[int, Attempt]) -> list[Attempt]:
     """Every process's attempts, in the data's order. Every process must call it."""
-    merged = {index: one for part in processes.gather(own) for index, one in part.items()}
+    merged = {index: one for part in distributed.all_gather(own) for index, one in part.items()}
     require(merged, "none of the validation clips could be read")
     return [merged[index] for index in sorted(merged)]
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from recipes.tracking.config import Config
 from recipes.tracking.loading import load_network
 from recipes.tracking.networks.siamabc import SiamABC, crop_sides
-from toolkit import models
-from toolkit.errors import say
+from toolkit import logger
+from toolkit.checkpoint import SavedModel, export_folder, export_onnx
 
 _CARD = """\
 ---
@@ -43,17 +43,17 @@ class _Graph(nn.Module):
         return outputs["logits"].sigmoid(), outputs["distances"]
 
 
-def export(model: models.SavedModel | Path, out: Path) -> None:
+def export(model: SavedModel | Path, out: Path) -> None:
     network, config = load_network(model)
     if out.suffix.lower() == ".onnx":
         graph = _Graph(network, config.tracker.adaptation)
         examples = [_random_crops(config, seed) for seed in range(2)]
-        difference = models.export_onnx(out, graph, examples, ["scores", "distances"])
-        say(f"wrote {out}; onnxruntime agrees with PyTorch to {difference:.1g}")
+        difference = export_onnx(out, graph, examples, ["scores", "distances"])
+        logger.info(f"wrote {out}; onnxruntime agrees with PyTorch to {difference:.1g}")
         return
-    step = model.manifest["step"] if isinstance(model, models.SavedModel) else 0
-    models.export_folder(out, config, {"model": network}, _CARD.format(model=config.model), step)
-    say(f"wrote {out}")
+    step = model.manifest["step"] if isinstance(model, SavedModel) else 0
+    export_folder(out, config, {"model": network}, _CARD.format(model=config.model), step)
+    logger.info(f"wrote {out}")
 
 
 def _random_crops(config: Config, seed: int) -> dict[str, Tensor]:

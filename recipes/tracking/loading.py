@@ -8,10 +8,15 @@ from torch import Tensor
 from recipes.tracking.config import Config
 from recipes.tracking.networks.backbones import load_imagenet
 from recipes.tracking.networks.siamabc import PROJECTOR_KEYS, SiamABC
-from toolkit import load_config
-from toolkit.errors import require, say
-from toolkit.models import SavedModel, find_model, tested_init
-from toolkit.weights import Weights, load_weights, read_weights_file
+from toolkit import load_config, logger, require
+from toolkit.checkpoint import (
+    SavedModel,
+    Weights,
+    find_model,
+    load_weights,
+    read_weights_file,
+    tested_init,
+)
 
 
 def load_network(model: SavedModel | Path) -> tuple[SiamABC, Config]:
@@ -50,7 +55,7 @@ def read_model(model: SavedModel | Path) -> tuple[Config, Weights]:
     require(weights, f"{model} is not a SiamABC checkpoint")
     has_filtration = any("_dw.att." in key for key in weights)
     if not has_filtration:
-        say(f"{model} has no filtration in its heads, so model.head_filtration is false")
+        logger.info(f"{model} has no filtration in its heads, so model.head_filtration is false")
     towers = [key for key in weights if "cls_tower" in key and key.endswith("running_mean")]
     shape = {"head_filtration": has_filtration, "score_layers": max(len(towers), 1)}
     preset = "s_tiny" if any(".xif" in key for key in weights) else "s_small"

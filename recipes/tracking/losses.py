@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from recipes.tracking.config import LossConfig
-from toolkit import processes
-from toolkit.batch_norm import sum_over_processes
+from toolkit import distributed
+from toolkit.distributed import sum_over_processes
 
 _REGRESSION_RADIUS = 2
 """In cells, by Manhattan distance."""
@@ -71,7 +71,7 @@ def tracking_losses(
 def _mean(values: Tensor, chosen: Tensor) -> Tensor:
     """Averaged over the processes, this is the global batch's mean. Of nothing, it is 0."""
     count = sum_over_processes(chosen.sum()).clamp(min=1)
-    return torch.where(chosen, values, 0).sum() * processes.count() / count
+    return torch.where(chosen, values, 0).sum() * distributed.world_size() / count
 
 
 def _iou(predicted: Tensor, target: Tensor, signed: bool) -> Tensor:

@@ -15,10 +15,11 @@ from recipes.tracking.config import TrackerConfig
 from recipes.tracking.loading import load_network
 from recipes.tracking.networks.siamabc import SiamABC
 from recipes.tracking.tuning import freeze
-from toolkit import images, settings
-from toolkit.errors import require
-from toolkit.models import find_model
-from toolkit.tuning import Tuning
+from toolkit import require
+from toolkit.checkpoint import find_model
+from toolkit.config import check_settings, override
+from toolkit.data import to_rgb
+from toolkit.performance import Performance
 
 Frame = np.ndarray | Image.Image
 _CONFIDENCE_RATE = 0.1
@@ -39,7 +40,7 @@ class Tracker:
 
     def __init__(self, network: SiamABC, config: TrackerConfig, plain: bool = False) -> None:
         self._network, self._config = network, config
-        self._respond = Tuning(network.mean.device, plain).graph(network.respond)
+        self._respond = Performance(network.mean.device, plain).graph(network.respond)
         self._box: np.ndarray | None = None
 
     @classmethod
@@ -51,9 +52,9 @@ class Tracker:
         `changes` replace the model's `tracker` settings, as in `adaptation=0`.
         """
         network, config = load_network(find_model(model))
-        config = settings.override(config, {"tracker": changes})
-        settings.check(config.tracker, "tracker.")
-        return cls(freeze(network, Tuning.for_use(device)), config.tracker)
+        config = override(config, {"tracker": changes})
+        check_settings(config.tracker, "tracker.")
+        return cls(freeze(network, Performance.for_use(device)), config.tracker)
 
     @torch.inference_mode()
     def init(self, frame: Frame, box: Sequence[float] | np.ndarray) -> Sighting:
@@ -136,7 +137,7 @@ class Tracker:
 
 def _as_rgb(frame: Frame) -> np.ndarray:
     if isinstance(frame, Image.Image):
-        return images.to_rgb(frame)
+        return to_rgb(frame)
     frame = np.asarray(frame)
     require(
         frame.dtype == np.uint8 and frame.ndim > 1 and frame.shape[2:] in ((), (3,), (4,)),

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from fnmatch import fnmatch
 from typing import Any
 
-from toolkit import settings
-from toolkit.errors import UserError, require, warn
+from toolkit import UserError, logger, require
+from toolkit.config import flatten
 
 _RENAMED = {
     "model.towernum": "model.score_layers",
@@ -37,7 +37,7 @@ _SAMPLES_PER_EPOCH, _BATCH_SIZE, _SEARCH_SIZE = 1_350_000, 32, 256
 
 def translate(values: Mapping[str, Any]) -> dict[str, Any]:
     """Dotted settings. What is not one of the original's keys passes through."""
-    given = dict(settings.flatten(values))
+    given = dict(flatten(values))
     theirs = {key.lower(): value for key, value in given.items()}
     ours: dict[str, Any] = {}
     unused = []
@@ -51,7 +51,7 @@ def translate(values: Mapping[str, Any]) -> dict[str, Any]:
     if str(theirs.get("tracker.windowing", "cosine")).lower() != "cosine":
         ours["tracker.window_influence"] = 0  # A flat window ranks all cells alike.
     if unused:
-        warn(f"these settings of the original have no effect: {', '.join(unused)}")
+        logger.warning(f"these settings of the original have no effect: {', '.join(unused)}")
     return ours
 
 
@@ -101,7 +101,7 @@ def _training_mix(datasets: Any) -> dict[str, Any]:
 def _entries(key: str, value: Any, needed: str) -> list[dict[str, Any]]:
     problem = f"{key} must be a list, each entry with a {needed}"
     require(isinstance(value, list) and all(isinstance(one, Mapping) for one in value), problem)
-    entries = [{name.lower(): item for name, item in settings.flatten(one)} for one in value]
+    entries = [{name.lower(): item for name, item in flatten(one)} for one in value]
     require(all(needed in entry for entry in entries), problem)
     return entries
 

@@ -12,9 +12,9 @@ from recipes.tracking import metrics
 from recipes.tracking.config import Protocol
 from recipes.tracking.data.annotations import box_line
 from recipes.tracking.evaluation import Attempt
-from toolkit import Run, files, run_folder
-from toolkit.errors import say
-from toolkit.images import contact_sheet
+from toolkit import Run, files, logger
+from toolkit.checkpoint import read_results
+from toolkit.data import contact_sheet
 
 _PLOTS = {
     "success": ("Success", "overlap threshold", "success_auc"),
@@ -26,20 +26,20 @@ _PLOTS = {
 def show_tracks(run: Run, name: str, attempts: Sequence[Attempt]) -> None:
     if shown := [one for one in attempts if one.thumbnails]:
         rows, captions = [one.thumbnails for one in shown], [one.name for one in shown]
-        run.picture(name, contact_sheet(rows, captions=captions))
+        run.log_image(name, contact_sheet(rows, captions=captions))
 
 
 def write_test_files(run: Run, attempts: Sequence[Attempt]) -> None:
     """Call before `run.record_test`: the files are numbered like its entry in `results.json`."""
     if not run.accelerator.is_main_process:
         return
-    number = len(run_folder.results(run.folder)) + 1
+    number = len(read_results(run.folder)) + 1
     show_tracks(run, f"test-{number}/tracks", attempts)
     if scores := [one.scores for one in attempts if one.scores]:
-        run.picture(f"test-{number}/curves", plot_curves(scores, run.config.protocol))
+        run.log_image(f"test-{number}/curves", plot_curves(scores, run.config.protocol))
     folder = run.folder / "submissions" / f"test-{number}"
     write_submissions(folder, attempts)
-    say(f"plots are in {run.folder / 'samples'}, and result zips in {folder}")
+    logger.info(f"plots are in {run.folder / 'samples'}, and result zips in {folder}")
 
 
 def plot_curves(scores: Sequence[metrics.Scores], protocol: Protocol) -> np.ndarray:

@@ -15,8 +15,7 @@ from recipes.tracking.boxes import Size
 from recipes.tracking.data.annotations import box_line
 from recipes.tracking.data.frames import Frames
 from recipes.tracking.online import Sighting, Tracker
-from toolkit import SkipSample, files
-from toolkit.errors import UserError, require, say, warn
+from toolkit import SkipSample, UserError, files, logger, require
 
 _NAMES = ("boxes.txt", "confidences.csv", "tracked.mp4")
 
@@ -49,8 +48,8 @@ def track_to_folder(tracker: Tracker, frames: Frames, box: np.ndarray, out: Path
                 show(drawing.with_sighting(frame, sighting))
     except (OSError, av.FFmpegError) as error:
         raise UserError(f"cannot write to {out}: {error.strerror}") from None
-    say(f"tracked {count} frames, {lost} of them flagged as lost")
-    say(f"wrote {', '.join(_NAMES)} in {out}")
+    logger.info(f"tracked {count} frames, {lost} of them flagged as lost")
+    logger.info(f"wrote {', '.join(_NAMES)} in {out}")
 
 
 def _follow(
@@ -60,7 +59,7 @@ def _follow(
         for frame in frames:
             yield frame, tracker.update(frame)
     except SkipSample as reason:
-        warn(f"{reason}; the results end there")
+        logger.warning(f"{reason}; the results end there")
 
 
 @contextmanager

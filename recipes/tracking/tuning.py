@@ -7,17 +7,17 @@ from recipes.tracking.networks.fbnet import FBNet
 from recipes.tracking.networks.heads import Heads
 from recipes.tracking.networks.layers import MixedFiltration
 from recipes.tracking.networks.siamabc import SiamABC
-from toolkit.tuning import Tuning
+from toolkit.performance import Performance
 
 
-def tune(network: SiamABC, tuning: Tuning) -> SiamABC:
+def tune(network: SiamABC, tuning: Performance) -> SiamABC:
     """For training."""
     tuning.place(network)
     tuning.compile_regions(network, FBNet, ResNet50, TimmBackbone, Heads, MixedFiltration)
     return network
 
 
-def freeze(network: SiamABC, tuning: Tuning) -> SiamABC:
+def freeze(network: SiamABC, tuning: Performance) -> SiamABC:
     """For tracking alone: the backbone's batch norms are folded into its convolutions for good."""
     network.eval()
     if not tuning.plain and not isinstance(network.encoder, TimmBackbone):

@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recipes.volumes.extra import has_extra, require_extra
-from toolkit import files
-from toolkit.command_line import MODEL_HELP
-from toolkit.errors import UserError, require, say
+from toolkit import UserError, files, logger, require
+from toolkit.config import MODEL_HELP
 
 if TYPE_CHECKING:
-    from toolkit.models import SavedModel
+    from toolkit.checkpoint import SavedModel
 
 RECIPES = ("segmentation",)
 
@@ -65,7 +64,7 @@ def _segment(arguments: argparse.Namespace) -> None:
                 segmenter(scan.nifti).to_filename(partial)
         except OSError as error:
             raise UserError(f"cannot write {out}: {error.strerror}") from None
-        say(f"wrote {out}")
+        logger.info(f"wrote {out}")
 
 
 def _jobs(source: Path, out: Path, overwrite: bool) -> dict[Path, Path]:

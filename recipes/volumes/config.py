@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from recipes.volumes import original_settings
-from toolkit import settings
-from toolkit.config import RunConfig
-from toolkit.errors import require
-from toolkit.schedules import Schedule
+from toolkit import RunConfig, Schedule, require
+from toolkit.config import check_at_least, check_fractions
 
 MAX_WINDOW_VOXELS = 256**3
 
@@ -47,8 +45,8 @@ class ModelConfig:
     """The decoder's channels at full resolution."""
 
     def check(self) -> None:
-        settings.at_least(1, self, "width", "depth", "heads", "features", "completion_heads")
-        settings.at_least(0, self, "completion_depth")
+        check_at_least(1, self, "width", "depth", "heads", "features", "completion_heads")
+        check_at_least(0, self, "completion_depth")
         for name in ("prune_ratio", "drop_path"):
             value = getattr(self, name)
             require(0 <= value < 1, f"{name} must be at least 0 and below 1, not {value}")
@@ -147,9 +145,9 @@ class Augmentation:
     intensity: float = 0.1
 
     def check(self) -> None:
-        settings.fractions(self, "foreground", "flip", "quarter_turn", "warp", "gain", "offset")
-        settings.fractions(self, "warp_zoom", "intensity")
-        settings.at_least(0, self, "warp_degrees", "warp_voxels")
+        check_fractions(self, "foreground", "flip", "quarter_turn", "warp", "gain", "offset")
+        check_fractions(self, "warp_zoom", "intensity")
+        check_at_least(0, self, "warp_degrees", "warp_voxels")
         require(set(self.flip_axes) <= {0, 1, 2}, "flip_axes may hold only 0, 1 and 2")
 
 
@@ -165,7 +163,7 @@ class Inference:
     """Windows per forward pass."""
 
     def check(self) -> None:
-        settings.at_least(1, self, "batch_size")
+        check_at_least(1, self, "batch_size")
         require(0 <= self.overlap <= 0.9, f"overlap must be from 0 to 0.9, not {self.overlap}")
         require(set(self.mirror_axes) <= {0, 1, 2}, "mirror_axes may hold only 0, 1 and 2")
 
@@ -209,9 +207,9 @@ class Config(RunConfig):
 
     def check(self) -> None:
         super().check()
-        settings.at_least(1, self, "channels")
-        settings.at_least(0, self, "weight_decay", "cross_entropy", "fold_seed")
-        settings.fractions(self, "layer_decay")
+        check_at_least(1, self, "channels")
+        check_at_least(0, self, "weight_decay", "cross_entropy", "fold_seed")
+        check_fractions(self, "layer_decay")
         require(self.fold in (None, *range(5)), f"fold must be from 0 to 4, not {self.fold}")
         require(self.labels, "labels must name at least one structure")
         require(all(self.regions.values()), "each of the regions needs at least one label value")

@@ -6,8 +6,8 @@ import torch
 
 from recipes.volumes.config import Config
 from recipes.volumes.networks.network import Network
-from toolkit import models
-from toolkit.errors import say
+from toolkit import logger
+from toolkit.checkpoint import export_folder, export_onnx
 
 _CARD = """\
 ---
@@ -43,13 +43,13 @@ def export_network(network: Network, config: Config, out: Path, step: int = 0) -
             for batch in (2, 1)
         ]
         shapes = {"image": {0: torch.export.Dim.DYNAMIC}}
-        difference = models.export_onnx(out, network, examples, ["logits"], shapes)
-        say(f"wrote {out}; onnxruntime agrees with PyTorch to {difference:.1g}")
+        difference = export_onnx(out, network, examples, ["logits"], shapes)
+        logger.info(f"wrote {out}; onnxruntime agrees with PyTorch to {difference:.1g}")
         return
     card = _CARD.format(
         kind="Token-sparse" if config.model.is_sparse else "Dense",
         channels=config.channels,
         labels="\n".join(f"    {value}: {name!r}" for name, value in config.labels.items()),
     )
-    models.export_folder(out, config, {"model": network}, card, step)
-    say(f"wrote {out}")
+    export_folder(out, config, {"model": network}, card, step)
+    logger.info(f"wrote {out}")

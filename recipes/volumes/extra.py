@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from toolkit.errors import require
+from toolkit import require
 
 
 def has_extra() -> bool:

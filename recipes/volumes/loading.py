@@ -7,9 +7,15 @@ from recipes.volumes import original_weights
 from recipes.volumes.config import Config
 from recipes.volumes.networks.network import Network
 from recipes.volumes.targets import Targets
-from toolkit.errors import require, say
-from toolkit.models import SavedModel, find_model, tested_init
-from toolkit.weights import Weights, load_weights, with_prefix
+from toolkit import logger, require
+from toolkit.checkpoint import (
+    SavedModel,
+    Weights,
+    find_model,
+    load_weights,
+    tested_init,
+    with_prefix,
+)
 
 # What decides a model's predictions, beside its weights.
 _MODEL_KEYS = ("channels", "labels", "regions", "model", "preprocessing")
@@ -79,5 +85,5 @@ def _keep_resized(weights: Weights, own: Weights, prefixes: tuple[str, ...]) -> 
         if key.startswith(prefixes) and weights.get(key, tensor).shape != tensor.shape
     ]
     if resized:
-        say(f"starting afresh, because the sizes differ: {', '.join(resized)}")
+        logger.info(f"starting afresh, because the sizes differ: {', '.join(resized)}")
     return weights | {key: own[key] for key in resized}

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from toolkit import settings
-from toolkit.config import layer
-from toolkit.errors import UserError, require, warn
+from toolkit import UserError, logger, require
+from toolkit.config import apply_layers, as_plain, flatten
 
 if TYPE_CHECKING:
     from recipes.volumes.config import Config
@@ -74,7 +73,7 @@ def translate(values: Mapping[str, Any], base: "Config") -> dict[str, Any]:
         base = _preset(_choose(left, "dataset", _PRESETS), base)
         ours |= {key: getattr(base, key) for key in (*_LABEL_KEYS, *_GROUPS)}
     ours |= {new: left.pop(old) for old, new in _RENAMED.items() if old in left}
-    current = dict(settings.flatten(settings.as_plain(base)))
+    current = dict(flatten(as_plain(base)))
     for new, olds in _GATHERED.items():
         if not left.keys().isdisjoint(olds):
             defaults = current[new] or [1] * len(olds)
@@ -89,7 +88,7 @@ def translate(values: Mapping[str, Any], base: "Config") -> dict[str, Any]:
     if is_whole_file:
         unused = [key for key in left if key.partition(".")[0] not in vars(base)]
         if unused:
-            warn(f"these keys of the original have no use here: {', '.join(unused)}")
+            logger.warning(f"these keys of the original have no use here: {', '.join(unused)}")
         left = {key: value for key, value in left.items() if key not in unused}
     return ours | {key: value for key, value in values.items() if key.lower() in left}
 
@@ -126,14 +125,14 @@ def _budget(left: dict[str, Any], base: "Config") -> dict[str, Any]:
     require(
         "batch_size" in left,
         "the original's lr, num_samples and epochs depend on its batch_size; give that beside "
-        "them, or use schedule.rate, batch_size and steps",
+        "them, or use schedule.lr, batch_size and steps",
     )
     volumes = _number(left, "batch_size")
     require(volumes >= 1, f"batch_size must be at least 1, not {volumes:g}")
     crops = _number(left, "num_samples") if "num_samples" in left else 1
     ours["batch_size"] = round(volumes * crops)
     if "lr" in left:
-        ours["schedule.rate"] = _number(left, "lr") * volumes / 256
+        ours["schedule.lr"] = _number(left, "lr") * volumes / 256
     cases = [n for name, n in _TRAINING_CASES.items() if _preset(name, base).labels == base.labels]
     for old in _IN_EPOCHS.keys() & left.keys():
         require(cases, f"{old} needs the key dataset beside it; or use {_IN_EPOCHS[old]}")
@@ -142,7 +141,7 @@ def _budget(left: dict[str, Any], base: "Config") -> dict[str, Any]:
 
 
 def _preset(name: str, base: "Config") -> "Config":
-    return layer(type(base)(), name, {})
+    return apply_layers(type(base)(), name, {})
 
 
 def _choose(left: dict[str, Any], key: str, meanings: Mapping[str, Any]) -> Any:

@@ -11,9 +11,8 @@ from torch import Tensor
 from recipes.volumes.config import Config, ModelConfig
 from recipes.volumes.networks.network import Network
 from recipes.volumes.targets import Targets
-from toolkit import load_config
-from toolkit.errors import UserError, require, warn
-from toolkit.weights import Weights, read_weights_file
+from toolkit import UserError, load_config, logger, require
+from toolkit.checkpoint import Weights, read_weights_file
 
 _PUBLISHED = ("btcv", "btcv_dense", "brats", "brats_dense")
 _RENAMES = {
@@ -68,7 +67,9 @@ def published_config(weights: Weights, path: Path) -> Config:
         with torch.device("meta"):
             expected = Network(config.model, config.channels, Targets(config).outputs).state_dict()
         if _shapes(without_unused(weights, config.model)) == _shapes(expected):
-            warn(f"{path} holds no settings, so the paper's are assumed: the {name} preset")
+            logger.warning(
+                f"{path} holds no settings, so the paper's are assumed: the {name} preset"
+            )
             return config
     raise UserError(
         f"{path} holds no settings and is none of the paper's models; "

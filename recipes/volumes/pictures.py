@@ -13,7 +13,7 @@ from recipes.volumes.data.nifti import Scan
 from recipes.volumes.data.preprocessing import Volume
 from recipes.volumes.networks.network import Network
 from recipes.volumes.targets import Targets
-from toolkit.images import contact_sheet
+from toolkit.data import contact_sheet
 
 _DEPTHS = (0.1, 0.3, 0.5, 0.7, 0.9)
 _SIDE = 192

@@ -16,16 +16,15 @@ from recipes.volumes.networks.network import Network
 from recipes.volumes.sliding_window import classes_on_scan, logit_slabs
 from recipes.volumes.targets import Targets
 from recipes.volumes.tuning import predictor
-from toolkit import load_config
-from toolkit.errors import require
-from toolkit.models import SavedModel, find_model
-from toolkit.tuning import Tuning
+from toolkit import load_config, require
+from toolkit.checkpoint import SavedModel, find_model
+from toolkit.performance import Performance
 
 
 class Segmenter:
     """`Segmenter.load("runs/segmentation/demo")("scan.nii.gz")` gives a NIfTI label map."""
 
-    def __init__(self, network: Network, config: Config, tuning: Tuning) -> None:
+    def __init__(self, network: Network, config: Config, tuning: Performance) -> None:
         self.network, self.config, self._device = network, config, tuning.device
         self._predict = predictor(network, tuning)
 
@@ -44,7 +43,7 @@ class Segmenter:
             f"{model} has its own settings; a config is only for the original's checkpoints",
         )
         network, settings = load_network(found, load_config(Config, config) if config else None)
-        tuning = Tuning.for_use(device, compile)
+        tuning = Performance.for_use(device, compile)
         return cls(tuning.place(network).eval(), settings, tuning)
 
     def __call__(self, scan: str | Path | nibabel.Nifti1Image) -> nibabel.Nifti1Image:

@@ -8,7 +8,7 @@ from einops import einsum, reduce
 from torch import Tensor
 
 from recipes.volumes.config import Config
-from toolkit.errors import require
+from toolkit import require
 
 MAX_LABELS = 255
 _DICE_EPSILON = 1e-6

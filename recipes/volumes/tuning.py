@@ -12,19 +12,19 @@ from recipes.volumes.networks.decoder import Decoder
 from recipes.volumes.networks.encoder import Scorer
 from recipes.volumes.networks.network import Network
 from recipes.volumes.networks.transformer import Block
-from toolkit.devices import has_fast_bf16
-from toolkit.tuning import Tuning
+from toolkit.distributed import has_fast_bf16
+from toolkit.performance import Performance
 
 Predict = Callable[[Tensor], Tensor]
 
 
-def tune(network: Network, tuning: Tuning) -> Network:
+def tune(network: Network, tuning: Performance) -> Network:
     """For training."""
     tuning.compile_regions(tuning.place(network), Block, Scorer, Decoder)
     return network
 
 
-def predictor(network: Network, tuning: Tuning) -> Predict:
+def predictor(network: Network, tuning: Performance) -> Predict:
     """From windows to logits, for a network that is in place and in eval mode."""
     forward = tuning.compile(network.__call__)
     is_eager_cpu = tuning.device.type == "cpu" and not (tuning.plain or tuning.compiles)

@@ -10,15 +10,14 @@ from recipes.inpainting.samples import InpaintingSamples, resized_photo
 from recipes.inpainting.training import Networks
 from recipes.workloads import Workload
 from recipes.workloads.photos import generated_holes, loaded, no_lines, samples_of
-from toolkit import Draw, Run
-from toolkit.photos import Photo
-from toolkit.weights import unwrapped
+from toolkit import Draw, Run, unwrapped
+from toolkit.data import Photo
 
 __all__ = ["Config", "inference", "training"]
 
 
 def inference(run: Run[Config], batch_size: int) -> Workload:
-    model, side = Model.build(run.config).place(run.tuning), run.config.val_size
+    model, side = Model.build(run.config).place(run.performance), run.config.val_size
 
     def with_hole(photo: Photo, draw: Draw) -> dict:
         return {"rgb": resized_photo(photo, side), "hole": generated_holes(run)(side, draw.rng)}

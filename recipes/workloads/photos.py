@@ -9,9 +9,7 @@ from recipes.inpainting.config import Masks
 from recipes.inpainting.masks import TrainingHoles
 from recipes.inpainting.samples import to_floats
 from toolkit import Draw, Run
-from toolkit.loader import Transform
-from toolkit.photos import Photo, built_in_photos
-from toolkit.seeding import rng_for
+from toolkit.data import Photo, Transform, built_in_photos, rng_for
 
 
 def no_lines(photo: Photo) -> np.ndarray:
@@ -34,4 +32,4 @@ def loaded(transform: Transform, count: int, run: Run) -> dict[str, Tensor]:
 
 
 def batch_of(transform: Transform, count: int, run: Run) -> dict[str, Tensor]:
-    return to_floats(loaded(transform, count, run), run.tuning.memory_format)
+    return to_floats(loaded(transform, count, run), run.performance.memory_format)

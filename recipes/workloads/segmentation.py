@@ -15,19 +15,19 @@ from recipes.volumes.targets import Targets
 from recipes.volumes.tuning import predictor, tune
 from recipes.workloads import Workload
 from toolkit import Run
-from toolkit.seeding import rng_for
+from toolkit.data import rng_for
 
 __all__ = ["Config", "inference", "training"]
 
 
 def inference(run: Run[Config], batch_size: int) -> Workload:
-    network = run.tuning.place(build_network(run.config))
-    step = partial(predictor(network, run.tuning), _windows(run, batch_size))
+    network = run.performance.place(build_network(run.config))
+    step = partial(predictor(network, run.performance), _windows(run, batch_size))
     return Workload(step, network, dict(network.named_children()), _sample(run.config))
 
 
 def training(run: Run[Config], batch_size: int) -> Workload:
-    config, network = run.config, tune(build_network(run.config), run.tuning)
+    config, network = run.config, tune(build_network(run.config), run.performance)
     model, optimizer = run.prepare(network, build_optimizer(network, config))
     targets, rng = Targets(config), rng_for(config.seed, "noise")
     samples = [
@@ -40,7 +40,7 @@ def training(run: Run[Config], batch_size: int) -> Workload:
     batch = send_to_device(default_collate(samples), run.device)
     batch["image"] = _windows(run, batch_size)
     step = partial(
-        run.tuning.graph(update, optimizer), model, optimizer, batch, run.accelerator, config
+        run.performance.graph(update, optimizer), model, optimizer, batch, run.accelerator, config
     )
     return Workload(step, network, dict(network.named_children()), _sample(config), [optimizer])
 

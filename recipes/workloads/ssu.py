@@ -14,17 +14,19 @@ __all__ = ["Config", "inference", "training"]
 
 
 def inference(run: Run[Config], batch_size: int) -> Workload:
-    network = run.tuning.place(StructureUpsampler(run.config.upsampler))
+    network = run.performance.place(StructureUpsampler(run.config.upsampler))
     batch = batch_of(UpsamplerSamples(run.config, no_lines), batch_size, run)
     step = partial(network, batch["given"])
     return Workload(step, network, dict(network.named_children()), _sample(run.config))
 
 
 def training(run: Run[Config], batch_size: int) -> Workload:
-    network = tune_upsampler(StructureUpsampler(run.config.upsampler), run.tuning)
+    network = tune_upsampler(StructureUpsampler(run.config.upsampler), run.performance)
     model, optimizer = run.prepare(network, build_optimizer(network))
     batch = batch_of(UpsamplerSamples(run.config, no_lines), batch_size, run)
-    step = partial(run.tuning.graph(update, optimizer), model, optimizer, batch, run.accelerator)
+    step = partial(
+        run.performance.graph(update, optimizer), model, optimizer, batch, run.accelerator
+    )
     return Workload(step, network, dict(network.named_children()), _sample(run.config), [optimizer])
 
 

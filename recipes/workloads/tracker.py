@@ -17,17 +17,17 @@ __all__ = ["Config", "inference", "training"]
 
 def inference(run: Run[Config], batch_size: int) -> Workload:
     network = SiamABC(dataclasses.replace(run.config.model, projector_width=0))
-    network, crops = freeze(network, run.tuning), _crops(run, batch_size)
+    network, crops = freeze(network, run.performance), _crops(run, batch_size)
     with evaluating(network):
         (template,) = network.mix(network.embed(crops["template"], crops["dynamic_template"]))
-    respond = run.tuning.graph(network.respond)
+    respond = run.performance.graph(network.respond)
     step = partial(respond, template, None, crops["search"], run.config.tracker.adaptation)
     side = run.config.model.search_size
     return Workload(step, network, _parts(network), f"a {side}×{side} search region")
 
 
 def training(run: Run[Config], batch_size: int) -> Workload:
-    config, network = run.config, tune(SiamABC(run.config.model), run.tuning)
+    config, network = run.config, tune(SiamABC(run.config.model), run.performance)
     model, optimizer = run.prepare(network, build_optimizer(network, config))
     box = config.model.search_size * torch.tensor([0.4, 0.4, 0.2, 0.2], device=run.device)
     batch = _crops(run, batch_size) | {
@@ -35,7 +35,7 @@ def training(run: Run[Config], batch_size: int) -> Workload:
         "present": torch.ones(batch_size, dtype=torch.bool, device=run.device),
     }
     step = partial(
-        run.tuning.graph(update, optimizer), model, optimizer, batch, run.accelerator, config
+        run.performance.graph(update, optimizer), model, optimizer, batch, run.accelerator, config
     )
     return Workload(step, network, _parts(network), "a set of crops", [optimizer])
 

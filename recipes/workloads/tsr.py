@@ -17,9 +17,9 @@ _ROUNDS = 3
 
 
 def inference(run: Run[Config], batch_size: int) -> Workload:
-    network = run.tuning.place(StructureTransformer(run.config.transformer))
-    widen(network, run.tuning)
-    tune_sampling(network, run.tuning)
+    network = run.performance.place(StructureTransformer(run.config.transformer))
+    widen(network, run.performance)
+    tune_sampling(network, run.performance)
     batch = _batch(run, batch_size)
     step = partial(
         complete_sketch, network, batch["image"], batch["mask"], batch["sketch"], _ROUNDS
@@ -28,10 +28,12 @@ def inference(run: Run[Config], batch_size: int) -> Workload:
 
 
 def training(run: Run[Config], batch_size: int) -> Workload:
-    network = tune_transformer(StructureTransformer(run.config.transformer), run.tuning)
+    network = tune_transformer(StructureTransformer(run.config.transformer), run.performance)
     model, optimizer = run.prepare(network, build_optimizer(network))
     batch = _batch(run, batch_size)
-    step = partial(run.tuning.graph(update, optimizer), model, optimizer, batch, run.accelerator)
+    step = partial(
+        run.performance.graph(update, optimizer), model, optimizer, batch, run.accelerator
+    )
     parts = {"attention blocks": network.blocks}
     return Workload(step, network, parts, _sample(run.config), [optimizer])
 

@@ -18,7 +18,8 @@ from recipes.cli import main
 from recipes.inpainting import Inpainter
 from tests.harness import metrics, results
 from tests.inpainting.tiny import box_hole, picture, tiny_config
-from toolkit import checkpoints, launch
+from toolkit import launch, newest_checkpoint
+from toolkit.checkpoint.storage import FORMAT_VERSION
 
 HERE = Path(__file__).parent
 
@@ -30,7 +31,7 @@ def write_photos():
         Image.fromarray(picture(seed)).save(f"photos/{seed}.bmp")
 
 
-@pytest.mark.parametrize("version", range(1, checkpoints.FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_it_is_used_listed_and_resumed(version, capsys):
     write_photos()
     shutil.copytree(HERE / f"version-{version}", "run")
@@ -43,7 +44,7 @@ def test_it_is_used_listed_and_resumed(version, capsys):
     launch(ftr.train, ftr.Config, ["--path", "run", "--steps", "3"])
     assert metrics("run")[:-1] == before
     assert [result["training_steps"] for result in results("run")] == [2, 3]
-    state = torch.load(checkpoints.newest_checkpoint("run") / "state.pt")
+    state = torch.load(newest_checkpoint("run") / "state.pt")
     for name in ("optimizer", "discriminator_optimizer"):
         assert {int(one["step"]) for one in state[name]["state"].values()} == {3}
 
@@ -56,4 +57,4 @@ if __name__ == "__main__":
         ftr.train(tiny_config(path="run", data="photos", lama=True, steps=2, keep=1, **narrow))
         Inpainter("run")(picture(9), box_hole()).save("run/filled.png")
         left_out = shutil.ignore_patterns(".*", "samples", "tensorboard")
-        shutil.copytree("run", HERE / f"version-{checkpoints.FORMAT_VERSION}", ignore=left_out)
+        shutil.copytree("run", HERE / f"version-{FORMAT_VERSION}", ignore=left_out)

@@ -92,6 +92,9 @@ def test_names_and_their_parameters(version):
         except (AttributeError, ImportError) as error:
             broken[name] = error
             continue
+        # A renamed field keeps its place. The tests of keys below pass it by its old name.
+        rename = getattr(found, "current_name", str)
+        released = released and {rename(key): kind for key, kind in released.items()}
         if released is not None and (changed := broken_parameters(released, parameters(found))):
             broken[name] = changed
     assert broken == {}

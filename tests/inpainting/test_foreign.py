@@ -18,14 +18,15 @@ from tests import references
 from tests.harness import final_weights, results
 from tests.inpainting import published
 from tests.inpainting.tiny import box_hole, photo_folder, picture, tiny_config
-from toolkit import UserError, images, load_config, newest_checkpoint
+from toolkit import UserError, load_config, newest_checkpoint
+from toolkit.data.images import read_rgb
 
 
 def inpaint(model, *flags):
     Image.fromarray(picture(0)).save("photo.png")
     Image.fromarray(box_hole()).save("mask.png")
     main(["inpaint", model, "photo.png", "mask.png", "-o", "out.png", *flags])
-    return images.read_rgb("out.png")
+    return read_rgb("out.png")
 
 
 @pytest.mark.reference

@@ -14,7 +14,7 @@ from recipes.cli import main
 from recipes.inpainting import Inpainter
 from recipes.inpainting.windows import fill_in_windows
 from tests.inpainting.tiny import box_hole, picture
-from toolkit import images
+from toolkit.data.images import read_rgb, to_rgb
 
 HOLE = box_hole()
 
@@ -92,7 +92,7 @@ def test_every_mode_survives_outside_the_hole(inpaint, mode, suffix):
     before, after = np.asarray(photo.convert(out.mode)), np.asarray(out)
     assert np.array_equal(after[~HOLE], before[~HOLE])
     assert not np.array_equal(after[HOLE], before[HOLE])
-    assert abs(images.to_rgb(out)[HOLE].mean() - images.to_rgb(photo)[HOLE].mean()) < 60
+    assert abs(to_rgb(out)[HOLE].mean() - to_rgb(photo)[HOLE].mean()) < 60
     if "A" in mode:
         assert np.array_equal(after[..., -1], before[..., -1])
 
@@ -113,13 +113,13 @@ def test_a_rotated_photo_takes_an_upright_mask(inpaint):
     Image.fromarray(np.rot90(picture(0))).save("turned.png", exif=exif)
     inpaint("turned.png", "mask.png", "a.png")
     inpaint("photo.png", "mask.png", "b.png")
-    assert np.array_equal(images.read_rgb("a.png"), images.read_rgb("b.png"))
+    assert np.array_equal(read_rgb("a.png"), read_rgb("b.png"))
 
 
 def test_an_empty_mask_returns_the_photo(inpaint):
     Image.new("L", (80, 60)).save("empty.png")
     inpaint("photo.png", "empty.png", "out.png")
-    assert np.array_equal(images.read_rgb("out.png"), picture(0))
+    assert np.array_equal(read_rgb("out.png"), picture(0))
 
 
 @pytest.mark.parametrize(

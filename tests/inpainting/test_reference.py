@@ -26,8 +26,8 @@ from tests import references
 from tests.inpainting.tiny import encode_hole
 from tests.references import tap
 from toolkit import Run, load_config
-from toolkit.tuning import Tuning
-from toolkit.weights import load_weights
+from toolkit.checkpoint.weights import load_weights
+from toolkit.performance.options import Performance
 
 pytestmark = pytest.mark.reference
 PAPER = load_config(ftr.Config, "zits")
@@ -137,7 +137,7 @@ def test_structure_encoder():
 
 def tuned(module):
     """In the forms that a GPU gets."""
-    tuning = Tuning(torch.device("cpu"), compiles=True)
+    tuning = Performance(torch.device("cpu"), compiles=True)
     widen(tuning.place(module), tuning)
     return module
 

@@ -22,10 +22,11 @@ from recipes.inpainting.samples import (
 from recipes.inpainting.sketches import draw_lines
 from tests.harness import Trap
 from tests.inpainting.tiny import box_hole, encode_hole, photo_folder, tiny_config
-from toolkit import Draw, SkipSample, UserError, load_config, run_folder
-from toolkit.command_line import parse_config
-from toolkit.config import preset_names
-from toolkit.photos import open_photos
+from toolkit import Draw, SkipSample, UserError, load_config
+from toolkit.checkpoint import run_folder
+from toolkit.cli import parse_config
+from toolkit.config.loading import preset_names
+from toolkit.data.photos import open_photos
 
 CACHE = Path("cache")
 

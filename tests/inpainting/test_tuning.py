@@ -16,8 +16,8 @@ from recipes.inpainting.samples import to_floats
 from recipes.inpainting.sketches import find_edges, resize
 from recipes.inpainting.structure import Structure
 from tests.inpainting.tiny import box_hole, tiny_config
-from toolkit.photos import built_in_photos
-from toolkit.tuning import Tuning
+from toolkit.data.photos import built_in_photos
+from toolkit.performance.options import Performance
 
 
 def output_and_gradients(network, compute):
@@ -93,5 +93,5 @@ def test_guidance_never_waits_for_the_device():
             for prefix, side in sides.items()
             for key, channels in (("image", 3), ("mask", 1), ("lines", 1))
         }
-    guided = with_guidance(batch, 2, structure, config, 0, Tuning(torch.device("cpu")))
+    guided = with_guidance(batch, 2, structure, config, 0, Performance(torch.device("cpu")))
     assert guided["sketch"].shape == (4, 2, 48, 48)

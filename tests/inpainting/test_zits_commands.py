@@ -14,8 +14,9 @@ from recipes.inpainting import zits
 from tests.harness import ROOT, metrics, run_script
 from tests.inpainting import published
 from tests.inpainting.tiny import box_hole, photo_folder
-from toolkit import UserError, newest_checkpoint, run_folder
-from toolkit.command_line import parse_config
+from toolkit import UserError, newest_checkpoint
+from toolkit.checkpoint import run_folder
+from toolkit.cli import parse_config
 
 CONFIG = """
 SEED: 3407
@@ -103,7 +104,7 @@ def test_an_original_run_folder_carries_on_untouched():
         ).succeeded()
     assert {path: path.read_bytes() for path in Path("old").glob("*.*")} == before
     assert [row["step"] for row in metrics("old/steadyloop")] == [1001]
-    assert len(run_folder.results(Path("old/steadyloop"))) == 1
+    assert len(run_folder.read_results(Path("old/steadyloop"))) == 1
     state = torch.load(newest_checkpoint("old/steadyloop") / "state.pt")
     for name in ("optimizer", "discriminator_optimizer"):
         assert {int(one["step"]) for one in state[name]["state"].values()} == {1001}

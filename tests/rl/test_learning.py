@@ -11,7 +11,7 @@ from recipes.rl.stages import earlier_stages
 from tests.harness import metrics, results
 from tests.rl.helpers import TOYS, configured, trained
 from toolkit import load_config
-from toolkit.config import preset_names
+from toolkit.config.loading import preset_names
 
 SMALL = {"envs": 8, "rollout_steps": 16, "batch_size": 64, "epochs": 4, "schedule.rate": 3e-3}
 CLONING = {"losses": {"imitation": 1}, "teacher_forcing": [1], "expert": TOYS + "answer"}

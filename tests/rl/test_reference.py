@@ -15,7 +15,8 @@ from recipes.rl.returns import estimate_advantages, standardise
 from recipes.rl.rollouts import Rollout
 from recipes.rl.stages import teacher_forcing
 from tests import references
-from toolkit import Means, checkpoints
+from toolkit import Means
+from toolkit.checkpoint.discovery import nearest_multiples
 
 pytestmark = pytest.mark.reference
 REFERENCE = json.loads((references.FOLDER / "policy/losses.json").read_text())
@@ -113,4 +114,4 @@ def test_linear_decay():
 
 def test_checkpoint_selection():
     given = REFERENCE["checkpoint_selection"]
-    assert checkpoints.nearest_multiples(given["steps"], given["interval"]) == given["expected"]
+    assert nearest_multiples(given["steps"], given["interval"]) == given["expected"]

@@ -6,13 +6,15 @@ import torch
 from torch import nn
 
 from tests.harness import Trap
-from toolkit import UserError, checkpoints, newest_checkpoint
-from toolkit.weights import load_weights, read_weights_file, weights_of
+from toolkit import UserError, newest_checkpoint
+from toolkit.checkpoint.discovery import checkpoint_name
+from toolkit.checkpoint.storage import atomic_checkpoint
+from toolkit.checkpoint.weights import load_weights, read_weights_file, weights_of
 
 
 def save(run, step):
-    folder = Path(run, "checkpoints", checkpoints.name_for(step))
-    with checkpoints.writing(folder, {"step": step}) as partial:
+    folder = Path(run, "checkpoints", checkpoint_name(step))
+    with atomic_checkpoint(folder, {"step": step}) as partial:
         (partial / "weights").write_text("0123")
     return folder
 
@@ -52,7 +54,7 @@ def test_a_newer_format_is_refused_rather_than_skipped():
 
 
 def test_a_failed_write_leaves_nothing():
-    with pytest.raises(RuntimeError), checkpoints.writing(Path("run/step-1"), {}) as partial:
+    with pytest.raises(RuntimeError), atomic_checkpoint(Path("run/step-1"), {}) as partial:
         (partial / "half").touch()
         raise RuntimeError
     assert not list(Path("run").iterdir())

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolkit import RunConfig, Schedule, UserError, load_config
-from toolkit.command_line import parse_config
-from toolkit.config import saved_config, to_yaml
+from toolkit.cli import parse_config
+from toolkit.config.loading import saved_config, to_yaml
 
 
 @dataclass
@@ -58,7 +58,7 @@ def test_a_file_as_people_save_it(text):
         ("steps: 1.5", "steps must be a whole number, not '1.5'"),
         ("steps:", "steps must be a whole number"),
         ("schedule: 3", "schedule is a group of settings"),
-        ("schedule: {rate: .nan}", "schedule.rate must be a number"),
+        ("schedule: {rate: .nan}", "schedule.lr must be a number"),
         ("mode: fit", "mode must be one of train, test"),
         ("steps: 1\nsteps: 2", "the key steps is given twice"),
         ("steps: [1", "is not valid YAML"),
@@ -108,5 +108,5 @@ def test_help_explains_each_setting(capsys):
     with pytest.raises(SystemExit, match="0"):
         parse("--help")
     shown = " ".join(capsys.readouterr().out.split())
-    assert "Steps over which the rate rises to its peak. (default: 7)" in shown
+    assert "Steps over which the learning rate rises to its peak. (default: 7)" in shown
     assert "Where training stops" in shown

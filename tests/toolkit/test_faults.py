@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from tests.harness import in_processes
-from toolkit import Run, RunConfig, checkpoints, launch, processes
+from toolkit import Run, RunConfig, distributed, launch
+from toolkit.checkpoint.discovery import checkpoints_in_run, step_of, verified
 
 NOBODY = 65534
 
@@ -32,7 +33,7 @@ def train_with(fault, *flags):
 
 
 def saved_steps():
-    return [checkpoints.step_of(one) for one in checkpoints.whole(checkpoints.in_run(Path("run")))]
+    return [step_of(one) for one in verified(checkpoints_in_run(Path("run")))]
 
 
 def assert_one_error(outcome, *words):
@@ -57,7 +58,7 @@ def test_a_second_interrupt_stops_at_once():
 
 def ten_minutes_a_step(run):
     """On the last process's clocks alone."""
-    if processes.rank() == processes.count() - 1:
+    if distributed.rank() == distributed.world_size() - 1:
         wall, steady = time.time, time.monotonic
         time.time, time.monotonic = lambda: wall() + 600, lambda: steady() + 600
 
@@ -113,7 +114,7 @@ def test_a_save_that_cannot_be_written_leaves_the_earlier_one(fault, count, flag
 
 
 def infinite_on_the_second_process(run):
-    return torch.tensor(torch.inf if (run.clock.step, processes.rank()) == (3, 1) else 0)
+    return torch.tensor(torch.inf if (run.clock.step, distributed.rank()) == (3, 1) else 0)
 
 
 def named(item, draw):

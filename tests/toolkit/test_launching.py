@@ -13,7 +13,10 @@ from accelerate.commands.config.config_args import ClusterConfig, load_config_fr
 
 from examples.regression import Config, train
 from tests.harness import ROOT, in_processes, metrics, run_script
-from toolkit import Run, RunConfig, UserError, checkpoints, devices, launching, load_config
+from toolkit import Run, RunConfig, UserError, load_config, newest_checkpoint
+from toolkit.checkpoint.discovery import checkpoints_in_run, step_of
+from toolkit.distributed import accelerator
+from toolkit.distributed.launching import check_launch, free_port, use_shorthands
 
 PROFILES = ROOT / "accelerate_configs"
 REGRESSION = ROOT / "examples/regression.py"
@@ -65,13 +68,13 @@ def test_a_profile_that_would_start_one_process_of_several_is_stopped():
 
 def test_two_nodes_are_killed_and_one_goes_on_with_the_same_samples():
     flags = ("--path", "run", "--steps", 10**6, "--save_every", 5, "--log_every", 1)
-    shape = ("--num_processes", 2, "--main_process_port", launching.free_port())
+    shape = ("--num_processes", 2, "--main_process_port", free_port())
     nodes = [
         accelerate(PROFILES / "multi_node.yaml", *shape, "--machine_rank", rank, REGRESSION, *flags)
         for rank in (0, 1)
     ]
     try:
-        while not checkpoints.in_run(Path("run")):
+        while not checkpoints_in_run(Path("run")):
             assert all(node.poll() is None for node in nodes), nodes[0].communicate()[0]
             time.sleep(0.05)
         workers = [worker for node in nodes for worker in psutil.Process(node.pid).children()]
@@ -83,7 +86,7 @@ def test_two_nodes_are_killed_and_one_goes_on_with_the_same_samples():
     first, _ = (node.communicate(timeout=60)[0] for node in nodes)
     assert "2 workers on these devices" in first
 
-    steps = checkpoints.step_of(checkpoints.newest_checkpoint("run")) + 5
+    steps = step_of(newest_checkpoint("run")) + 5
     resumed = run_script("examples/regression.py", "--path", "run", "--steps", steps).succeeded()
     assert "processes: 2 -> 1" in resumed.output
     train(load_config(Config, path="calm", steps=steps, schedule_steps=10**6, log_every=1))
@@ -123,7 +126,7 @@ def test_shorthands_choose_among_the_visible_gpus(gpu, processes, visible, launc
     monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": "4,5,6"})
     monkeypatch.setattr(os, "execv", lambda _, words: command.extend(words))
     command = []
-    launching.use_shorthands(gpu, processes, ["--steps", "1"])
+    use_shorthands(gpu, processes, ["--steps", "1"])
     assert os.environ["CUDA_VISIBLE_DEVICES"] == visible
     assert (f"--num_processes={launched}" in command) == (launched > 1)
     assert command[-2:] == ["--steps", "1"]
@@ -158,13 +161,13 @@ def test_a_launch_that_would_silently_go_wrong(environment, gpus, message, monke
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(os, "environ", environment)
     with pytest.raises(UserError, match=message):
-        launching.check_launch("cuda")
+        check_launch("cuda")
 
 
 def open_run_as_a_node(oddity):
     os.environ |= {"LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}
     if os.environ["RANK"] == "1" and oddity == "gpu":
-        devices.best_device, torch.cuda.device_count = lambda: torch.device("cuda"), lambda: 1
+        accelerator.best_device, torch.cuda.device_count = lambda: torch.device("cuda"), lambda: 1
     if os.environ["RANK"] == "1" and oddity == "disk":
         Path("elsewhere/run").mkdir(parents=True)
         os.chdir("elsewhere")

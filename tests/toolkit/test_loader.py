@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolkit import Clock, SkipSample, UserError, infinite_loader
-from toolkit.loader import SampleOrder, evaluation_loader, own_offsets
+from toolkit.data.loader import evaluation_loader
+from toolkit.data.sampling import SampleOrder, local_offsets
 
 
 def take(count, *arguments, **options):
@@ -31,7 +32,7 @@ def test_each_pass_is_a_permutation(size, seed, epoch):
 @given(st.integers(1, 4), st.integers(1, 4), st.integers(1, 3))
 def test_processes_share_out_each_micro_batch(count, accumulate, each):
     size = count * accumulate * each
-    shares = np.array([own_offsets(size, accumulate, rank, count) for rank in range(count)])
+    shares = np.array([local_offsets(size, accumulate, rank, count) for rank in range(count)])
     by_micro_batch = np.concatenate(np.split(shares, accumulate, axis=1), axis=None)
     assert by_micro_batch.tolist() == list(range(size))
 

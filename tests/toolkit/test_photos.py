@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from toolkit import SkipSample, UserError, files, images
-from toolkit.photos import built_in_photos, open_photos
+from toolkit import SkipSample, UserError, files
+from toolkit.data.images import read_rgb
+from toolkit.data.photos import built_in_photos, open_photos
 
 CACHE = Path("cache")
 GREY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
@@ -26,7 +27,7 @@ def test_any_colour_mode_comes_out_right(mode):
     deep = {"I;16": GREY * np.uint16(257), "F": GREY / np.float32(255)}
     image = Image.fromarray(deep[mode]) if mode in deep else Image.fromarray(GREY).convert(mode)
     image.save("image.tif")
-    assert np.array_equal(images.read_rgb("image.tif"), RGB)
+    assert np.array_equal(read_rgb("image.tif"), RGB)
 
 
 @pytest.mark.parametrize("name", ["turned.png", "turned.tif"])
@@ -34,17 +35,17 @@ def test_exif_rotation_is_applied(name):
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(np.rot90(RGB)).save(name, exif=exif)
-    assert np.array_equal(images.read_rgb(name), RGB)
+    assert np.array_equal(read_rgb(name), RGB)
 
 
 def test_truncated_and_oversized_files_are_named(monkeypatch):
     write("whole.png")
     Path("cut.png").write_bytes(Path("whole.png").read_bytes()[:50])
     with pytest.raises(SkipSample, match=r"cut\.png cannot be read"):
-        images.read_rgb("cut.png")
-    monkeypatch.setattr(images, "MAX_PIXELS", 10)
+        read_rgb("cut.png")
+    monkeypatch.setattr("toolkit.data.images.MAX_PIXELS", 10)
     with pytest.raises(SkipSample, match=r"whole\.png is over the limit"):
-        images.read_rgb("whole.png")
+        read_rgb("whole.png")
 
 
 def test_a_tree_is_listed_whole_whatever_its_names():

@@ -6,8 +6,8 @@ from accelerate import PartialState
 from torch import nn
 
 from tests.harness import in_processes
-from toolkit import Evaluation, Means, processes
-from toolkit.batch_norm import synchronise_batch_norms
+from toolkit import Evaluation, Means, distributed
+from toolkit.distributed.batch_norm import synchronise_batch_norms
 
 
 def penalised_gradients():
@@ -15,16 +15,16 @@ def penalised_gradients():
     PartialState(cpu=True)
     torch.manual_seed(0)
     network = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3), nn.Tanh()).double()
-    inputs = (100 + torch.randn(7, 2, 3, 3).double()).tensor_split(processes.count())[
-        processes.rank()
+    inputs = (100 + torch.randn(7, 2, 3, 3).double()).tensor_split(distributed.world_size())[
+        distributed.rank()
     ]
-    if processes.count() > 1:
+    if distributed.world_size() > 1:
         synchronise_batch_norms(network)
     outputs = network(inputs.requires_grad_())
     (slope,) = torch.autograd.grad(outputs.sum(), inputs, create_graph=True)
     (outputs.square().sum() + slope.square().sum()).backward()
     gradient = torch.cat([one.grad.flatten() for one in network.parameters()])
-    return sum(processes.gather(gradient)), network.state_dict()
+    return sum(distributed.all_gather(gradient)), network.state_dict()
 
 
 def test_synchronised_batch_norm_equals_torchs_on_the_whole_batch():
@@ -41,9 +41,9 @@ def merged_metrics():
         {1: {"score": float("nan"), "n": 5}},
         {},
     ]
-    records = shares[processes.rank()]
-    if processes.rank() < 2:
-        means.add({"loss": 1 + 4 * processes.rank()}, count=3 - 2 * processes.rank())
+    records = shares[distributed.rank()]
+    if distributed.rank() < 2:
+        means.add({"loss": 1 + 4 * distributed.rank()}, count=3 - 2 * distributed.rank())
     return means.merged(), Evaluation.gather(records, weight="n")
 
 
@@ -58,7 +58,7 @@ def record_different_steps():
     from toolkit import Run, RunConfig
 
     with Run(RunConfig(path="run", batch_size=2)) as run:
-        run.clock.tick(processes.rank())
+        run.clock.tick(distributed.rank())
         run.record_test(Evaluation([]))
 
 

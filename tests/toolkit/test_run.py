@@ -12,8 +12,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from examples.regression import Config, train
 from tests.harness import Fault, assert_same_weights, final_weights, metrics, results, run_script
-from toolkit import Run, UserError, checkpoints, load_config
-from toolkit.command_line import parse_config
+from toolkit import Run, UserError, load_config
+from toolkit.checkpoint.discovery import best_or_newest, checkpoints_in_run, step_of
+from toolkit.cli import parse_config
 
 SHORT = ("--steps", 12, "--save_every", 3, "--log_every", 1, "--validate_every", 4, "--threads", 1)
 
@@ -23,7 +24,7 @@ def regression(path, *flags, **options):
 
 
 def saved_steps(run):
-    return [checkpoints.step_of(folder) for folder in checkpoints.in_run(Path(run))]
+    return [step_of(folder) for folder in checkpoints_in_run(Path(run))]
 
 
 def test_it_learns_and_leaves_a_whole_run_folder():
@@ -101,7 +102,7 @@ def test_a_changed_experiment_is_refused_and_nothing_is_touched():
     saved = Path("run/config.yml").read_text()
     refused = regression("run", "--seed", 5, "--schedule.rate", 1)
     assert refused.codes == [2]
-    assert "seed: 0 -> 5; schedule.rate: 0.003 -> 1.0" in refused.output
+    assert "seed: 0 -> 5; schedule.lr: 0.003 -> 1.0" in refused.output
     assert "--init" in refused.output
     assert "Traceback" not in refused.output
     assert Path("run/config.yml").read_text() == saved
@@ -194,7 +195,7 @@ def test_retention_keeps_the_best():
             run.report("val", {"score": score})
             run.save_if_due()
     assert saved_steps("run") == [2, 4, 5]
-    assert checkpoints.best_or_newest(Path("run")).name == "step-00000002"
+    assert best_or_newest(Path("run")).name == "step-00000002"
 
 
 def test_one_process_can_train_in_two_precisions():

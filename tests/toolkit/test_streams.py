@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolkit import Clock
-from toolkit.streams import Stream
+from toolkit.data.streams import Stream
 
 SHARDS = st.lists(st.integers(0, 6), min_size=1, max_size=4).filter(any)
 

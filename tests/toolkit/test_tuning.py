@@ -6,9 +6,10 @@ import torch
 from torch import nn
 
 from tests.recorded_graphs import RecordedGraph, imitate_graphs
-from toolkit import Run, RunConfig, devices, pace
-from toolkit.graphs import Graphed
-from toolkit.tuning import Tuning
+from toolkit import Run, RunConfig
+from toolkit.logs.throughput import Throughput
+from toolkit.performance.graphs import Graphed
+from toolkit.performance.options import Performance
 
 
 @pytest.mark.parametrize(
@@ -26,7 +27,10 @@ from toolkit.tuning import Tuning
     ],
 )
 def test_only_a_run_that_repays_it_is_compiled(settings, device, compiles):
-    assert Tuning.for_run(RunConfig(**settings), torch.device(device), "bf16").compiles == compiles
+    assert (
+        Performance.for_run(RunConfig(**settings), torch.device(device), "bf16").compiles
+        == compiles
+    )
 
 
 @pytest.mark.parametrize(
@@ -43,15 +47,15 @@ def test_precision_follows_the_flag_then_the_profile_then_the_device(
     profile, settings, has_bf16, expected, monkeypatch
 ):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", profile)
-    monkeypatch.setattr(devices, "has_fast_bf16", lambda _: has_bf16)
+    monkeypatch.setattr("toolkit.distributed.accelerator.has_fast_bf16", lambda _: has_bf16)
     with Run(RunConfig(**settings)) as run:
-        assert run.tuning.precision == expected
+        assert run.performance.precision == expected
 
 
 @pytest.mark.parametrize("plain", [False, True])
 def test_plain_turns_off_the_layout_and_the_fused_kernels(plain):
     with Run(RunConfig(plain=plain)) as run:
-        conv = run.tuning.place(nn.Conv3d(2, 2, 3))
+        conv = run.performance.place(nn.Conv3d(2, 2, 3))
         optimizer = run.prepare(torch.optim.AdamW(conv.parameters()))
         assert conv.weight.is_contiguous() == plain
         assert bool(optimizer.param_groups[0]["fused"]) != plain
@@ -61,7 +65,7 @@ def test_plain_turns_off_the_layout_and_the_fused_kernels(plain):
 
 def test_a_machine_that_cannot_compile_stays_eager(monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", Mock(side_effect=RuntimeError("no C compiler")))
-    tuning = Tuning(torch.device("meta"), compiles=True)
+    tuning = Performance(torch.device("meta"), compiles=True)
     assert (tuning.compile(abs), tuning.compile(len)) == (abs, len)
     assert capsys.readouterr().err.count("no C compiler") == 1
 
@@ -94,14 +98,14 @@ def test_a_step_that_waits_for_the_device_is_named_and_not_captured(monkeypatch,
 @pytest.mark.parametrize(("loading", "warnings_given"), [(1, 0), (6, 1)])
 def test_a_slow_loader_is_measured_and_named_once(loading, warnings_given, monkeypatch, capsys):
     now = [0]
-    monkeypatch.setattr(pace, "perf_counter", lambda: now[0])
+    monkeypatch.setattr("toolkit.logs.throughput.perf_counter", lambda: now[0])
 
     def batches():
         while True:
             now[0] += loading
             yield
 
-    meter = pace.Pace()
+    meter = Throughput()
     timed = meter.timed(batches(), "Add workers")
     next(timed)
     meter.restart(0)

@@ -6,7 +6,7 @@ import pytest
 
 from recipes.tracking.config import Config, Source
 from toolkit import UserError, load_config
-from toolkit.command_line import parse_config
+from toolkit.cli import parse_config
 
 ORIGINAL = """
 config: s_tiny

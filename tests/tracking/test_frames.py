@@ -8,7 +8,7 @@ import pytest
 from recipes.tracking.data.frames import Video
 from tests.tracking.footage import moving_square, write_video
 from toolkit import SkipSample
-from toolkit.images import read_rgb
+from toolkit.data.images import read_rgb
 
 
 @pytest.mark.parametrize("name", ["clip.mp4", "clip.mkv", "clip.avi", "clip.ts"])

@@ -15,8 +15,8 @@ from recipes.tracking.networks.siamabc import SiamABC, crop_sides
 from recipes.tracking.tuning import freeze
 from tests import references
 from toolkit import load_config
-from toolkit.tuning import Tuning
-from toolkit.weights import with_prefix
+from toolkit.checkpoint.weights import with_prefix
+from toolkit.performance.options import Performance
 
 pytestmark = pytest.mark.reference
 assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4, check_dtype=False)
@@ -56,7 +56,7 @@ def test_the_published_networks(preset):
     assert_close(taps["encoder"][:, ::kept], wanted["tap/backbone_template"])
     assert_close(network.mix((first, latest))[0][:, ::8], wanted["tap/mixed_template"])
 
-    tuned = freeze(network, Tuning(torch.device("cpu")))
+    tuned = freeze(network, Performance(torch.device("cpu")))
     (template,), (earlier,) = tuned.mix(tuned.embed(*inputs[:2])), tuned.embed(inputs[3])
     logits, distances = tuned.respond(template, earlier, inputs[2], 0.1)
     assert_close(logits, wanted["output/cls_tta"])

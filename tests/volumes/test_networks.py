@@ -19,8 +19,8 @@ from recipes.volumes.targets import segmentation_losses
 from recipes.volumes.tuning import predictor
 from tests import references
 from toolkit import load_config
-from toolkit.tuning import Tuning
-from toolkit.weights import load_weights
+from toolkit.checkpoint.weights import load_weights
+from toolkit.performance.options import Performance
 
 TINY = ModelConfig(
     window=(32, 48, 64),
@@ -123,7 +123,7 @@ def test_the_loss_and_its_gradients_match_the_original():
 
 @pytest.mark.reference
 def test_the_tuned_predictor_matches_the_original():
-    saved, tuning = references.tensors("segmentation/tiny_sparse"), Tuning(torch.device("cpu"))
+    saved, tuning = references.tensors("segmentation/tiny_sparse"), Performance(torch.device("cpu"))
     logits = predictor(tuning.place(original("tiny_sparse")).eval(), tuning)(image_of(saved))
     stride = MODELS["tiny_sparse"][3]
     assert_close(logits[..., 1::stride, 1::stride, 1::stride], saved["output/logits"])

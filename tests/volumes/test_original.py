@@ -13,8 +13,8 @@ from recipes.volumes.loading import build_network, initialise
 from tests import references
 from tests.volumes.scans import save
 from toolkit import UserError, load_config
-from toolkit.command_line import parse_config
-from toolkit.config import preset_names
+from toolkit.cli import parse_config
+from toolkit.config.loading import preset_names
 
 SPARSE_YAML = """\
 proj_name: AdaSeg3D

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from toolkit import processes
-from toolkit.graphs import graphs_paused
+from toolkit.distributed import processes
+from toolkit.performance.graphs import graphs_paused
 from toolkit.speed.macs import count_macs
 from toolkit.speed.meters import Work, latencies, tensors_in, working_memory
 from toolkit.speed.parts import isolate
@@ -86,14 +86,14 @@ def _measure(
         memory = resident + working_memory(work, device)
     with _eager():
         macs = count_macs(work)
-    samples = sum(processes.gather(own_samples))
+    samples = sum(processes.all_gather(own_samples))
     return Speed(
         parameters=sum(one.numel() for one in model.parameters()),
-        macs=round(sum(processes.gather(macs)) / samples),
+        macs=round(sum(processes.all_gather(macs)) / samples),
         batch_size=samples,
         latency_ms=1000 * median,
         latency_iqr_ms=1000 * (high - low),
         samples_per_second=samples / median,
-        peak_memory_mib=max(processes.gather(memory)) / 2**20,
+        peak_memory_mib=max(processes.all_gather(memory)) / 2**20,
         repeats=len(seconds),
     )

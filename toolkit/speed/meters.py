@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from toolkit import processes
-from toolkit.graphs import CALLS_BEFORE_CAPTURE
+from toolkit.distributed import processes
+from toolkit.performance.graphs import CALLS_BEFORE_CAPTURE
 
 Work = Callable[[], object]
 _TARGET_SECONDS = 2
@@ -32,7 +32,7 @@ def _timed(work: Work, device: torch.device) -> float:
     start = time.perf_counter()
     work()
     synchronize()
-    return max(processes.gather(time.perf_counter() - start))
+    return max(processes.all_gather(time.perf_counter() - start))
 
 
 def working_memory(work: Work, device: torch.device) -> int:

@@ -11,7 +11,8 @@ import accelerate
 import torch
 from tabulate import tabulate
 
-from toolkit import files, processes
+from toolkit import files
+from toolkit.distributed import processes
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def hardware(device: torch.device) -> dict[str, Any]:
         "device": device.type,
         "name": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
         "processor": processor,
-        "processes": processes.count(),
+        "processes": processes.world_size(),
         "system": platform.platform(),
     }
 

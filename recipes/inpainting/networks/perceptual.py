@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from toolkit.errors import UserError, require
-from toolkit.photos import built_in_photos
-from toolkit.weights import load_weights, read_weights_file
+from toolkit import UserError, require
+from toolkit.checkpoint import load_weights, read_weights_file
+from toolkit.data import built_in_photos
 
 # Where LaMa's `weights_path` keeps the ADE20K encoder.
 _ADE20K_FILE = "ade20k/ade20k-resnet50dilated-ppm_deepsup/encoder_epoch_20.pth"

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from toolkit import settings
-from toolkit.errors import require
+from toolkit import require
+from toolkit.config import check_at_least
 
 
 @dataclass
@@ -19,7 +19,7 @@ class GeneratorShape:
     """Mix three smooth fills rather than paint from nothing. Not in the papers; for short runs."""
 
     def check(self) -> None:
-        settings.at_least(1, self, "width", "blocks")
+        check_at_least(1, self, "width", "blocks")
 
 
 @dataclass
@@ -28,7 +28,7 @@ class DiscriminatorShape:
     """Channels after the first convolution."""
 
     def check(self) -> None:
-        settings.at_least(1, self, "width")
+        check_at_least(1, self, "width")
 
 
 @dataclass
@@ -41,7 +41,7 @@ class EncoderShape:
     """Whether that encoding, like the features, enters through a weight that starts at 0."""
 
     def check(self) -> None:
-        settings.at_least(0, self, "blocks", "distances")
+        check_at_least(0, self, "blocks", "distances")
 
 
 @dataclass
@@ -56,7 +56,7 @@ class TransformerShape:
     """Attention heads."""
 
     def check(self) -> None:
-        settings.at_least(1, self, "layers", "heads")
+        check_at_least(1, self, "layers", "heads")
         require(self.size >= 16 and self.size % 8 == 0, "size must be a multiple of 8, from 16 up")
         require(
             self.width > 0 and self.width % self.heads == self.width % 4 == 0,
@@ -70,4 +70,4 @@ class UpsamplerShape:
     """Channels of its convolutions."""
 
     def check(self) -> None:
-        settings.at_least(2, self, "width")
+        check_at_least(2, self, "width")

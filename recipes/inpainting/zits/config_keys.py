@@ -6,9 +6,9 @@ from typing import Any
 
 from recipes.inpainting.config import FtrConfig
 from recipes.inpainting.zits.launching import mask_shares
-from toolkit import UserError, settings
-from toolkit.errors import require, warn
-from toolkit.photos import open_photos
+from toolkit import UserError, logger, require
+from toolkit.config import flatten, override, parse_value, read_yaml
+from toolkit.data import open_photos
 
 _RENAMED = {
     "seed": "seed",
@@ -32,7 +32,7 @@ _RENAMED = {
     "losses.feature_matching.weight": "losses.feature_matching",
     "losses.resnet_pl.weight": "losses.perceptual",
     "losses.resnet_pl.weights_path": "losses.perceptual_network",
-    "optimizers.generator.lr": "schedule.rate",
+    "optimizers.generator.lr": "schedule.lr",
     "optimizers.discriminator.lr": "discriminator_rate",
 }
 _RENAMED_FOR_FTR = {
@@ -96,7 +96,7 @@ _ADAMW_DECAY = 0.01
 
 
 def is_zits_config(path: Path) -> bool:
-    keys = (key for key, _ in settings.flatten(settings.read_yaml(path))) if path.is_file() else ()
+    keys = (key for key, _ in flatten(read_yaml(path))) if path.is_file() else ()
     return any(key.lower() in _SIGNS for key in keys)
 
 
@@ -104,7 +104,7 @@ class _Keys:
     """The file's values, which are crossed off as they are read."""
 
     def __init__(self, path: Path) -> None:
-        pairs = list(settings.flatten(settings.read_yaml(path)))
+        pairs = list(flatten(read_yaml(path)))
         self.spelling = {key.lower(): key for key, _ in pairs}
         self.left = {
             key.lower(): None if one in ("", "null", "~", "None") else one for key, one in pairs
@@ -112,7 +112,7 @@ class _Keys:
 
     def take(self, key: str, hint: Any, fallback: Any = None) -> Any:
         value = self.left.pop(key, None)
-        return fallback if value is None else settings.typed(hint, value, self.spelling[key])
+        return fallback if value is None else parse_value(hint, value, self.spelling[key])
 
 
 def translate(path: Path, lama: bool, iteration: int = 0) -> dict[str, Any]:
@@ -133,7 +133,7 @@ def _translate(keys: _Keys, lama: bool, iteration: int) -> dict[str, Any]:
     for old, new in renamed.items():
         if (value := keys.left.pop(old, None)) is not None:
             try:
-                settings.override(FtrConfig(), {new: value})
+                override(FtrConfig(), {new: value})
             except UserError as error:
                 raise UserError(str(error).replace(new, keys.spelling[old], 1)) from None
             values[new] = value
@@ -174,7 +174,7 @@ def _ftr_settings(keys: _Keys, values: dict[str, Any], start: int) -> dict[str, 
     # The original's cycles per epoch, as a period in steps that is long enough to visit each size.
     rounds = max(keys.take("round", int, 1), 1)
     photos = len(open_photos(values["data"], FtrConfig().cache)) if "data" in values else 0
-    batch_size = max(settings.typed(int, values["batch_size"], "BATCH_SIZE"), 1)
+    batch_size = max(parse_value(int, values["batch_size"], "BATCH_SIZE"), 1)
     return added | {
         "max_size": 512,
         "size_period": max(math.ceil(photos / batch_size / rounds), 66),
@@ -197,7 +197,7 @@ def _account_for_the_rest(keys: _Keys, lama: bool, path: Path) -> None:
             is_reference = str(value).startswith("${")  # LaMa's way to repeat another key.
             hint = float if type(fixed) is int else type(fixed)
             require(
-                is_reference or settings.typed(hint, value, name) == fixed,
+                is_reference or parse_value(hint, value, name) == fixed,
                 f"{name} can only be {fixed}",
             )
         else:
@@ -205,4 +205,4 @@ def _account_for_the_rest(keys: _Keys, lama: bool, path: Path) -> None:
             idle.setdefault(reasons[key], []).append(name)
     if idle:
         listed = "; ".join(f"{', '.join(names)} ({reason})" for reason, names in idle.items())
-        warn(f"these keys in {path} have no effect: {listed}")
+        logger.warning(f"these keys in {path} have no effect: {listed}")

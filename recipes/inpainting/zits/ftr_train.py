@@ -5,9 +5,9 @@ from pathlib import Path
 
 from recipes.inpainting.pretrained import open_role
 from recipes.inpainting.zits import config_keys, launching
-from toolkit import run_folder
-from toolkit.command_line import Parser
-from toolkit.errors import require, say
+from toolkit import logger, require
+from toolkit.checkpoint import recipe_of
+from toolkit.config import Parser
 
 _FLAGS = ("--config_file", "--checkpoints", *launching.LAUNCH_FLAGS)
 _LATEST = "InpaintingModel_gen.pth"
@@ -27,7 +27,7 @@ def ftr_flags(argv: Sequence[str]) -> list[str]:
     # As in the original, the copy in the run folder wins over the file that is named.
     is_original = (
         folder is not None
-        and not run_folder.recipe_of(folder)
+        and not recipe_of(folder)
         and config_keys.is_zits_config(folder / "config.yml")
     )
     file = (
@@ -50,7 +50,7 @@ def ftr_flags(argv: Sequence[str]) -> list[str]:
         iteration = 0
         if folder and is_original:
             values["path"] = str(folder / INSIDE)
-            say(
+            logger.info(
                 f"{folder} is a run of the original program: using its config.yml, "
                 f"and writing to {values['path']}"
             )

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from toolkit import processes
-from toolkit.errors import require
-from toolkit.launching import gpu_ids, relaunch
+from toolkit import distributed, require
+from toolkit.distributed import gpu_ids, relaunch
 
 LAUNCH_FLAGS = ("--nodes", "--gpus", "--GPU_ids", "--node_rank", "--DDP")
 
@@ -37,7 +36,7 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
 def check_launch(given: argparse.Namespace) -> None:
     asked = [flag for flag in LAUNCH_FLAGS if vars(given)[flag[2:]] not in (None, False)]
     require(
-        not (asked and processes.is_launched()),
+        not (asked and distributed.is_launched()),
         f"{' and '.join(asked)} start the processes themselves: run this with plain `python`, "
         "or leave them out under a launcher",
     )

@@ -7,16 +7,15 @@ from typing import Any
 from recipes.inpainting.pretrained import open_role
 from recipes.inpainting.zits import launching
 from recipes.inpainting.zits.ftr_train import INSIDE
-from toolkit import newest_checkpoint
-from toolkit.command_line import Parser
-from toolkit.errors import require, say, warn
+from toolkit import logger, newest_checkpoint, require
+from toolkit.config import Parser
 
 _RENAMED = {
     "data_path": "data",
     "validation_path": "val_data",
     "train_line_path": "sketches.wireframes",
     "valid_mask_path": "val_masks",
-    "lr": "schedule.rate",
+    "lr": "schedule.lr",
     "print_freq": "log_every",
     "image_size": "transformer.size",
     "n_layer": "transformer.layers",
@@ -51,7 +50,7 @@ def tsr_flags(argv: Sequence[str]) -> list[str]:
     launching.check_launch(given)
     for name, reason in _NO_EFFECT.items():
         if vars(given)[name]:
-            warn(f"--{name} has no effect: {reason}")
+            logger.warning(f"--{name} has no effect: {reason}")
 
     values: dict[str, Any] = {"config": "zits", "seed": 42}
     values |= {new: vars(given)[old] for old, new in _RENAMED.items()}
@@ -93,7 +92,7 @@ def _place(given: Any) -> dict[str, Any]:
         start = ours
     if start is None:
         return {"path": str(path)}
-    say(f"carrying on from {start}, in {path}")
+    logger.info(f"carrying on from {start}, in {path}")
     return {
         "path": str(path),
         "init": str(start),

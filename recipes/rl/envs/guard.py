@@ -11,7 +11,7 @@ from typing import NoReturn
 import numpy as np
 
 from recipes.rl.spaces import Misbehaved, Observations
-from toolkit.errors import UserError
+from toolkit import UserError
 
 
 class _Silence(BaseException):

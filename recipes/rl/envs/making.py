@@ -5,12 +5,12 @@ import inspect
 import os
 import sys
 import warnings
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from recipes.rl.config import Config
-from toolkit.errors import UserError, require
+from toolkit import UserError, require
+from toolkit.config import import_user_module
 
 # The module that registers ids with this prefix, and what installs it.
 _FAMILIES = {
@@ -31,22 +31,6 @@ def _import_extra(module: str, package: str, env: str) -> ModuleType:
         ) from None
 
 
-def import_users(module: str, what: str) -> ModuleType:
-    """An installed module, or one in the working folder, which launchers leave off the path."""
-    # Or a config file could call `os:abort` and the like.
-    is_standard = module.partition(".")[0] in sys.stdlib_module_names
-    require(not is_standard, f"{what} names a module of Python's own, not one of yours")
-    if (folder := str(Path.cwd())) not in sys.path:
-        sys.path.append(folder)
-    try:
-        return importlib.import_module(module)
-    except (ImportError, TypeError, ValueError) as error:
-        raise UserError(
-            f"{what} cannot be imported: {error}. Write `module:name`, for a module that is "
-            "installed or in the working folder"
-        ) from None
-
-
 def make_env(config: Config, *, rendered: bool = False) -> Any:
     """One environment."""
     if config.native:
@@ -64,7 +48,7 @@ def _make(config: Config, count: int | None, rendered: bool) -> Any:
     module, _, name = config.env.rpartition(":")
     factory = None
     if module:
-        factory = getattr(import_users(module, f"the environment {config.env}"), name, None)
+        factory = getattr(import_user_module(module, f"the environment {config.env}"), name, None)
     for prefix, family in _FAMILIES.items():
         if name.lower().startswith(prefix) and not module:
             _import_extra(*family, config.env)

@@ -13,8 +13,7 @@ from recipes.rl.envs.sampler import episode_record
 from recipes.rl.envs.seeded import Transition
 from recipes.rl.envs.seeds import training_seed
 from recipes.rl.spaces import Misbehaved, Observation, Observations
-from toolkit import processes
-from toolkit.errors import UserError
+from toolkit import UserError, distributed
 
 
 class NativeEnvs:
@@ -39,7 +38,9 @@ class NativeEnvs:
         seed = training_seed(self._config.seed, "native", self._slots.start, self._steps)
         with guarded(self._config.env, self._config.timeout):
             self._seen = self._spaces.read_batch(*self._batch.reset(seed=seed))
-        own = saved[processes.rank()] if saved and len(saved) == processes.count() else None
+        own = (
+            saved[distributed.rank()] if saved and len(saved) == distributed.world_size() else None
+        )
         if own is None or own["attributes"] is None:
             return self._seen, np.ones(len(self._slots), bool)
         vars(self._batch).update(_from_plain(own["attributes"]))

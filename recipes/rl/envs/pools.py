@@ -12,8 +12,7 @@ from typing import Any
 
 from recipes.rl.config import Config
 from recipes.rl.envs.guard import guarded, silence
-from toolkit import processes
-from toolkit.errors import UserError
+from toolkit import UserError, distributed
 
 _SECONDS_TO_CLOSE = 2
 
@@ -95,7 +94,7 @@ class ProcessPool:
 
 
 def _serve(pipe: Connection, make: Callable[[], Any], env: str) -> None:
-    processes.start_worker()
+    distributed.start_worker()
     with closing(LocalPool(make, env, timeout=0)) as pool, suppress(EOFError, OSError):
         while request := pipe.recv():
             try:

@@ -14,7 +14,7 @@ from recipes.rl.envs.making import make_env
 from recipes.rl.envs.sampler import Sampler
 from recipes.rl.experts import is_minigrid
 from recipes.rl.spaces import MASK, TEXT_BUCKETS, Input, Misbehaved, Spaces, find_mask
-from toolkit.errors import require
+from toolkit import require
 
 MAX_FEATURES = 100_000
 # MiniGrid's objects, colours and states. A fourth state is the agent's heading in a full view.

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from toolkit.seeding import rng_for
+from toolkit.data import rng_for
 
 Split = Literal["test", "val"]
 _FIRST_TASK = {"test": 0, "val": 2**29}

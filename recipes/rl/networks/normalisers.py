@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from toolkit import processes
+from toolkit import distributed
 
 LIMIT = 10.0
 
@@ -13,7 +13,7 @@ def global_moments(values: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
     """The count, mean and variance of every process's rows. Every process must call it."""
     values = values.astype(np.float64)
     own = (len(values), values.mean(0), values.var(0)) if len(values) else None
-    parts = [part for part in processes.gather(own) if part]
+    parts = [part for part in distributed.all_gather(own) if part]
     if not parts:
         return 0, np.zeros(values.shape[1:]), np.ones(values.shape[1:])
     count = sum(size for size, _, _ in parts)

@@ -11,5 +11,5 @@ stages:
     rollout_steps: 32
 steps: 20000
 schedule:
-  rate: 2.0e-4
+  lr: 2.0e-4
   decay: linear

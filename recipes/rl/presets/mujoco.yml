@@ -7,7 +7,7 @@ batch_size: 128
 epochs: 10
 entropy_weight: 0
 schedule:
-  rate: 3.0e-4
+  lr: 3.0e-4
 network:
   log_std: -0.5
 greedy: true

@@ -12,7 +12,7 @@ rollout_steps: 64
 batch_size: 128
 epochs: 3
 schedule:
-  rate: 5.0e-4
+  lr: 5.0e-4
 network:
   hidden: []
 save_every: 20000

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from recipes.tracking import boxes
-from toolkit import files
-from toolkit.errors import UserError, require
+from toolkit import UserError, files, require
 
 MAX_BYTES = 64 << 20
 NO_BOX = np.full(4, np.nan)

@@ -12,7 +12,7 @@ from PIL import Image
 from recipes.tracking import boxes, crops
 from recipes.tracking.boxes import Size
 from recipes.tracking.data.frames import Frames
-from toolkit import images
+from toolkit.data import open_image, to_rgb
 
 
 @dataclass
@@ -56,10 +56,10 @@ class Recording:
 
     def crop(self, number: int, region: np.ndarray, size: Size) -> np.ndarray:
         if number not in self._decoded:
-            self._decoded = {number: images.open_image(self.source.file_of(number, self.cache))}
+            self._decoded = {number: open_image(self.source.file_of(number, self.cache))}
         frame = self._decoded[number]
         # Turning a whole frame into an array would take as long again as decoding it.
         part = boxes.kept_usable(region.round() + np.array([-2, -2, 4, 4]), frame.size).astype(int)
-        pixels = images.to_rgb(frame.crop((*part[:2], *(part[:2] + part[2:]))))
-        fill = crops.mean_colour(images.to_rgb(frame.resize((16, 16), Image.Resampling.NEAREST)))
+        pixels = to_rgb(frame.crop((*part[:2], *(part[:2] + part[2:]))))
+        fill = crops.mean_colour(to_rgb(frame.resize((16, 16), Image.Resampling.NEAREST)))
         return crops.crop(pixels, region - np.array([*part[:2], 0, 0]), size, fill)

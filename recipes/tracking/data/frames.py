@@ -12,9 +12,8 @@ import av
 import numpy as np
 from PIL import Image
 
-from toolkit import files, images
-from toolkit.errors import UserError, require
-from toolkit.loader import SkipSample
+from toolkit import SkipSample, UserError, files, require
+from toolkit.data import IMAGE_SUFFIXES, read_rgb
 
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv", ".ogv"),
@@ -49,7 +48,7 @@ class Pictures:
         return len(self.names)
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        return (images.read_rgb(self.folder / name) for name in self.names)
+        return (read_rgb(self.folder / name) for name in self.names)
 
     def file_of(self, number: int, cache: Path) -> Path:
         return self.folder / self.names[number]
@@ -142,7 +141,7 @@ def frames_in(folder: Path) -> Frames:
         return Video(folder / videos[0])
     inner = [path for path in sorted(folder.iterdir()) if path.is_dir()]
     usual = [path for path in inner if path.name.lower() in ("img", "imgs", "color", "frames")]
-    found = [Pictures(one, names_in(one, images.SUFFIXES)) for one in (folder, *(usual or inner))]
+    found = [Pictures(one, names_in(one, IMAGE_SUFFIXES)) for one in (folder, *(usual or inner))]
     pictures = max(found, key=len)
     require(len(pictures), f"{folder} holds no video and no frames")
     return pictures

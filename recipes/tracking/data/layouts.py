@@ -12,8 +12,7 @@ from recipes.tracking import crops
 from recipes.tracking.data import annotations
 from recipes.tracking.data.clips import Track
 from recipes.tracking.data.frames import Frames, Pictures, frames_in
-from toolkit import files
-from toolkit.errors import UserError, require, warn
+from toolkit import UserError, files, logger, require
 
 Split = Literal["train", "val"]
 Found = tuple[Track, Frames]
@@ -92,7 +91,7 @@ def _trackingnet_chunk(chunk: Path, root: Path, split: Split) -> Iterator[Found]
         else:
             missing.append(folder)
     if missing:
-        warn(f"{len(missing)} sequences of {chunk} have no frames, such as {missing[0]}")
+        logger.warning(f"{len(missing)} sequences of {chunk} have no frames, such as {missing[0]}")
 
 
 def _annotated(name: str, sequence: str, frames: Frames, truth: Path, split: Split) -> Found:
@@ -111,7 +110,9 @@ def _annotated(name: str, sequence: str, frames: Frames, truth: Path, split: Spl
         given = np.vstack([given, np.tile(annotations.NO_BOX, (len(frames) - 1, 1))])
         count, absent = len(frames), np.zeros(len(frames), bool)
     elif len(given) != len(frames):
-        warn(f"{truth} has {len(given)} boxes for {len(frames)} frames; using the first {count}")
+        logger.warning(
+            f"{truth} has {len(given)} boxes for {len(frames)} frames; using the first {count}"
+        )
     return Track(name, sequence, crops.size_of(first), given[:count], absent), frames
 
 

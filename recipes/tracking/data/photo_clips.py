@@ -6,8 +6,7 @@ import numpy as np
 from PIL import Image
 
 from recipes.tracking.data.scenes import Scene, make_scene
-from toolkit import images
-from toolkit.photos import Photos
+from toolkit.data import Photos, to_rgb
 
 _LONGEST_SIDE = 512
 _DECODED_PHOTOS = 256
@@ -40,6 +39,6 @@ class PhotoClips:
         return PhotoClips(training), PhotoClips(validation)
 
     def _decode(self, index: int) -> np.ndarray:
-        photo = Image.fromarray(images.to_rgb(self._photos[index].open(_LONGEST_SIDE // 2)))
+        photo = Image.fromarray(to_rgb(self._photos[index].open(_LONGEST_SIDE // 2)))
         photo.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
         return np.array(photo)

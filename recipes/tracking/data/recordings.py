@@ -12,8 +12,7 @@ from recipes.tracking.data.clips import Clip, Recording, Track
 from recipes.tracking.data.frames import Frames, Pictures, Video
 from recipes.tracking.data.layouts import Found
 from recipes.tracking.data.scenes import Panned
-from toolkit import files
-from toolkit.errors import require, say, warn
+from toolkit import files, logger, require
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 50
 
@@ -74,14 +73,14 @@ def index_recordings(found: Iterable[Found], source: str, cache: Path) -> Record
     if faults:
         worst = sorted(faults, key=faults.__getitem__, reverse=True)
         shown = ", ".join(f"{faults[name]} in {name}" for name in worst[:5])
-        warn(
+        logger.warning(
             f"{source}: leaving out {sum(faults.values())} boxes that are empty, NaN or outside "
             f"the frame ({shown}{', ...' * (len(worst) > 5)})"
         )
     if not rows:
         require(not faults, f"{source} holds no usable box")
         return None
-    say(f"{source}: {len(rows):,} tracks, {frame_count:,} boxes")
+    logger.info(f"{source}: {len(rows):,} tracks, {frame_count:,} boxes")
     return Recordings(datasets.Dataset.from_list(rows), files.digest(identities), cache)
 
 

@@ -11,10 +11,8 @@ from recipes.tracking.data.frames import VIDEO_SUFFIXES
 from recipes.tracking.data.layouts import Found, Split
 from recipes.tracking.data.photo_clips import PhotoClips
 from recipes.tracking.data.recordings import Recordings, index_recordings
-from toolkit import files, images
-from toolkit.errors import UserError, require, say, warn
-from toolkit.photos import built_in_photos, open_photos
-from toolkit.seeding import rng_for
+from toolkit import UserError, files, logger, require
+from toolkit.data import IMAGE_SUFFIXES, built_in_photos, open_photos, rng_for
 
 Collection = Recordings | PhotoClips
 Mix = list[tuple[Collection, Source]]
@@ -84,7 +82,7 @@ def open_collection(source: str, split: Split, cache: Path) -> Collection:
         f"{source} is a video; name a folder that holds it and its groundtruth.txt",
     )
     photos = open_photos(source, cache)
-    say(f"{source}: {len(photos):,} unlabelled photos, to be made into clips")
+    logger.info(f"{source}: {len(photos):,} unlabelled photos, to be made into clips")
     return PhotoClips(photos)
 
 
@@ -104,10 +102,10 @@ def _check_meant_as_photos(folder: Path) -> None:
         for name in files.list_files(folder, [".txt", ".csv", ".json"])
         if any(word in name.lower() for word in ("truth", "gt.", "anno", "boxes"))
     ]
-    if strays or (videos and not files.list_files(folder, images.SUFFIXES)):
+    if strays or (videos and not files.list_files(folder, IMAGE_SUFFIXES)):
         raise UserError(
             f"{folder} holds {(strays or videos)[0]}, but no folder with a groundtruth.txt. Give "
             "each video a folder with one, or name the CSV or COCO file itself"
         )
     if videos:
-        warn(f"{folder}: leaving out {len(videos)} videos with no groundtruth.txt")
+        logger.warning(f"{folder}: leaving out {len(videos)} videos with no groundtruth.txt")

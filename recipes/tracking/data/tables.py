@@ -15,8 +15,7 @@ from recipes.tracking.data import annotations
 from recipes.tracking.data.clips import Track
 from recipes.tracking.data.frames import Pictures
 from recipes.tracking.data.layouts import Found, Split
-from toolkit import files
-from toolkit.errors import UserError, require, warn
+from toolkit import UserError, files, logger, require
 
 _CSV_COLUMNS = ("track_id", "frame_index", "img_path", "bbox")
 _PRESENCE = {1: True, "true": True, 0: False, "false": False}
@@ -120,5 +119,5 @@ def _folder_of(names: list[str], candidates: list[Path], table: Path) -> Path:
     missing = [name for name in sample if not (folder / name).is_file()]
     require(len(missing) < len(sample), f"{table} names pictures that do not exist: {names[0]}")
     if missing:
-        warn(f"{table} names some pictures that do not exist, such as {missing[0]}")
+        logger.warning(f"{table} names some pictures that do not exist, such as {missing[0]}")
     return folder

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 from recipes.tracking.config import PUBLISHED_BACKBONES, ModelConfig
 from recipes.tracking.networks.fbnet import FBNet
-from toolkit.errors import UserError, require
-from toolkit.weights import read_weights_file
+from toolkit import UserError, require
+from toolkit.checkpoint import read_weights_file
 
 _IMAGENET_MODELS = {"s_tiny": "fbnetc_100.rmsp_in1k", "s_small": "resnet50.a1_in1k"}
 # Transformers must be told to take more than one input size, and each family has its own word.

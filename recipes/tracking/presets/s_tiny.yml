@@ -3,7 +3,7 @@ steps: 843750
 batch_size: 32
 save_every: 5000
 validate_every: 20000
-schedule: {rate: 1e-4, warmup: 0, decay: step, every: 126562, factor: 0.5, floor: 0.01}
+schedule: {lr: 1e-4, warmup: 0, decay: step, every: 126562, factor: 0.5, floor: 0.01}
 model:
   backbone: s_tiny
   pretrained: true

@@ -3,7 +3,7 @@ steps: 2500
 save_every: 250
 validate_every: 1250
 photo_clips: 24
-schedule: {rate: 3e-3, warmup: 100}
+schedule: {lr: 3e-3, warmup: 100}
 model:
   backbone: timm/resnet18.a1_in1k
   pretrained: true

@@ -16,8 +16,7 @@ from recipes.volumes.data.nifti import Scan
 from recipes.volumes.data.preprocessing import Volume, grid_for, preprocess
 from recipes.volumes.data.sources import Pair
 from recipes.volumes.targets import Targets
-from toolkit import files, processes
-from toolkit.errors import UserError, is_main_process
+from toolkit import UserError, distributed, files, is_main_process
 
 _CACHE_VERSION = 1
 _MAX_CENTRES = 20_000
@@ -65,11 +64,11 @@ class Cases:
         """Share the work among the processes, and meet any bad file before training starts."""
 
         def fill_own() -> None:
-            own = range(processes.rank(), len(self), processes.count())
+            own = range(distributed.rank(), len(self), distributed.world_size())
             for index in tqdm(own, "pre-processing", delay=2, disable=not is_main_process()):
                 self._cached(self._pair(index))
 
-        processes.everywhere(fill_own)
+        distributed.on_all_processes(fill_own)
 
     def _pair(self, index: int) -> Pair:
         return Pair(**{role: Path(path) for role, path in self._table[index].items()})

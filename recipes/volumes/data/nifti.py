@@ -15,7 +15,7 @@ from nibabel import orientations
 from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
 
-from toolkit.errors import UserError, require
+from toolkit import UserError, require
 
 SUFFIXES = (".nii", ".nii.gz")
 MAX_VOXELS = 1 << 30

@@ -6,7 +6,7 @@ import nibabel
 import numpy as np
 
 from toolkit import files
-from toolkit.seeding import rng_for
+from toolkit.data import rng_for
 
 _TRAINING, _VALIDATION = 24, 6
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from recipes.volumes.config import Config, Preprocessing
 from recipes.volumes.data.grid import Grid
 from recipes.volumes.data.nifti import MAX_VOXELS, Scan
-from toolkit.errors import require
+from toolkit import require
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from recipes.volumes.data import nifti
-from toolkit import files
-from toolkit.errors import UserError, require, warn
+from toolkit import UserError, files, logger, require
 
 _MANIFEST = "dataset.json"
 _IMAGE_WORDS = ("images", "image", "img", "scans", "volumes", "volume")
@@ -68,7 +67,7 @@ def _from_manifest(path: Path) -> Source:
     require(training or validation, f"{path} lists no labelled cases under `training`")
     repeated = {pair.image for pair in training} & {pair.image for pair in validation}
     if repeated:
-        warn(f"{path} lists {min(repeated).name} for both training and validation")
+        logger.warning(f"{path} lists {min(repeated).name} for both training and validation")
     return Source(training, validation, _labels(path, manifest.get("labels") or {}))
 
 

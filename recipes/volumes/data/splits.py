@@ -14,8 +14,7 @@ from recipes.volumes.data.phantoms import phantom_folder
 from recipes.volumes.data.preprocessing import require_fit
 from recipes.volumes.data.sources import Pair, Source, open_source
 from recipes.volumes.targets import MAX_LABELS, Targets
-from toolkit import files
-from toolkit.errors import UserError, require
+from toolkit import UserError, files, require
 
 _FOLDS = 5
 

@@ -16,5 +16,5 @@ model:
 preprocessing:
   spacing: [1, 1, 1]
   normalise: nonzero
-schedule: {rate: 6.71875e-5, warmup: 5031}
+schedule: {lr: 6.71875e-5, warmup: 5031}
 cross_entropy: 0

@@ -38,4 +38,4 @@ preprocessing:
   crop: true
 augmentation: {flip: 0.2, quarter_turn: 0.2}
 inference: {blend: uniform}
-schedule: {rate: 1.34375e-4, warmup: 450}
+schedule: {lr: 1.34375e-4, warmup: 450}

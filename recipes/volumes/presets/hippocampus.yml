@@ -20,4 +20,4 @@ augmentation:
   intensity: 0.2
 inference:
   mirror_axes: [0]
-schedule: {rate: 1.0e-2, warmup: 100}
+schedule: {lr: 1.0e-2, warmup: 100}

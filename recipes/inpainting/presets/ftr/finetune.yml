@@ -9,6 +9,6 @@ crop: 256
 save_every: 500
 validate_every: 250
 average: 0.99
-schedule: {rate: 1e-4, warmup: 200, decay: cosine, floor: 0.1}
+schedule: {lr: 1e-4, warmup: 200, decay: cosine, floor: 0.1}
 discriminator_rate: 1e-4
 losses: {hole: 10, adversarial: 1, feature_matching: 10}

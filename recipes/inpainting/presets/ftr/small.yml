@@ -9,7 +9,7 @@ mix_end: 30
 save_every: 100
 validate_every: 150
 log_every: 50
-schedule: {rate: 3e-4}
+schedule: {lr: 3e-4}
 encoder_warmup: 20
 sketches: {sigma: 2.0}
 losses: {adversarial: 0, feature_matching: 0}
@@ -21,11 +21,11 @@ stages:
     batch_size: 8
     crop: 128
     validate_every: 500
-    schedule: {rate: 3e-3, warmup: 100, floor: 0.01}
+    schedule: {lr: 3e-3, warmup: 100, floor: 0.01}
   tsr:
     steps: 500
     batch_size: 8
-    schedule: {rate: 3e-3, warmup: 50}
+    schedule: {lr: 3e-3, warmup: 50}
   ssu:
     steps: 150
     batch_size: 8

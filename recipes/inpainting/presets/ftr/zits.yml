@@ -9,7 +9,7 @@ mix_end: 20_000
 save_every: 1_000
 validate_every: 2_000
 log_every: 100
-schedule: {rate: 3e-4, warmup: 0, decay: step, every: 400_000, factor: 0.5, floor: 0}
+schedule: {lr: 3e-4, warmup: 0, decay: step, every: 400_000, factor: 0.5, floor: 0}
 discriminator_rate: 1e-4
 encoder_warmup: 2_000
 sketches: {sigma: 3.0, sigma_512: 3.75}
@@ -22,12 +22,12 @@ upsampler: {width: 64}
 stages:
   lama:
     steps: 800_000
-    schedule: {rate: 1e-3, warmup: 0, decay: constant}
+    schedule: {lr: 1e-3, warmup: 0, decay: constant}
   tsr:
     steps: 0
     epochs: 15
     mask_predict_from: 0.8
-    schedule: {rate: 4.24e-4, warmup: 1_500, decay: cosine, floor: 0.1}
+    schedule: {lr: 4.24e-4, warmup: 1_500, decay: cosine, floor: 0.1}
   ssu:
     steps: 4_000
-    schedule: {rate: 3e-4}
+    schedule: {lr: 3e-4}

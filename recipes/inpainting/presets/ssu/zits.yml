@@ -5,5 +5,5 @@ size: 256
 save_every: 1_000
 validate_every: 1_000
 log_every: 100
-schedule: {rate: 3e-4}
+schedule: {lr: 3e-4}
 upsampler: {width: 64}

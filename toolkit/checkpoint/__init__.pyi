@@ -1,0 +1,17 @@
+from .discovery import checkpoints_in_run as checkpoints_in_run
+from .discovery import find_checkpoints as find_checkpoints
+from .export import export_folder as export_folder
+from .export import export_onnx as export_onnx
+from .models import SavedModel as SavedModel
+from .models import find_model as find_model
+from .models import tested_init as tested_init
+from .run_folder import is_stage as is_stage
+from .run_folder import read_results as read_results
+from .run_folder import recipe_of as recipe_of
+from .state import STATE_FILE as STATE_FILE
+from .state import load_optimizer as load_optimizer
+from .weights import InertUnpickler as InertUnpickler
+from .weights import Weights as Weights
+from .weights import load_weights as load_weights
+from .weights import read_weights_file as read_weights_file
+from .weights import with_prefix as with_prefix

@@ -1,0 +1,120 @@
+"""Finding checkpoints, choosing among them, and pruning them."""
+
+import glob
+import itertools
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from toolkit import files
+from toolkit.checkpoint.storage import (
+    PARTIAL_PREFIX,
+    DamagedCheckpoint,
+    manifest_of,
+    verify,
+)
+from toolkit.console import logger
+from toolkit.errors import require
+
+BEST = "best.json"
+
+
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
+
+
+def verified(candidates: Iterable[Path]) -> Iterator[Path]:
+    """Those that pass `verify`, with a warning for each of the others."""
+    for folder in candidates:
+        try:
+            verify(folder)
+        except DamagedCheckpoint as damage:
+            logger.warning(f"{damage}; skipping it")
+        else:
+            yield folder
+
+
+def _numbered(folders: Iterable[Path]) -> list[Path]:
+    named = (path for path in folders if re.fullmatch(r"step-\d+", path.name) and path.is_dir())
+    return sorted(named, key=lambda path: (step_of(path), path.stat().st_mtime_ns))
+
+
+def checkpoints_in_run(run: Path) -> list[Path]:
+    """A run's own checkpoints, unverified, by rising step."""
+    return _numbered(run.glob("checkpoints/step-*"))
+
+
+def checkpoints_under(folder: Path) -> list[Path]:
+    """The checkpoints that a path stands for, unverified, by rising step.
+
+    The path is a checkpoint, a folder of them, a run, or an experiment: a folder of runs.
+    """
+    if manifest_of(folder) or _numbered([folder]):
+        return [folder]
+    return (
+        _numbered(folder.glob("step-*"))
+        or checkpoints_in_run(folder)
+        or _numbered(folder.glob("*/checkpoints/step-*"))
+    )
+
+
+def find_checkpoints(pattern: str) -> list[Path]:
+    """The checkpoints that a user's path or glob stands for; at least one."""
+    path = Path(pattern).expanduser()
+    matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path))))  # noqa: PTH207
+    # A file inside a checkpoint stands for the checkpoint.
+    folders = (match.parent if manifest_of(match.parent) else match for match in matches)
+    found = list(dict.fromkeys(itertools.chain.from_iterable(map(checkpoints_under, folders))))
+    advice = "; another program's weights go with --init" if path.is_file() else ""
+    require(found, f"there is no checkpoint at {pattern}{advice}")
+    return found
+
+
+def newest_checkpoint(folder: str | Path) -> Path | None:
+    """The whole checkpoint with the highest step, under a run or across an experiment's runs."""
+    return next(verified(reversed(checkpoints_under(Path(folder)))), None)
+
+
+def best_or_newest(folder: Path) -> Path | None:
+    """The checkpoint to test or use: the one that scored best, else the newest."""
+    candidates = checkpoints_under(folder)[::-1]
+    record = candidates[0].parent / BEST if len(candidates) > 1 else None
+    if record and record.is_file():
+        best = record.with_name(checkpoint_name(files.read_json(record)["step"]))
+        candidates.sort(key=lambda candidate: candidate != best)
+    return next(verified(candidates), None)
+
+
+def nearest_multiples(steps: Sequence[int], every: int) -> list[int]:
+    """Thin steps to the one nearest each of 0, `every`, ..., up to the first past the last."""
+    ordered = sorted(set(steps))
+    # Only the multiples on either side of a step can be nearest to it.
+    multiples = {0} | {n * every for step in ordered for n in (step // every, -(-step // every))}
+    nearest = (min(ordered, key=lambda step: abs(step - multiple)) for multiple in multiples)
+    return sorted(set(nearest)) if ordered else []
+
+
+def prune(run: Path, keep: int, best_step: int | None) -> None:
+    """Remove all but the newest `keep` and the best. 0 keeps all."""
+    for folder in checkpoints_in_run(run)[:-keep] if keep else []:
+        if step_of(folder) != best_step:
+            # Renamed first: a half-removed folder must not look like a checkpoint.
+            shutil.rmtree(folder.rename(folder.with_name(PARTIAL_PREFIX + folder.name)))
+
+
+def rewind(run: Path, step: int) -> None:
+    """Clear the way to train on from `step`. Later checkpoints are moved aside, not lost."""
+    for partial in run.glob(f"checkpoints/{PARTIAL_PREFIX}step-*"):
+        shutil.rmtree(partial)
+    for folder in checkpoints_in_run(run):
+        if step_of(folder) > step:
+            names = (f"{folder.name}{f'-{n}' if n else ''}" for n in itertools.count())
+            places = (run / "checkpoints" / "set-aside" / name for name in names)
+            place = next(place for place in places if not place.exists())
+            place.parent.mkdir(exist_ok=True)
+            logger.warning(f"moved {folder.name} to {folder.rename(place)}")

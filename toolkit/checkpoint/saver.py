@@ -1,0 +1,119 @@
+"""A run's own checkpoints: where it starts, which is best, and saving without holding it up."""
+
+import math
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from toolkit import files
+from toolkit.checkpoint.discovery import (
+    BEST,
+    checkpoint_name,
+    checkpoints_in_run,
+    find_checkpoints,
+    prune,
+    rewind,
+    verified,
+)
+from toolkit.checkpoint.state import TrainingState
+from toolkit.checkpoint.storage import MANIFEST, verify
+from toolkit.config.loading import to_yaml
+from toolkit.config.run_config import RunConfig
+from toolkit.distributed import processes
+from toolkit.errors import require
+
+
+def starting_checkpoint(config: RunConfig) -> Path | None:
+    """The one that `resume` names, else the run's newest whole one."""
+    resume = config.resume
+    candidates = find_checkpoints(resume) if resume else checkpoints_in_run(config.folder)
+    if resume and len(candidates) == 1:
+        verify(candidates[0])
+        return candidates[0]
+    start = next(verified(reversed(candidates)), None)
+    require(start or not resume, f"every checkpoint at {resume} is damaged")
+    return start
+
+
+class Saver:
+    """Every process makes the same calls, and the main one writes."""
+
+    def __init__(self, run: Path, metric: str | None, sign: int) -> None:
+        self._run, self._metric, self._sign = run, metric, sign
+        self._best: dict[str, Any] | None = None
+        self._saved_step: int | None = None
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future | None = None
+        self._saved_at = time.monotonic()
+
+    def folder_for(self, step: int) -> Path:
+        return self._run / "checkpoints" / checkpoint_name(step)
+
+    def start_from(self, checkpoint: Path | None, step: int) -> None:
+        """Clear the way to train on from `step`, which `checkpoint` holds if there is one."""
+
+        def clear_the_way() -> tuple[dict[str, Any] | None, int | None]:
+            is_own = checkpoint and any(map(checkpoint.samefile, checkpoints_in_run(self._run)))
+            best = checkpoint and files.read_json(checkpoint / MANIFEST)["best"]
+            rewind(self._run, step if is_own else step - 1)
+            best = best if best and self.folder_for(best["step"]).is_dir() else None
+            self._write_best(best)
+            return best, step if is_own else None
+
+        self._best, self._saved_step = processes.on_main_process(clear_the_way)
+
+    def consider(self, means: Mapping[str, float], step: int) -> None:
+        """Note a validation. Of equal scores, the later wins."""
+        score = means.get(self._metric or "", math.nan)
+        if self._sign * score >= (self._sign * self._best["value"] if self._best else -math.inf):
+            self._best = {"step": step, "metric": self._metric, "value": float(score)}
+
+    def is_best(self, step: int) -> bool:
+        return self._best is not None and self._best["step"] == step
+
+    def is_older_than(self, minutes: float) -> bool:
+        """Whether so long has passed since the last save. Never, for 0."""
+        return 0 < 60 * minutes <= time.monotonic() - self._saved_at
+
+    @property
+    def has_failed(self) -> bool:
+        """Only the main process knows, until `wait` tells all."""
+        return bool(self._writing and self._writing.done() and self._writing.exception())
+
+    def begin(self, state: TrainingState, config: RunConfig, manifest: dict[str, Any]) -> None:
+        """Take a snapshot, and start writing it. `wait` gives the outcome."""
+        step, best = manifest["step"], self._best
+        if step == self._saved_step:
+            return
+        self.wait()
+        snapshot, self._saved_step, self._saved_at = state.snapshot(), step, time.monotonic()
+
+        def write() -> None:
+            snapshot.write(self.folder_for(step), to_yaml(config), {**manifest, "best": best})
+            self._write_best(best)
+            prune(self._run, config.keep, best["step"] if best else None)
+
+        if processes.rank() == 0:
+            self._writing = self._writer.submit(write)
+
+    def wait(self) -> None:
+        """Until the last save is on the disk. If it failed, all processes raise."""
+        processes.on_main_process(self._finish_writing)
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        self._finish_writing()
+
+    def _finish_writing(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _write_best(self, best: dict[str, Any] | None) -> None:
+        path = self._run / "checkpoints" / BEST
+        if best:
+            files.write_json(path, best)
+        else:
+            path.unlink(missing_ok=True)

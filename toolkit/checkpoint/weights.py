@@ -1,0 +1,114 @@
+"""Weights on disk: our safetensors files, and other projects' pickles read without running them."""
+
+import pickle
+import types
+import warnings
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from toolkit.ema import unwrapped
+from toolkit.errors import UserError, require
+
+Weights = dict[str, Tensor]
+
+_TENSOR_PARTS = {
+    ("collections", "OrderedDict"),
+    ("torch", "Size"),
+    ("torch._utils", "_rebuild_parameter"),
+    ("torch._utils", "_rebuild_tensor_v2"),
+}
+
+
+def weights_of(module: nn.Module) -> Weights:
+    """A copy on the CPU, whose keys carry no trace of DDP or compilation."""
+    module = unwrapped(module)
+    return {
+        key.replace("_orig_mod.", ""): tensor.detach().to(
+            "cpu", copy=True, memory_format=torch.contiguous_format
+        )
+        for key, tensor in module.state_dict().items()
+    }
+
+
+def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: object) -> None:
+    """Load strictly, or say how `source` differs from the network."""
+    module = unwrapped(module)
+    own = module.state_dict()
+    keys = {key.replace("_orig_mod.", ""): key for key in own}
+    # Older files have no batch counters, and nothing here reads them.
+    counters = {key: own[keys[key]] for key in keys if key.endswith("num_batches_tracked")}
+    weights = {**counters, **weights}
+    problems = [f"it lacks {key}" for key in keys if key not in weights]
+    problems += [f"it has an extra {key}" for key in weights if key not in keys]
+    problems += [
+        f"{key} has shape {list(tensor.shape)}, not {list(own[keys[key]].shape)}"
+        for key, tensor in weights.items()
+        if key in keys and tensor.shape != own[keys[key]].shape
+    ]
+    if problems:
+        more = f", and {len(problems) - 2} more differences" if len(problems) > 2 else ""
+        cause = "; ".join(problems[:2]) + more
+        raise UserError(f"{source} does not fit this {type(module).__name__}: {cause}")
+    module.load_state_dict({keys[key]: tensor for key, tensor in weights.items()})
+
+
+def with_prefix(weights: Mapping[str, Any], prefix: str) -> Weights:
+    """The entries under `prefix`, without it."""
+    return {key[len(prefix) :]: value for key, value in weights.items() if key.startswith(prefix)}
+
+
+class Inert:
+    """Stands in for any class or function that a pickle names, and drops what it is given."""
+
+    dump_patches = False  # torch's old format asks this of every pickled network's class.
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def _drop(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    __call__ = __setstate__ = __setitem__ = append = extend = add = _drop
+
+
+class InertUnpickler(pickle.Unpickler):
+    """Builds containers, scalars and what is `allowed`. Nothing else is imported or called."""
+
+    allowed = _TENSOR_PARTS
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(module, name) if (module, name) in self.allowed else Inert
+
+
+_INERT_PICKLE = types.SimpleNamespace(
+    __name__="inert_pickle",
+    Unpickler=InertUnpickler,
+    load=lambda file, **options: InertUnpickler(file, **options).load(),
+)
+
+
+def read_weights_file(path: str | Path) -> dict[str, Any]:
+    """The top-level mapping of a safetensors file or of anything that `torch.save` wrote."""
+    path = Path(path).expanduser()
+    require(path.is_file(), f"the weights file {path} does not exist")
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                # torch.load would hand such a file to the TorchScript interpreter.
+                if any(name.lower().endswith("constants.pkl") for name in archive.namelist()):
+                    raise ValueError("it is a TorchScript program")
+        with warnings.catch_warnings(action="ignore"):
+            content = torch.load(path, "cpu", pickle_module=_INERT_PICKLE, weights_only=False)
+    except Exception as error:  # A damaged pickle can raise anything.
+        cause = str(error).split(". ")[0] or type(error).__name__
+        raise UserError(f"{path} cannot be read as weights: {cause}") from None
+    require(isinstance(content, dict), f"{path} holds no state dict; save model.state_dict()")
+    return content

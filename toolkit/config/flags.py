@@ -1,0 +1,104 @@
+"""A recipe's flags: one for each setting, and those that choose the processes."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jsonargparse
+
+from toolkit.config import settings
+from toolkit.config.loading import preset_names
+from toolkit.config.run_config import RunConfig
+from toolkit.errors import UserError, require
+
+_SHORT_FLAGS = {"config": "-c", "job_name": "-n", "mode": "-m", "resume": "-r", "seed": "-s"}
+MODEL_HELP = "a run, a checkpoint, an exported folder, a Hub id or the original project's file"
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes no abbreviations, and reports a mistake as every other one is reported."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **{**options, "allow_abbrev": False})
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see --help)")
+
+
+def add_launch_flags(parser: Parser) -> None:
+    """These choose the processes, so they are no part of a config."""
+    group = parser.add_argument_group("launching")
+    group.add_argument(
+        "-g",
+        "--gpu",
+        nargs="+",
+        metavar="ID",
+        help="Run a process on each of these GPUs, or `cpu`.",
+    )
+    group.add_argument(
+        *("-d", "--dist"),
+        nargs="?",
+        const="",
+        metavar="N",
+        help="Run N processes. By default one for each GPU, or two on a CPU.",
+    )
+    group.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
+
+
+def parse_flags(kind: type[RunConfig], argv: Sequence[str]) -> dict[str, Any]:
+    """The flags that were given, as text by dotted key. `--help` is answered, and exits.
+
+    Args:
+        kind: The recipe's config class.
+        argv: The command line, without the program's name.
+    """
+    if {"-h", "--help"} & set(argv):
+        _help_parser(kind).parse_args(["--help"])
+    # Any flag is taken, since `translate` may know it. A typo fails later, with a hint.
+    parser = Parser(argument_default=argparse.SUPPRESS)
+    flags = [word.partition("=")[0] for word in argv if word.startswith("--") and word != "--"]
+    for key in dict.fromkeys([*_SHORT_FLAGS, *(flag[2:] for flag in flags)]):
+        parser.add_argument(*_flags_for(key), dest=key, nargs="?", const=settings.BARE_FLAG)
+    given = vars(parser.parse_args(argv))
+    for key in _SHORT_FLAGS:
+        require(given.get(key) is not settings.BARE_FLAG, f"--{key} needs a value (see --help)")
+    return given
+
+
+def _flags_for(key: str) -> list[str]:
+    return [_SHORT_FLAGS[key], f"--{key}"] if key in _SHORT_FLAGS else [f"--{key}"]
+
+
+def _help_parser(kind: type[RunConfig]) -> Parser:
+    """Lists each setting with the default and the docstring that jsonargparse finds for it."""
+    jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
+    described, defaults = jsonargparse.ArgumentParser(), kind()
+    described.add_class_arguments(kind)
+    presets = ", ".join(preset_names(kind))
+    parser = Parser(
+        description=kind.__doc__,
+        epilog=f"presets: {presets}" if presets else None,
+        usage="%(prog)s [-c PRESET|FILE] [--KEY VALUE ...]",
+        conflict_handler="resolve",
+    )
+    add_launch_flags(parser)
+    leaves = dict(described.get_defaults().items())
+    for action in (action for action in described._actions if action.dest in leaves):
+        key, default = action.dest, settings.as_plain(leaves[action.dest])
+        shortcuts = [alias for alias, target in kind.key_aliases.items() if target == key]
+        names = [*shortcuts * ("." in key), *settings.spellings(defaults, key)]
+        meaning = " ".join((action.help or "").split())
+        shown = "" if default in (None, [], {}) else f" (default: {default})"
+        choices = str(action.metavar or "X").strip("{}").replace(",", "|")
+        is_switch = choices.startswith("true|false")
+        parser.add_argument(
+            *(flag for name in names for flag in _flags_for(name)),
+            nargs="?" if is_switch else None,
+            metavar="false"
+            if is_switch
+            else choices
+            if "|" in choices and "[" not in choices
+            else "X",
+            help=(meaning + shown).replace("%", "%%"),
+        )
+    return parser

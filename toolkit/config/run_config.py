@@ -1,0 +1,129 @@
+"""The settings that every recipe shares."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal, TypeVar
+
+from toolkit.config import settings
+from toolkit.errors import require
+
+_GENERIC_FOLDER_NAMES = {"data", "images", "train", "training"}
+
+
+@dataclass
+class RunConfig:
+    """Subclass this, name the recipe, and add your own settings."""
+
+    recipe: ClassVar[str] = "run"
+    presets: ClassVar[Path | None] = None
+    """The folder of this recipe's `NAME.yml` presets."""
+    may_change: ClassVar[tuple[str, ...]] = ()
+    """Patterns of further keys that may change on resume, as they do not affect training."""
+    key_aliases: ClassVar[dict[str, str]] = {"lr": "schedule.lr"}
+    """Other names for keys and flags. A field of the same name takes precedence."""
+    code_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys that name code to import. Each launch must give them itself, and not through a file."""
+    gains_from_cpu_bf16: ClassVar[bool] = True
+    """False for networks so small that casting would cost a CPU more than it saves."""
+
+    config: str | None = None
+    """A preset's name or a YAML file. A file may build on another with its own `config:` key."""
+    path: str | None = None
+    """The run folder. By default runs/RECIPE/JOB_NAME."""
+    job_name: str | None = None
+    """By default made from the preset, the variant, the data and the seed."""
+    mode: Literal["train", "test"] = "train"
+    """Train and then test, or only test."""
+    resume: str | None = None
+    """This checkpoint instead of the newest. In test mode also a folder or a glob of them."""
+    init: str | None = None
+    """Start from these weights, at step 0."""
+    data: str | None = None
+    """The training data."""
+    val_data: str | None = None
+    """The validation and test data. By default a stable part of the training data is held out."""
+    seed: int = 0
+    """Decides the initial weights, the sample order and every augmentation."""
+    steps: int = 1000
+    """Where training stops."""
+    schedule_steps: int | None = None
+    """The length of the schedules. By default the `steps` of the first launch."""
+    batch_size: int = 8
+    """Samples per step, over all processes and micro-batches."""
+    accumulate: int = 1
+    """Split each batch into this many micro-batches. Batch norm sees one at a time."""
+    workers: int | None = None
+    """Loader workers per process. By default none on a CPU, and the spare cores with a GPU."""
+    threads: int | None = None
+    """Threads per process. By default the usable cores divided by the processes."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` takes the launch profile's fp16 or bf16, else the best for the device."""
+    plain: bool = False
+    """Turn off what is done only for speed: fp32, eager, unfused, and the default layout."""
+    compile: bool | None = None
+    """Compile the networks. By default on a GPU, for schedules of 5,000 steps or more."""
+    deterministic: bool = False
+    """Use only repeatable GPU kernels, for a bit-identical resume. Turns cuDNN tuning off."""
+    cache_dir: str = "~/.cache/steadyloop"
+    """Where derived data is kept."""
+    save_every: int = 1000
+    """Steps between checkpoints. With 0, only the best and the last are saved."""
+    save_minutes: float = 0
+    """Also save when this many minutes have passed since the last save. 0 turns it off."""
+    max_hours: float = 0
+    """Save and stop before this launch has run so long. 0 sets no limit."""
+    validate_every: int = 1000
+    """Steps between validations. 0 turns them off."""
+    log_every: int = 50
+    """Steps between logged means. 0 turns them off."""
+    log_with: list[str] = field(default_factory=list)
+    """Trackers to log to beside TensorBoard: any that Accelerate supports, such as wandb."""
+    keep: int = 3
+    """How many checkpoints to keep besides the best. 0 keeps all."""
+
+    def check(self) -> None:
+        """Raise a `UserError` for values that make no sense. Nested groups may have their own."""
+        settings.check_at_least(1, self, "batch_size", "accumulate", "threads", "schedule_steps")
+        settings.check_at_least(
+            0, self, "seed", "steps", "workers", "keep", "max_hours", "save_minutes"
+        )
+        settings.check_at_least(0, self, "save_every", "validate_every", "log_every")
+        require(
+            self.job_name is None or Path(self.job_name).name == self.job_name != "..",
+            f"job_name {self.job_name!r} must be a plain name; give a folder with --path",
+        )
+
+    def translate(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Rewrite another program's keys as this config's, in a file or on the command line."""
+        return values
+
+    def variant(self) -> list[str]:
+        """Words for the default job name, beyond the preset, the data and the seed."""
+        return []
+
+    @property
+    def folder(self) -> Path:
+        if self.path:
+            return Path(self.path).expanduser()
+        return Path("runs", self.recipe, self.job_name or self._default_job_name())
+
+    @property
+    def cache(self) -> Path:
+        return Path(self.cache_dir).expanduser()
+
+    def _default_job_name(self) -> str:
+        words = [Path(self.config or "demo").stem, *self.variant()]
+        if self.data:
+            data = Path(self.data).expanduser().absolute()
+            words += [data.parent.name] * (data.stem.lower() in _GENERIC_FOLDER_NAMES)
+            words.append(data.stem)
+        if self.init:
+            words.append(f"from-{Path(self.init).stem}")
+        if self.seed != RunConfig.seed:
+            words.append(f"seed{self.seed}")
+        return re.sub(r"[^\w.-]+", "_", "-".join(dict.fromkeys(filter(None, words))))
+
+
+Config = TypeVar("Config", bound=RunConfig)

@@ -1,0 +1,34 @@
+"""The `steadyloop` logger, which writes to the terminal from the main process."""
+
+import logging
+import os
+import sys
+
+from tqdm import tqdm
+
+logger = logging.getLogger("steadyloop")
+"""Information goes to stdout and warnings to stderr, from the main process alone.
+
+Add `extra={"all_processes": True}` to a message that only the process at hand can know of.
+"""
+
+
+def is_main_process() -> bool:
+    """Whether this is rank 0. It reads the environment, so it needs no Accelerator."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+class _ConsoleHandler(logging.Handler):
+    """Writes through tqdm, so that a message does not tear a progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if is_main_process() or getattr(record, "all_processes", False):
+            is_problem = record.levelno >= logging.WARNING
+            prefix = f"{record.levelname.lower()}: " if is_problem else ""
+            tqdm.write(prefix + self.format(record), file=sys.stderr if is_problem else sys.stdout)
+            sys.stdout.flush()
+
+
+logger.addHandler(_ConsoleHandler())
+logger.setLevel(logging.INFO)
+logger.propagate = False

@@ -1,0 +1,240 @@
+"""Loaders whose every batch is a function of the seed and a position."""
+
+import itertools
+import multiprocessing.connection
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from accelerate.utils import send_to_device
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from toolkit.clock import Clock
+from toolkit.config.run_config import RunConfig
+from toolkit.console import logger
+from toolkit.data.sampling import (
+    Collate,
+    Draw,
+    Indexable,
+    SampleOrder,
+    SkipSample,
+    Transform,
+    local_offsets,
+)
+from toolkit.data.seeding import preserved_globals, rng_for, seed_globals_like
+from toolkit.data.streams import Stream
+from toolkit.distributed import processes
+from toolkit.errors import UserError
+
+_MAX_REPLACEMENTS = 100
+
+
+class Request(NamedTuple):
+    number: int
+    """The sample's row in the dataset."""
+    position: int
+    item: Any = None
+    """The sample itself, where it comes from a stream."""
+
+
+class Loaded(NamedTuple):
+    batch: Any
+    indices: list[int]
+    names: list[str]
+    """What an error should call the samples."""
+    skipped: list[str]
+
+
+@dataclass
+class _Batches(Dataset):
+    """Builds a whole batch from a step and its requests."""
+
+    samples: Indexable
+    transform: Transform | None
+    collate: Collate
+    seed: int
+    stream: str
+    replace: bool
+    preserves_globals: bool = True
+
+    def __getitem__(self, work: tuple[int, list[Request]]) -> Any:
+        step, requests = work
+        skipped: list[str] = []
+        try:
+            with preserved_globals() if self.preserves_globals else nullcontext():
+                drawn = [self._draw(request, step, skipped) for request in requests]
+        except UserError as error:
+            # Returned, because a worker's exception arrives with a traceback in its message.
+            return UserError(str(error))
+        kept = [pair for pair in drawn if pair]
+        batch = self.collate([sample for _, sample in kept]) if kept else None
+        names = [name for draw, _ in kept for name in draw.names]
+        return Loaded(batch, [draw.index for draw, _ in kept], names, skipped)
+
+    def _draw(self, request: Request, step: int, skipped: list[str]) -> tuple[Draw, Any] | None:
+        index, position, item = request
+        for attempt in range(_MAX_REPLACEMENTS):
+            rng = rng_for(self.seed, self.stream, position, attempt)
+            if attempt:
+                index, item = int(rng.integers(len(self.samples))), None
+            # For datasets and third-party transforms that use the global generators.
+            seed_globals_like(rng)
+            try:
+                item = self.samples[index] if item is None else item
+                draw = Draw(index, position, step, rng)
+                sample = self.transform(item, draw) if self.transform else item
+            except SkipSample as reason:
+                skipped.append(str(reason))
+                if not self.replace:
+                    return None
+            else:
+                if not draw.names:
+                    name = getattr(item, "name", None)
+                    draw.names.append(name if isinstance(name, str) else f"row {index}")
+                return draw, sample
+        raise UserError(
+            f"{_MAX_REPLACEMENTS} samples in a row were unusable. The last: {skipped[-1]}"
+        )
+
+
+def _load(
+    batches: _Batches, work: Iterable[Any], workers: int, device: torch.device | None
+) -> Generator[Loaded]:
+    kind, reported = device.type if device else "cpu", set()
+    with closing(_fetch(batches, work, workers, pin=kind == "cuda")) as outcomes:
+        for loaded in outcomes:
+            if isinstance(loaded, UserError):
+                raise loaded
+            for reason in loaded.skipped:
+                if reason not in reported:
+                    reported.add(reason)
+                    logger.warning(f"{reason}; skipping it", extra={"all_processes": True})
+            if kind != "cpu":
+                loaded = loaded._replace(batch=send_to_device(loaded.batch, device, True))
+            if loaded.indices:
+                yield loaded
+
+
+def _fetch(batches: _Batches, work: Iterable[Any], workers: int, pin: bool) -> Generator[Any]:
+    if not (workers or pin):
+        yield from map(batches.__getitem__, work)
+        return
+    fetcher: Any = iter(
+        DataLoader(
+            batches,
+            sampler=work,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            worker_init_fn=processes.start_worker,
+            pin_memory=pin,
+            generator=torch.Generator(),  # Or starting the loader would draw from the global one.
+        )
+    )
+    children = list(fetcher._workers) if workers else []
+    try:
+        yield from fetcher
+    except (OSError, EOFError):
+        # A batch's tensors are fetched from its worker, which may have died since it sent them.
+        if multiprocessing.connection.wait([child.sentinel for child in children], timeout=2):
+            raise RuntimeError("DataLoader worker (pid unknown) exited unexpectedly") from None
+        raise
+    finally:
+        try:
+            if children:
+                fetcher._shutdown_workers()
+        finally:
+            # They ignore SIGTERM, so one that is stuck would otherwise hang the program's exit.
+            for child in children:
+                child.kill()
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def infinite_loader(
+    samples: Indexable,
+    clock: Clock,
+    transform: Transform | None = None,
+    *,
+    seed: int = 0,
+    stream: str = "train",
+    accumulate: int = 1,
+    workers: int = 0,
+    device: torch.device | None = None,
+    collate: Collate = default_collate,
+) -> Iterator[Any]:
+    """This process's share of every batch of `clock.batch_size`, from where the clock stands.
+
+    Passes over the data follow each other without a gap, so the data may be smaller than a batch.
+    Loaders with different `stream` names are independent. The caller ticks the clock.
+    """
+    batches = _Batches(samples, transform, collate, seed, stream, replace=True)
+    work = _work(_in_order(len(samples), seed, stream), clock, accumulate)
+    return (loaded.batch for loaded in _load(batches, work, workers, device))
+
+
+def training_loader(
+    samples: Indexable | Stream,
+    clock: Clock,
+    transform: Transform | None,
+    config: RunConfig,
+    workers: int,
+    device: torch.device,
+    collate: Collate,
+) -> Generator[Loaded]:
+    """`infinite_loader` for a run, which seeds the global generators anew after each batch."""
+    seed = config.seed
+    if isinstance(samples, Stream):
+        row_at, samples = samples.rows_at(clock, seed), samples.spares
+        work = _work(lambda at: Request(at, at, row_at(at)), clock, config.accumulate)
+    else:
+        work = _work(_in_order(len(samples), seed, "train"), clock, config.accumulate)
+    batches = _Batches(samples, transform, collate, seed, "train", True, preserves_globals=False)
+    return _load(batches, work, workers, device)
+
+
+def _in_order(size: int, seed: int, stream: str) -> Callable[[int], Request]:
+    order = SampleOrder(size, seed, stream)
+    return lambda position: Request(order[position], position)
+
+
+def _work(
+    request_at: Callable[[int], Request], clock: Clock, accumulate: int
+) -> Iterator[tuple[int, list[Request]]]:
+    offsets = local_offsets(clock.batch_size, accumulate, processes.rank(), processes.world_size())
+    starts = zip(itertools.count(clock.step), itertools.count(clock.samples, clock.batch_size))
+    return ((step, [request_at(start + offset) for offset in offsets]) for step, start in starts)
+
+
+def evaluation_sample(samples: Indexable, transform: Transform, index: int) -> Any:
+    """One sample, exactly as `evaluation_loader` makes it."""
+    batches = _Batches(samples, transform, _unchanged, 0, "evaluation", replace=False)
+    return batches[0, [Request(index, index)]].batch[0]
+
+
+def evaluation_loader(
+    samples: Indexable,
+    transform: Transform | None = None,
+    *,
+    batch_size: int = 1,
+    workers: int = 0,
+    device: torch.device | None = None,
+    collate: Collate = default_collate,
+) -> Iterator[tuple[list[int], Any]]:
+    """This process's `(indices, batch)` pairs, in one pass that sees each sample once.
+
+    Whole batches are dealt out, so their contents, and with them the results, are the same for any
+    number of processes. Some may get none: run the unwrapped model on them, not DDP's wrapper.
+    """
+    starts = range(0, len(samples), batch_size)[processes.rank() :: processes.world_size()]
+    rows = range(len(samples))
+    work = [
+        (0, [Request(row, row) for row in rows[start : start + batch_size]]) for start in starts
+    ]
+    batches = _Batches(samples, transform, collate, 0, "evaluation", replace=False)
+    loads = _load(batches, work, min(workers, len(work) // 4), device)
+    return ((loaded.indices, loaded.batch) for loaded in loads)

@@ -1,0 +1,15 @@
+from .batch_norm import sum_over_processes as sum_over_processes
+from .batch_norm import synchronise_batch_norms as synchronise_batch_norms
+from .devices import best_device as best_device
+from .devices import cores_per_process as cores_per_process
+from .devices import has_fast_bf16 as has_fast_bf16
+from .launching import gpu_ids as gpu_ids
+from .launching import launched_processes as launched_processes
+from .launching import relaunch as relaunch
+from .processes import all_gather as all_gather
+from .processes import is_launched as is_launched
+from .processes import on_all_processes as on_all_processes
+from .processes import on_main_process as on_main_process
+from .processes import rank as rank
+from .processes import start_worker as start_worker
+from .processes import world_size as world_size

@@ -1,0 +1,1 @@
+from .listing import describe_runs as describe_runs

@@ -1,0 +1,86 @@
+"""Collecting each step's losses without waiting for the device."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from toolkit.distributed import processes
+from toolkit.errors import UserError
+from toolkit.metrics import Means
+
+_MOST_NAMED = 64
+
+
+class _Step(NamedTuple):
+    number: int
+    losses: dict[str, Tensor | float]
+    samples: Sequence[str]
+
+
+class LossWindow:
+    """The losses since they were last logged."""
+
+    def __init__(self) -> None:
+        self._unread: list[_Step] = []
+        self._means = Means()
+
+    def __len__(self) -> int:
+        """How many steps are still unread."""
+        return len(self._unread)
+
+    def add(self, step: int, losses: Mapping[str, Tensor | float], samples: Sequence[str]) -> None:
+        kept = {
+            key: one.detach() if isinstance(one, Tensor) else one for key, one in losses.items()
+        }
+        self._unread.append(_Step(step, kept, samples))
+
+    def read(self) -> dict[str, float]:
+        """Fetch the values, and return the latest. Every process must call it, and all raise."""
+        unread, self._unread = self._unread, []
+        rows = _fetch(unread)
+        faults = {
+            index: broken
+            for index, row in enumerate(rows)
+            if (broken := [f"{key} became {x}" for key, x in row.items() if not math.isfinite(x)])
+        }
+        if processes.any_process(faults):
+            index, terms = min(
+                fault for own in processes.all_gather(faults) for fault in own.items()
+            )
+            raise _not_finite(unread[index], terms)
+        for row in rows:
+            self._means.add(row)
+        return rows[-1] if rows else {}
+
+    def take_means(self) -> dict[str, float]:
+        """The means of what was read, over all processes. Starts a new window."""
+        means, self._means = self._means, Means()
+        return means.merged()
+
+
+def _fetch(steps: list[_Step]) -> list[dict[str, float]]:
+    """In one transfer."""
+    remote = [one for step in steps for one in step.losses.values() if is_on_device(one)]
+    fetched = iter(torch.stack([one.reshape(()) for one in remote]).tolist() if remote else ())  # type: ignore[union-attr]
+    return [
+        {key: next(fetched) if is_on_device(one) else float(one) for key, one in losses.items()}
+        for _, losses, _ in steps
+    ]
+
+
+def is_on_device(value: Tensor | float) -> bool:
+    return isinstance(value, Tensor) and not value.is_cpu
+
+
+def _not_finite(step: _Step, terms: list[str]) -> UserError:
+    # Every process's samples, because batch norm spreads one's fault to all.
+    names = list(dict.fromkeys(name for own in processes.all_gather(step.samples) for name in own))
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return UserError(
+        f"{', '.join(terms)} at step {step.number}, on {', '.join(names[:_MOST_NAMED])}{more}. "
+        "Nothing from that step on was saved. Check those samples, try --precision fp32, or "
+        "--init from the last checkpoint with a lower rate"
+    )

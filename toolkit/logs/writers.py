@@ -1,0 +1,162 @@
+"""What a run shows: the progress bar, TensorBoard, `metrics.jsonl` and sample images."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import nn
+from tqdm import tqdm
+
+from toolkit import files
+from toolkit.checkpoint.run_folder import METRICS
+from toolkit.ema import unwrapped
+from toolkit.logs.trackers import Trackers
+from toolkit.metrics import format_values
+
+
+class Logs:
+    """The writers of one run. Only the main process has one."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.trackers = Trackers()
+        self._latest: Mapping[str, float] = {}
+        self._speed = ""
+        self._purge_step: int | None = None
+        self._row: dict[str, Any] = {}
+        self._bar: tqdm | None = None
+
+    @cached_property
+    def _board(self) -> Any:
+        from torch.utils.tensorboard import SummaryWriter
+
+        return SummaryWriter(str(self._folder / "tensorboard"), purge_step=self._purge_step)
+
+    def rewind(self, step: int) -> None:
+        """Forget what was logged after `step`, since those steps will be taken again."""
+        self._purge_step = step + 1
+        path = self._folder / METRICS
+        if not path.exists():
+            return
+        with path.open("rb+") as file:
+            # From the end, so that the cost does not grow with the run's age.
+            end = file.seek(0, 2)
+            while end:
+                start = _line_start(file, end)
+                file.seek(start)
+                line = file.read(end - start)
+                if line.endswith(b"\n") and _step_of(line) <= step:
+                    break
+                end = start
+            file.truncate(end)
+
+    def show_progress(self, step: int, steps: int, losses: Mapping[str, float]) -> None:
+        if self._bar is None:
+            is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
+            self._bar = tqdm(
+                desc=self._folder.name,
+                initial=step,
+                total=steps,
+                unit="step",
+                smoothing=0.05,
+                mininterval=0.2 if is_live else 30,
+                maxinterval=60,
+                dynamic_ncols=True,
+            )
+        self._latest = losses or self._latest
+        # Formatting them for a bar that is not drawn would be much of a small step's time.
+        if time.time() - self._bar.last_print_t >= self._bar.mininterval or step >= steps:
+            self._bar.set_postfix_str(format_values(self._latest) + self._speed, refresh=False)
+        self._bar.update(min(step, steps) - self._bar.n)
+
+    def end_progress(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    def scalars(self, split: str, values: Mapping[str, float], step: int) -> None:
+        named = {f"{split}/{key}": value for key, value in values.items()}
+        for key, value in named.items():
+            self._board.add_scalar(key, value, step)
+        self.trackers.log(named, step)
+
+    def add_speed(self, speed: Mapping[str, float], step: int) -> None:
+        """Kept out of `metrics.jsonl`, which is then the same for any two equal runs."""
+        self._speed = ", {samples_per_second:,.1f} samples/s".format(**speed)
+        if "data_wait" in speed:
+            self._speed += ", {data_wait:.0%} data wait".format(**speed)
+        self.scalars("speed", speed, step)
+
+    def add_to_row(self, split: str, values: Mapping[str, float], clock: dict[str, int]) -> None:
+        """Training and validation values of one step share a line of `metrics.jsonl`."""
+        if self._row.get("step") != clock["step"]:
+            self.write_row()
+        self._row |= clock
+        for key, value in values.items():
+            self._row[f"{split}/{key}"] = value if math.isfinite(value) else None
+        if "train/lr" in self._row:  # Its name in version 0.1, which users' scripts may read.
+            self._row.setdefault("train/rate", self._row["train/lr"])
+        self.scalars(split, values, clock["step"])
+
+    def write_row(self) -> None:
+        if self._row:
+            row, self._row = self._row, {}
+            with (self._folder / METRICS).open("a") as file:
+                file.write(json.dumps(row) + "\n")
+
+    def image(self, name: str, image: np.ndarray, step: int) -> Path:
+        self._board.add_image(name, np.atleast_3d(image), step, dataformats="HWC")
+        self.trackers.image(name, image, step)
+        path = self._folder / "samples" / f"{name.replace('/', '-')}-{step:08d}.png"
+        with files.atomic(path) as partial:
+            Image.fromarray(image).save(partial, compress_level=3)
+        return path
+
+    def flush(self) -> None:
+        self.write_row()
+        if "_board" in vars(self):
+            self._board.flush()
+
+    def close(self) -> None:
+        self.end_progress()
+        self.trackers.close()
+        self.write_row()
+        if "_board" in vars(self):
+            self._board.close()
+
+
+def _line_start(file: Any, end: int) -> int:
+    """Where the line that ends at offset `end` begins."""
+    stop = end - 1
+    while stop > 0:
+        start = max(stop - 4096, 0)
+        file.seek(start)
+        if (newline := file.read(stop - start).rfind(b"\n")) >= 0:
+            return start + newline + 1
+        stop = start
+    return 0
+
+
+def _step_of(line: bytes) -> float:
+    try:
+        return json.loads(line)["step"]
+    except (ValueError, KeyError, TypeError):
+        return math.inf
+
+
+def summarise(modules: Mapping[str, nn.Module]) -> str:
+    """A table of the networks and their parameter counts."""
+    lines = [f"{'network':<20}{'class':<24}{'parameters':>12}{'trained':>12}"]
+    for name, module in modules.items():
+        module = unwrapped(module)
+        total = sum(one.numel() for one in module.parameters())
+        trained = sum(one.numel() for one in module.parameters() if one.requires_grad)
+        lines.append(f"{name:<20}{type(module).__name__:<24}{total:>12,}{trained:>12,}")
+    return "\n".join(lines)

@@ -1,0 +1,150 @@
+"""What is done only for speed, chosen from the device. `--plain` turns all of it off."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain
+from types import MethodType
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import nn
+
+from toolkit.config.run_config import RunConfig
+from toolkit.console import logger
+from toolkit.distributed import processes
+from toolkit.distributed.devices import best_device, has_fast_bf16
+from toolkit.performance.graphs import Graphed
+from toolkit.performance.kernels import keep_freed_memory
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Network = TypeVar("Network", bound=nn.Module)
+# Compiling LaMa's step takes about as long as it saves in a thousand steps. Smaller ones save less.
+MIN_STEPS_TO_COMPILE = 5000
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Performance:
+    """Each method gives back what it was given, or a faster form that computes the same."""
+
+    device: torch.device
+    plain: bool = False
+    precision: str = "fp32"
+    compiles: bool = False
+    keeps_layout: bool = False
+    """For a network that is slower channels-last."""
+
+    @classmethod
+    def for_run(cls, config: RunConfig, device: torch.device, precision: str) -> "Performance":
+        is_long = (config.schedule_steps or config.steps) >= MIN_STEPS_TO_COMPILE
+        # The compiler picks kernels by timing them, so its bits differ from launch to launch.
+        repays = is_long and config.mode == "train" and not config.deterministic
+        wanted = (repays and device.type == "cuda") if config.compile is None else config.compile
+        return cls(device, config.plain, precision, wanted and not config.plain)
+
+    @classmethod
+    def for_use(
+        cls, device: str | torch.device | None = None, compiles: bool = False
+    ) -> "Performance":
+        """For a trained model, outside a run."""
+        device = torch.device(device or best_device())
+        precision = "bf16" if has_fast_bf16(device) else "fp32"
+        return cls(device, precision=precision, compiles=compiles)
+
+    @property
+    def uses_graphs(self) -> bool:
+        return self.device.type == "cuda" and not self.plain
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of products and convolutions."""
+        return _DTYPES.get(self.precision, torch.float32)
+
+    @property
+    def memory_format(self) -> torch.memory_format:
+        """The layout for a 2-D convolutional network's inputs."""
+        return torch.contiguous_format if self.plain or self.keeps_layout else torch.channels_last
+
+    def autocast(self) -> torch.autocast:
+        dtype = _DTYPES.get(self.precision)
+        return torch.autocast(self.device.type, dtype, bool(dtype), cache_enabled=False)
+
+    def place(self, network: Network) -> Network:
+        """Move a network to the device, with its convolutions channels-last."""
+        if self.device.type == "cpu" and not self.plain:
+            keep_freed_memory()
+        network.to(self.device)
+        if self.memory_format == torch.contiguous_format:
+            return network
+        for tensor in chain(network.parameters(), network.buffers()):
+            if layout := _CHANNELS_LAST.get(tensor.ndim):
+                tensor.data = tensor.data.to(memory_format=layout)
+        return network
+
+    def fuse(self, optimizer: torch.optim.Optimizer) -> None:
+        """Have Adam step all its parameters in one kernel, unless it was told how to step."""
+        is_adam = isinstance(optimizer, torch.optim.Adam)
+        for group in optimizer.param_groups if is_adam and not self.plain else ():
+            is_free = group["fused"] is None and group["foreach"] is None
+            if is_free and all(one.is_floating_point() for one in group["params"]):
+                group["fused"] = True
+
+    def compile(self, function: Function, fixed_shapes: bool = True) -> Function:
+        if not (self.compiles and _has_compiler(self.device)):
+            return function
+        # One class of block meets several shapes, and regions are too small to split for DDP.
+        torch._dynamo.config.recompile_limit = 64
+        torch._dynamo.config.optimize_ddp = False
+        return cast(Function, torch.compile(function, dynamic=False if fixed_shapes else None))
+
+    def compile_regions(self, network: nn.Module, *kinds: type, method: str = "forward") -> None:
+        """Compile each part of one of these classes in place, for training.
+
+        Parts of one class share their code, so this takes a fraction of compiling the whole.
+        Evaluation stays eager, and state-dict keys stay as they are.
+        """
+        for module in network.modules() if self.compiles else ():
+            if isinstance(module, kinds):
+                _compile_method(module, method, self.compile)
+
+    def graph(self, step: Function, *optimizers: Any) -> Function:
+        """`step`, replayed as one CUDA graph. It takes positional arguments of fixed shapes.
+
+        A step that updates `optimizers` stays as it is on several processes and in fp16, where
+        DDP and the loss scaler decide things on the host.
+        """
+        updated = [one for one in optimizers if one is not None]
+        is_on_host = processes.world_size() > 1 or self.precision == "fp16"
+        is_capturable = all("capturable" in one.defaults for one in updated)
+        if not self.uses_graphs or (updated and is_on_host) or not is_capturable:
+            return step
+        return cast(Function, Graphed(step, updated))
+
+
+@cache
+def _has_compiler(device: torch.device) -> bool:
+    """Tried on a trifle, because a missing C compiler or an old GPU should cost only speed."""
+    try:
+        torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
+    except Exception as error:  # The toolchain's errors share no base class.
+        logger.warning(
+            f"nothing is compiled, because that fails here: {str(error).splitlines()[0]}"
+        )
+        return False
+    logger.info("compiling: the first step takes a minute or two (--compile false skips it)")
+    return True
+
+
+def _compile_method(module: nn.Module, name: str, compile: Callable[[Any], Any]) -> None:
+    # Neither function holds the module, so a deep copy's method runs the copy's own layers.
+    eager = getattr(getattr(module, name), "__func__", None)
+    if eager is None:
+        return
+    compiled = compile(eager)
+
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return (compiled if self.training else eager)(self, *args, **kwargs)
+
+    setattr(module, name, MethodType(method, module))
