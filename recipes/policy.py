@@ -9,32 +9,27 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from recipes.rl.collector import Collector
 from recipes.rl.config import Config
-from recipes.rl.demonstrations import Demonstrations
-from recipes.rl.envs.pools import Pool
+from recipes.rl.data.collector import Collector
+from recipes.rl.data.demonstrations import Demonstrations
+from recipes.rl.data.episodes import episode_pool
+from recipes.rl.data.rollouts import Rollout, minibatches
 from recipes.rl.envs.probing import with_spaces
 from recipes.rl.envs.sampler import Record
-from recipes.rl.envs.seeds import Split, task_seeds
-from recipes.rl.episodes import episode_pool, own_tasks, play, score
-from recipes.rl.losses import policy_losses
+from recipes.rl.evaluation import evaluate, run_test
+from recipes.rl.loading import find_policy
+from recipes.rl.losses import Prediction, policy_losses
+from recipes.rl.metrics import Scores
 from recipes.rl.networks.actor_critic import ActorCritic
-from recipes.rl.networks.encoders import Pixels
-from recipes.rl.optimizer import FlatAdam, last_norm
-from recipes.rl.pictures import draw_test_episodes
-from recipes.rl.rollouts import Rollout, minibatches
-from recipes.rl.stages import Scores, describe_plan, earlier_stages
-from recipes.rl.trained import find_policy
+from recipes.rl.performance import FlatAdam, last_norm, optimize
+from recipes.rl.stages import check_stages, describe_plan, earlier_stages
 from toolkit import (
-    Evaluation,
     Run,
-    distributed,
     evaluating,
     launch,
     logger,
     mean_losses,
     micro_batches,
-    require,
     set_learning_rate,
     step_optimizer,
 )
@@ -44,9 +39,8 @@ from toolkit.checkpoint import load_weights
 def build(config: Config, run: Run) -> tuple[nn.Module, torch.optim.Optimizer]:
     """The prepared policy and its optimiser, for a config that has been through `with_spaces`."""
     accelerator, network = run.accelerator, ActorCritic(config.spaces, config.network)
-    if config.compile:  # Never by default: `steps` counts the environments', and updates are few.
-        run.performance.compile_regions(network, Pixels)
-    model = accelerator.prepare(network)
+    # Only on request: `steps` counts environment steps, so even a long run makes few updates.
+    model = accelerator.prepare(optimize(network, run.performance) if config.compile else network)
     optimizer = FlatAdam(model, config.clip_norm)
     # Only fp16 needs Accelerate's wrapper, which costs more than the optimiser's step itself.
     return model, accelerator.prepare(optimizer) if accelerator.scaler else optimizer
@@ -60,13 +54,13 @@ def update(
     config: Config,
     step: int,
 ) -> dict[str, Tensor]:
-    """Every epoch over one rollout."""
+    """Train on one rollout for `config.epochs` epochs. Returns the mean losses."""
     clip = config.clip * (1 - config.progress(step) * config.clip_decay)
     losses = []
     for minibatch in minibatches(rollout, config, step):
         for batch in micro_batches(minibatch, accelerator, model):
-            choices, values, _ = model(batch.observations, batch.state[0], batch.starts)
-            losses.append(policy_losses(choices, values, batch, config, clip))
+            dist_params, values, _ = model(batch.observations, batch.state[0], batch.starts)
+            losses.append(policy_losses(Prediction(dist_params, values, clip), batch, config))
             accelerator.backward(losses[-1]["loss"])
         step_optimizer(optimizer, accelerator)
     return mean_losses(losses) | {"grad_norm": last_norm(optimizer)}
@@ -80,7 +74,7 @@ def learn_from(
     with evaluating(model) as network:
         experience = collector.collect(network, step)
     losses = update(model, optimizer, experience.rollout, run.accelerator, config, step)
-    # Only now, so that the update saw the observations as the acting policy did.
+    # After the update, so that it normalised the observations as the acting policy did.
     network.observe(experience.seen)
 
     values = dict(zip(losses, torch.stack([*losses.values()]).tolist(), strict=True))
@@ -91,36 +85,6 @@ def learn_from(
     return experience.steps, experience.episodes, values
 
 
-def evaluate(model: ActorCritic | None, split: Split, pool: Pool, config: Config) -> Evaluation:
-    """The model, or else the expert, on the fixed validation or test tasks."""
-    seeds = task_seeds(split, config.tasks if split == "test" else config.val_tasks)
-    tasks = own_tasks(len(seeds))
-    records: dict[int, Record] = {}
-
-    def play_own() -> None:
-        episodes = play(model, [seeds[task] for task in tasks], pool, config)
-        records.update(zip(tasks, (episode.record for episode in episodes), strict=True))
-
-    distributed.on_all_processes(play_own)
-    return score(records)
-
-
-def test_and_draw(model: ActorCritic | None, pool: Pool, run: Run[Config]) -> None:
-    config = run.config
-    manner = "" if model is None else ", greedy" if config.greedy else ", sampled"
-    run.record_test(
-        evaluate(model, "test", pool, config),
-        data=f"{config.env}, seeds 0 to {config.tasks - 1}{manner}",
-        subject=None if model else f"the expert {config.expert}",
-    )
-
-    def draw() -> None:
-        for name, picture in draw_test_episodes(model, config).items():
-            run.log_image(f"test/{name}" if model else f"test/expert_{name}", picture)
-
-    distributed.on_main_process(draw)
-
-
 def open_collectors(
     config: Config, recorded: Demonstrations | None, stack: ExitStack
 ) -> dict[str, Collector]:
@@ -128,26 +92,25 @@ def open_collectors(
     collectors = {"envs": Collector(config)} if config.live_losses else {}
     if recorded and config.losses.get("demonstrations"):
         collectors["demonstrations"] = recorded.collector(config)
-    return {name: stack.enter_context(closing(one)) for name, one in collectors.items()}
+    return {name: stack.enter_context(closing(collector)) for name, collector in collectors.items()}
 
 
-def train_stage(
-    run: Run[Config], start: str | Path | None, recorded: Demonstrations | None
-) -> None:
+def train_stage(run: Run[Config], init: str | Path | None, recorded: Demonstrations | None) -> None:
+    """The training loop. A new run starts from the weights of the model `init`, if any."""
     config = run.config
     model, optimizer = build(config, run)
-    if start and run.is_fresh:
-        load_weights(model, find_policy(start).weights("model"), start)
+    if init and run.is_fresh:
+        load_weights(model, find_policy(init).weights("model"), init)
 
     with ExitStack() as stack:
         pool = stack.enter_context(closing(episode_pool(config)))
         collectors, scores = open_collectors(config, recorded, stack), Scores(config)
-        run.clock.batch_size = 1  # A step here is one sample, not a minibatch of them.
+        run.clock.batch_size = 1  # The clock counts environment steps, not minibatches.
         clock = run.resume(model=model, optimizer=optimizer, scores=scores, **collectors)
 
         while not (run.finished or scores.is_good_enough):
-            rate = config.schedule(clock.step, run.schedule_steps)
-            set_learning_rate(optimizer, rate)
+            lr = config.schedule(clock.step, run.schedule_steps)
+            set_learning_rate(optimizer, lr)
             steps, losses = 0, {}
             if "demonstrations" in collectors:
                 steps, _, cloning = learn_from(collectors["demonstrations"], model, optimizer, run)
@@ -157,7 +120,7 @@ def train_stage(
                 scores.add(episodes)
                 losses |= live
             clock.tick(steps)
-            run.log(losses, rate=rate, **scores.training)
+            run.log(losses, lr=lr, **scores.training)
             if run.validation_due or (scores.is_good_enough and config.validate_every):
                 with evaluating(model) as network:
                     scores.validation = evaluate(network, "val", pool, config).means
@@ -165,20 +128,33 @@ def train_stage(
             run.save_if_due()
 
         if scores.is_good_enough:
-            logger.info(
-                f"{config.stop.on} {config.stop.metric} met its target at step {clock.step}"
-            )
+            stop = config.stop
+            logger.info(f"{stop.on} {stop.metric} met its target at step {clock.step}")
         for _ in run.checkpoints_to_test(config.test_every):
             with evaluating(model) as network:
-                test_and_draw(network, pool, run)
+                run_test(network, pool, run)
+
+
+def train_earlier_stages(
+    run: Run[Config], data: dict[str, str], recorded: Demonstrations | None
+) -> str | Path | None:
+    """Train each stage before the last as a separate run. Returns the last one's initial model."""
+    logger.info(describe_plan(run.config))
+    init: str | Path | None = run.config.init
+    for stage in earlier_stages(run.config).values():
+        with Run(stage, data=data, best="reward") as stage_run:
+            train_stage(stage_run, init, recorded)
+        init = stage.folder
+    return init
 
 
 def train(config: Config) -> None:
-    stages = [*earlier_stages(config).values(), config]
-    require(
-        not config.data or any(stage.losses.get("demonstrations") for stage in stages),
-        "no loss uses --data; to imitate it, add --losses.demonstrations 1",
-    )
+    """Train a policy through all of its stages and test it, or in test mode only test it.
+
+    Args:
+        config: The settings, for example `load_config(Config, "cartpole", steps=50_000)`.
+    """
+    check_stages(config)
     config = with_spaces(config)
     trains, recorded = config.mode == "train", None
     if trains and config.data:
@@ -188,15 +164,10 @@ def train(config: Config) -> None:
     with Run(config, data=data, best="reward") as run:
         if config.test_expert:
             with closing(episode_pool(config)) as pool:
-                return test_and_draw(None, pool, run)
-        start: str | Path | None = config.init
-        if trains and run.is_fresh:
-            logger.info(describe_plan(config))
-            for stage in earlier_stages(run.config).values():
-                with Run(stage, data=data, best="reward") as stage_run:
-                    train_stage(stage_run, start, recorded)
-                start = stage.folder
-        train_stage(run, start, recorded)
+                return run_test(None, pool, run)
+        is_new = trains and run.is_fresh
+        init = train_earlier_stages(run, data, recorded) if is_new else config.init
+        train_stage(run, init, recorded)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-from .trained import Policy as Policy
+from .inference import Policy as Policy

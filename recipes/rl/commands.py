@@ -1,22 +1,26 @@
 """`steadyloop play` and `steadyloop record`, and the export of policies."""
 
 import argparse
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from toolkit import UserError, files, require
+from toolkit.config import MODEL_HELP
+
 RECIPES = ("policy",)
-_MODEL_HELP = "a run, a checkpoint, an exported folder or a Hub id"
 
 
 def add_commands(commands: Any) -> None:
     play = commands.add_parser("play", help="write an episode of a policy as a GIF")
-    play.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    play.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     play.add_argument("-o", "--out", type=Path, required=True, help="NAME.gif")
     play.add_argument("-s", "--seed", type=int, default=0, help="the test task (default: 0)")
     play.set_defaults(run=_play)
 
     record = commands.add_parser("record", help="write demonstrations by a policy or an expert")
-    record.add_argument("model", metavar="MODEL", nargs="?", help=f"{_MODEL_HELP}; or --expert")
+    record.add_argument("model", metavar="MODEL", nargs="?", help=f"{MODEL_HELP}; or --expert")
     record.add_argument("-o", "--out", type=Path, required=True, help="a new folder")
     record.add_argument("-c", "--config", help="without MODEL: a preset or a YAML file")
     record.add_argument("--expert", help="without MODEL: shortest_path, or module:function")
@@ -25,6 +29,7 @@ def add_commands(commands: Any) -> None:
     record.set_defaults(run=_record)
 
     for command in (play, record):
+        command.add_argument("--overwrite", action="store_true", help="replace an earlier output")
         command.add_argument("--env", help="by default the model's or the config's")
         command.add_argument(
             "--greedy",
@@ -35,38 +40,71 @@ def add_commands(commands: Any) -> None:
         )
 
 
-def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+def _overrides(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
-def _play(arguments: argparse.Namespace) -> None:
-    from recipes.rl import recording
+@contextmanager
+def _output(
+    arguments: argparse.Namespace, is_replaceable: Callable[[Path], bool]
+) -> Iterator[Path]:
+    """Yield the path to write. `--overwrite` frees it only if it holds the same kind of output."""
+    out = arguments.out.expanduser()
+    try:
+        if out.exists():
+            require(arguments.overwrite, f"{out} exists; add --overwrite to replace it")
+            require(is_replaceable(out), f"{out} is not an output of this command, so it is kept")
+        yield out
+    except OSError as error:
+        raise UserError(f"cannot write {out}: {error.strerror}") from None
 
-    network, config = recording.load_player(arguments.model, _given(arguments, "env", "greedy"))
-    recording.write_gif(network, config, arguments.seed, arguments.out.expanduser())
+
+def _is_gif(path: Path) -> bool:
+    return path.is_file() and path.read_bytes().startswith(b"GIF8")
+
+
+def _is_recording(folder: Path) -> bool:
+    """Whether a folder holds a dataset of episodes and nothing else."""
+    others = {path.name for path in folder.glob("*") if path.suffix != ".arrow"}
+    return others == {"dataset_info.json", "state.json"} and {"episode", "action"} <= set(
+        files.read_json(folder / "dataset_info.json").get("features", ())
+    )
+
+
+def _play(arguments: argparse.Namespace) -> None:
+    from recipes.rl.loading import load_with_env
+    from recipes.rl.visualization import write_gif
+
+    network, config = load_with_env(arguments.model, _overrides(arguments, "env", "greedy"))
+    with _output(arguments, _is_gif) as out:
+        write_gif(network, config, arguments.seed, out)
 
 
 def _record(arguments: argparse.Namespace) -> None:
-    from recipes.rl import recording
-    from toolkit import require
+    from recipes.rl.config import Config
+    from recipes.rl.data.demonstrations import record
+    from recipes.rl.envs.probing import with_spaces
+    from recipes.rl.loading import load_with_env
+    from toolkit import load_config
 
-    given = _given(arguments, "env", "greedy", "expert", "seed")
-    network: Any = None
+    overrides = _overrides(arguments, "env", "greedy", "expert", "seed")
     if arguments.model:
         require(not (arguments.config or arguments.expert), "MODEL takes no -c and no --expert")
-        network, config = recording.load_player(arguments.model, given)
+        network, config = load_with_env(arguments.model, overrides)
     else:
-        config = recording.expert_config(arguments.config, given)
-    recording.write_demonstrations(network, config, arguments.episodes, arguments.out.expanduser())
+        network, config = None, with_spaces(load_config(Config, arguments.config, **overrides))
+        require(config.expert, "name who acts: a MODEL, or an --expert")
+    with _output(arguments, _is_recording) as out:
+        record(network, config, arguments.episodes, out)
 
 
 def recognises(path: Path) -> bool:
-    """AllenAct's checkpoints fit only the Python experiment that made them."""
+    """Never: an AllenAct checkpoint cannot be read without the experiment code that made it."""
     return False
 
 
 def export(model: Any, out: Path) -> None:
-    from recipes.rl import trained
+    from recipes.rl.export import export as export_policy
 
-    trained.export(model, out)
+    export_policy(model, out)
     print(f"wrote {out}")

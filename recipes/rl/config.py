@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
-from recipes.rl.spaces import Spaces
+from recipes.rl.envs.spaces import Spaces
 from toolkit import RunConfig, Schedule, require
-from toolkit.config import check_at_least, check_fractions
+from toolkit.config import Renamed, check_at_least, check_fractions
 
-LOSSES = ("ppo", "a2c", "value", "imitation", "demonstrations")
 MAX_TASKS = 1_000_000
 
 
@@ -22,13 +21,13 @@ class Network:
     """A recurrent core that the actor and the critic share."""
     memory_size: int = 64
     pixel_features: int = 256
-    """The width of the layer that follows a picture's convolutions."""
+    """The width of the layer that follows an image's convolutions."""
     log_std: float = 0.0
-    """Continuous actions start with this log deviation, in halves of their range."""
+    """Continuous actions start with this log standard deviation, in units of half their range."""
     normalise_observations: bool = True
-    """Standardise vectors and pictures by their running mean and variance."""
+    """Standardise vectors and images by their running mean and variance."""
     normalise_rewards: bool = True
-    """Divide rewards by the running deviation of the discounted return."""
+    """Divide rewards by the running standard deviation of the discounted return."""
 
     def check(self) -> None:
         check_at_least(1, self, "memory_size", "pixel_features")
@@ -53,14 +52,16 @@ class Stop:
 
 
 @dataclass
-class Stage:
-    """A stage before the last. It takes the run's value for whatever is left as null."""
+class Stage(Renamed):
+    """A stage before the last. A setting left as null takes the run's value."""
+
+    key_aliases: ClassVar[dict[str, str]] = {"rate": "lr"}
 
     steps: int = 10_000
     losses: dict[str, float] = field(default_factory=lambda: {"ppo": 1.0})
     teacher_forcing: list[float] = field(default_factory=list)
     stop: Stop = field(default_factory=Stop)
-    rate: float | None = None
+    lr: float | None = None
     envs: int | None = None
     rollout_steps: int | None = None
     batch_size: int | None = None
@@ -91,7 +92,7 @@ class Config(RunConfig):
     val_data: str | None = None
     """Not used: a policy is validated and tested in its environment."""
     steps: int = 100_000
-    """Environment steps over all processes, as in every interval. The last rollout is finished."""
+    """Environment steps over all processes, the unit of every interval. Rounded up to a rollout."""
     batch_size: int = 256
     """Steps in a minibatch, over all processes. With memory, rounded to whole environments."""
     workers: int | None = None
@@ -115,7 +116,7 @@ class Config(RunConfig):
     actions: int | None = None
     """Use only this many discrete actions, from the first."""
     image_size: int = 84
-    """Pictures are shrunk until no side is longer."""
+    """Images are shrunk until no side is longer."""
     episode_limit: int = 10_000
     """An episode that lasts this long is truncated."""
     timeout: float = 60
@@ -139,9 +140,9 @@ class Config(RunConfig):
     demonstration_epochs: int = 1
     """Passes over each rollout's worth of demonstrations."""
     gamma: float = 0.99
-    """The discount."""
+    """The discount factor."""
     gae_lambda: float = 0.95
-    """With 1, plain discounted returns."""
+    """The lambda of generalised advantage estimation. 1 gives plain discounted returns."""
     clip: float = 0.2
     """How far PPO lets the probability ratio move."""
     clip_decay: bool = False
@@ -149,7 +150,7 @@ class Config(RunConfig):
     clip_values: bool = False
     """Keep PPO's values within `clip` of the rollout's, too."""
     normalise_advantages: bool = True
-    """For PPO, over the whole rollout."""
+    """Standardise PPO's advantages over the whole rollout."""
     value_weight: float = 0.5
     entropy_weight: float = 0.01
     clip_norm: float = 0.5
@@ -200,7 +201,6 @@ class Config(RunConfig):
 
     def _check_losses(self) -> None:
         for name, weight in self.losses.items():
-            require(name in LOSSES, f"losses has no {name}; choose from {', '.join(LOSSES)}")
             require(weight >= 0, f"losses.{name} must be at least 0, not {weight}")
         require(any(self.losses.values()), "losses must give at least one loss a weight above 0")
         require(
@@ -219,14 +219,18 @@ class Config(RunConfig):
     @property
     def live_losses(self) -> dict[str, float]:
         """The losses in use that learn from the environments."""
-        return {name: one for name, one in self.losses.items() if one and name != "demonstrations"}
+        return {
+            name: weight
+            for name, weight in self.losses.items()
+            if weight and name != "demonstrations"
+        }
 
     @property
     def needs_expert(self) -> bool:
         return bool(self.losses.get("imitation")) or any(self.teacher_forcing)
 
     def progress(self, step: int) -> float:
-        """The share of the stage's schedules that lies behind `step`."""
+        """How far `step` is through the stage's schedules, from 0 to 1."""
         return min(step / max(self.schedule_steps or self.steps, 1), 1.0)
 
     def variant(self) -> list[str]:

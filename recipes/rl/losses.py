@@ -1,58 +1,96 @@
-"""PPO (Schulman et al. 2017), A2C (Mnih et al. 2016) and imitation."""
+"""The losses: PPO (Schulman et al. 2017), A2C (Mnih et al. 2016), value and imitation.
+
+To add a term, write a function like these and name it in `LOSSES`. `--losses.NAME WEIGHT` then
+trains and logs it. A term is a sum over steps, weighted by `batch.real`, `batch.on_policy` or
+`batch.labelled`. Those weights turn the sum into a mean over the whole minibatch.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from recipes.rl.config import Config
+from recipes.rl.data.rollouts import Rollout
 from recipes.rl.networks.distributions import distribution_for
-from recipes.rl.rollouts import Rollout
+from toolkit import require
 
 
-def policy_losses(
-    choices: Tensor, values: Tensor, batch: Rollout, config: Config, clip: float
-) -> dict[str, Tensor]:
-    """The weighted sum as "loss", and its terms. The batch's weights turn sums into means.
+class Prediction(NamedTuple):
+    """The network's outputs for a minibatch, and how far they may move from the rollout's."""
 
-    Actions that the expert chose say nothing of the policy's own, so they count for the value and
-    for imitation, but not for a policy gradient.
-    """
-    distribution = distribution_for(config.spaces)
-    terms, totals = {}, []
-    for name, weight in config.live_losses.items():
-        if name == "imitation":
-            errors = distribution.cross_entropy(choices, batch.labels)
-            total = terms["imitation"] = (errors * batch.labelled).sum()
-        else:
-            limit = clip if config.clip_values and name != "a2c" else None
-            total = terms["value"] = _value_loss(values, batch, limit)
-        if name in ("ppo", "a2c"):
-            log_probs = distribution.log_prob(choices, batch.actions)
-            terms[name] = _ppo(log_probs, batch, clip) if name == "ppo" else _a2c(log_probs, batch)
-            total = terms[name].add(total, alpha=config.value_weight)
-        if name in ("ppo", "a2c") and config.entropy_weight:
-            terms["entropy"] = (distribution.entropy(choices) * batch.real).sum()
-            total = total.sub(terms["entropy"], alpha=config.entropy_weight)
-        totals.append(total if weight == 1 else weight * total)
-    return {"loss": sum(totals[1:], totals[0]), **terms}
+    dist_params: Tensor
+    """Normalised logits, or a Gaussian's means followed by its log standard deviations."""
+    values: Tensor
+    clip: float
+    """PPO's clip range at this step, after any decay."""
 
 
-def _ppo(log_probs: Tensor, batch: Rollout, clip: float) -> Tensor:
+def ppo_loss(prediction: Prediction, batch: Rollout, config: Config) -> Tensor:
+    """The clipped surrogate objective, negated. Steps that the expert took do not count."""
+    log_probs = distribution_for(config.spaces).log_prob(prediction.dist_params, batch.actions)
     # An expert's action may be so unlikely that its ratio overflows, and 0 × inf is NaN.
     ratios = (log_probs - batch.log_probs).clamp(max=20).exp()
-    costs = -batch.standardised * batch.own
-    # The pessimistic bound. Where the clipped term is the worse one, it has no gradient.
+    costs, clip = -batch.standardised * batch.on_policy, prediction.clip
+    # The pessimistic bound. Where the clipped term is the larger loss, it has no gradient.
     unclipped, clipped = ratios * costs, ratios.detach().clamp(1 - clip, 1 + clip) * costs
     return unclipped.where(unclipped >= clipped, clipped).sum()
 
 
-def _a2c(log_probs: Tensor, batch: Rollout) -> Tensor:
-    return (log_probs * (-batch.advantages * batch.own)).sum()
+def a2c_loss(prediction: Prediction, batch: Rollout, config: Config) -> Tensor:
+    """The plain policy gradient. Steps that the expert took do not count."""
+    log_probs = distribution_for(config.spaces).log_prob(prediction.dist_params, batch.actions)
+    return (log_probs * (-batch.advantages * batch.on_policy)).sum()
 
 
-def _value_loss(values: Tensor, batch: Rollout, clip: float | None) -> Tensor:
-    errors = F.mse_loss(values, batch.returns, reduction="none")
-    if clip is not None:
-        nearby = values.clamp(batch.values - clip, batch.values + clip)
-        errors = torch.maximum(errors, F.mse_loss(nearby, batch.returns, reduction="none"))
+def value_loss(
+    prediction: Prediction, batch: Rollout, config: Config, clips: bool = True
+) -> Tensor:
+    """Half the squared error of the values, with PPO's value clipping if the config asks."""
+    errors = F.mse_loss(prediction.values, batch.returns, reduction="none")
+    if clips and config.clip_values:
+        low, high = batch.values - prediction.clip, batch.values + prediction.clip
+        clipped = prediction.values.clamp(low, high)
+        errors = torch.maximum(errors, F.mse_loss(clipped, batch.returns, reduction="none"))
     return (errors * (batch.real / 2)).sum()
+
+
+def imitation_loss(prediction: Prediction, batch: Rollout, config: Config) -> Tensor:
+    """Cross-entropy to the expert's labels."""
+    errors = distribution_for(config.spaces).cross_entropy(prediction.dist_params, batch.labels)
+    return (errors * batch.labelled).sum()
+
+
+LOSSES: dict[str, Callable[[Prediction, Rollout, Config], Tensor]] = {
+    "ppo": ppo_loss,
+    "a2c": a2c_loss,
+    "value": value_loss,
+    "imitation": imitation_loss,
+}
+
+
+def check_loss_names(config: Config) -> None:
+    """Refuse a weight for an unknown term, and a term whose name already means something else."""
+    taken = LOSSES.keys() & {"loss", "entropy", "demonstrations", "grad_norm", "teacher_ratio"}
+    require(not taken, f"the recipe already logs {', '.join(taken)}; rename it in LOSSES")
+    known = [*LOSSES, "demonstrations"]  # That is `imitation`, on recorded episodes.
+    for name in config.losses:
+        require(name in known, f"losses has no {name}; choose from {', '.join(known)}")
+
+
+def policy_losses(prediction: Prediction, batch: Rollout, config: Config) -> dict[str, Tensor]:
+    """The weighted sum as "loss", and each term before its weight."""
+    terms, totals = {}, []
+    for name, weight in config.live_losses.items():
+        total = terms[name] = LOSSES[name](prediction, batch, config)
+        if name in ("ppo", "a2c"):  # Actor-critic methods add a value loss and an entropy bonus.
+            terms["value"] = value_loss(prediction, batch, config, clips=name == "ppo")
+            total = total.add(terms["value"], alpha=config.value_weight)
+            if config.entropy_weight:
+                entropies = distribution_for(config.spaces).entropy(prediction.dist_params)
+                terms["entropy"] = (entropies * batch.real).sum()
+                total = total.sub(terms["entropy"], alpha=config.entropy_weight)
+        totals.append(total if weight == 1 else weight * total)
+    return {"loss": sum(totals[1:], totals[0]), **terms}

@@ -1,5 +1,6 @@
-"""A policy. Its environment is opened once, for the shapes of its observations and actions."""
+"""A policy, timed without its environment, which only supplies the shapes and one rollout."""
 
+from contextlib import closing
 from functools import partial
 
 import torch
@@ -7,9 +8,9 @@ from accelerate.utils import send_to_device
 from torch import nn
 
 from recipes.policy import Config, build, update
+from recipes.rl.data.collector import Collector
 from recipes.rl.envs.probing import with_spaces
 from recipes.rl.networks.actor_critic import ActorCritic
-from recipes.rl.rollouts import made_up_rollout
 from recipes.workloads import Workload
 from toolkit import Run
 
@@ -19,7 +20,7 @@ __all__ = ["Config", "inference", "training"]
 def inference(run: Run[Config], batch_size: int) -> Workload:
     config = with_spaces(run.config)
     network = ActorCritic(config.spaces, config.network).to(run.device)
-    seen = {name: torch.from_numpy(one) for name, one in config.spaces.blank(1, batch_size).items()}
+    seen = {name: torch.from_numpy(x) for name, x in config.spaces.blank(1, batch_size).items()}
     starts = torch.zeros(1, batch_size, dtype=torch.bool)
     inputs = send_to_device((seen, network.blank_state(batch_size), starts), run.device)
     return Workload(partial(network, *inputs), network, _parts(network), f"a step of {config.env}")
@@ -30,7 +31,8 @@ def training(run: Run[Config], batch_size: int) -> Workload:
     config = with_spaces(run.config)
     model, optimizer = build(config, run)
     network = run.accelerator.unwrap_model(model)
-    rollout = made_up_rollout(config, network)
+    with closing(Collector(config)) as collector:
+        rollout = collector.collect(network, 0).rollout
     return Workload(
         partial(update, model, optimizer, rollout, run.accelerator, config, 0),
         network,

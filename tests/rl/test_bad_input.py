@@ -24,6 +24,8 @@ from toolkit import UserError, newest_checkpoint
         ({"actions": 3}, "CartPole-v1 has only 2"),
         ({"losses.imitation": 1}, "need --expert"),
         ({"losses.dqn": 1}, "losses has no dqn"),
+        ({"stages.warm.losses.dqn": 1}, "losses has no dqn"),
+        ({"expert": TOYS + "nobody"}, "the expert .*nobody was not found"),
         ({"expert": "shortest_path"}, "MiniGrid environments only"),
         ({"expert": TOYS + "answer"}, "the expert .*answer crashed with AttributeError"),
         ({"env": TOYS + "Sign", "expert": TOYS + "answer"}, "answered ., but the policy has 3"),

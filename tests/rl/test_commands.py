@@ -12,7 +12,7 @@ from PIL import Image
 
 from recipes.cli import main
 from recipes.rl import Policy
-from recipes.rl.trained import find_policy, load_network
+from recipes.rl.loading import find_policy, load_network
 from tests.harness import assert_same_weights, metrics
 from tests.rl.helpers import TOYS, trained
 from toolkit import UserError
@@ -33,7 +33,7 @@ def test_an_exported_policy_repeats_a_test_episode():
     main(["export", "run", "-o", "model"])
     shutil.rmtree("run")
 
-    policy, env = Policy("model"), gym.make("Pendulum-v1")
+    policy, env = Policy.load("model", device="cpu"), gym.make("Pendulum-v1")
     policy.reset(seed=1)
     (observation, _), total = env.reset(seed=1), 0
     for _ in range(task["ep_length"]):
@@ -51,8 +51,10 @@ def test_onnx_takes_every_input_and_the_memory():
     seen, memory = config.spaces.blank(3), torch.rand(3, 128)
     session = onnxruntime.InferenceSession("policy.onnx")
     outputs = session.run(["choices", "value", "next_memory"], {**seen, "memory": memory.numpy()})
-    for ours, theirs in zip(network.step(seen, memory, np.zeros(3, bool)), outputs, strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    for actual, expected in zip(
+        network.step(seen, memory, np.zeros(3, bool)), outputs, strict=True
+    ):
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
 def test_play_writes_the_test_episode_as_a_gif(capsys):
@@ -61,9 +63,38 @@ def test_play_writes_the_test_episode_as_a_gif(capsys):
     assert f"seed 1: reward {task['reward']:g} in" in capsys.readouterr().out
     with Image.open("episode.gif") as gif:
         assert task["ep_length"] // 2 < gif.n_frames <= task["ep_length"] + 1
-    assert "already exists" in refusal(capsys, "play", "run", "-o", "episode.gif")
+    assert "episode.gif exists; add --overwrite" in refusal(
+        capsys, "play", "run", "-o", "episode.gif"
+    )
     other = ("play", "run", "-o", "other.gif", "--env", "Acrobot-v1")
     assert "Acrobot-v1 has other observations" in refusal(capsys, *other)
+
+
+def test_play_overwrites_only_a_gif(capsys):
+    trained(steps=0, tasks=1, episode_limit=3)
+    Image.new("RGB", (1, 1)).save("episode.gif")
+    main(["play", "run", "-o", "episode.gif", "--overwrite"])
+    with Image.open("episode.gif") as gif:
+        assert gif.width == 320
+    Path("notes.gif").write_text("notes")
+    assert "is kept" in refusal(capsys, "play", "run", "-o", "notes.gif", "--overwrite")
+    assert Path("notes.gif").read_text() == "notes"
+
+
+def test_record_overwrites_only_a_recording(capsys):
+    record = ("record", "--env", RECALL["env"], "--expert", TOYS + "answer", "-o")
+    main([*record, "shown", "--episodes", "1"])
+    assert "shown exists; add --overwrite" in refusal(capsys, *record, "shown")
+    main([*record, "shown", "--episodes", "2", "--overwrite"])
+    assert [path.name for path in Path().glob("*shown*")] == ["shown"]
+    assert not list(Path().glob(".partial*"))
+
+    Path("shown/notes.txt").write_text("notes")
+    datasets.Dataset.from_dict({"text": ["a"]}).save_to_disk("other")
+    for folder in ("shown", "other"):
+        assert "is kept" in refusal(capsys, *record, folder, "--overwrite")
+    assert set(datasets.load_from_disk("shown")["episode"][:]) == {0, 1}
+    assert datasets.load_from_disk("other").column_names == ["text"]
 
 
 def test_play_imports_no_code_on_a_models_word(capsys):
@@ -92,7 +123,7 @@ def test_a_policy_records_text_and_masks_for_another():
     assert trained("teacher", **task, steps=1024)["success"] == 1
     main(["record", "teacher", "--env", task["env"], "--episodes", "20", "-o", "shown"])
     assert "put the key by the box" in datasets.load_from_disk("shown")["a.b/0"][:]
-    assert trained("pupil", **task, **OFFLINE, steps=1024, schedule={"rate": 0.01})["success"] == 1
+    assert trained("pupil", **task, **OFFLINE, steps=1024, schedule={"lr": 0.01})["success"] == 1
 
 
 @pytest.mark.parametrize(

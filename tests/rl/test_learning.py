@@ -6,14 +6,14 @@ import gymnasium as gym
 import pytest
 
 from recipes.policy import Config
-from recipes.rl.experts import shortest_path
+from recipes.rl.envs.experts import shortest_path
 from recipes.rl.stages import earlier_stages
 from tests.harness import metrics, results
 from tests.rl.helpers import TOYS, configured, trained
 from toolkit import load_config
 from toolkit.config.loading import preset_names
 
-SMALL = {"envs": 8, "rollout_steps": 16, "batch_size": 64, "epochs": 4, "schedule.rate": 3e-3}
+SMALL = {"envs": 8, "rollout_steps": 16, "batch_size": 64, "epochs": 4, "lr": 3e-3}
 CLONING = {"losses": {"imitation": 1}, "teacher_forcing": [1], "expert": TOYS + "answer"}
 
 
@@ -23,7 +23,7 @@ def test_the_defaults_learn_cartpole():
 
 @pytest.mark.parametrize("kind", ["vector", "code", "text", "pixels"])
 def test_each_kind_of_observation_is_learnt_under_an_action_mask(kind):
-    settings = SMALL | {"env_kwargs": {"kind": kind}, "schedule.rate": 1e-3, "steps": 1024}
+    settings = SMALL | {"env_kwargs": {"kind": kind}, "lr": 1e-3, "steps": 1024}
     assert trained(env=TOYS + "Sign", **settings)["success"] == 1
 
 
@@ -120,7 +120,7 @@ def test_the_expert_has_no_label_for_an_unreachable_goal():
 
 def test_minigrid_is_read_as_codes_and_text():
     inputs = configured(env="MiniGrid-DoorKey-5x5-v0").spaces.inputs
-    kinds = {name: one.kind for name, one in inputs.items()}
+    kinds = {name: source.kind for name, source in inputs.items()}
     assert kinds == {"direction": "codes", "image": "codes", "mission": "text"}
 
 

@@ -1,6 +1,4 @@
-"""Distributions, memory, normalisers and the optimiser, against PyTorch's and NumPy's own."""
-
-import copy
+"""Distributions, memory and normalisers, against PyTorch and NumPy."""
 
 import numpy as np
 import pytest
@@ -8,36 +6,35 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from recipes.rl.envs.spaces import Spaces
 from recipes.rl.networks.distributions import Categorical, Gaussian
 from recipes.rl.networks.memory import Memory
 from recipes.rl.networks.normalisers import Normaliser
 from recipes.rl.networks.twins import TwinPerceptrons
-from recipes.rl.optimizer import FlatAdam, last_norm
-from recipes.rl.spaces import Spaces
 
 
 def test_gaussian_probabilities_are_joint_and_in_the_environments_units():
     head = Gaussian(Spaces(actions=2, low=[0, -3e38], high=[10, 3e38]), log_std=-1)
     outputs, actions = torch.randn(4, 3, 2), torch.randn(4, 3, 2)
-    choices = head(outputs, None).detach()
+    dist_params = head(outputs, None).detach()
     radius = torch.tensor([5.0, 1.0])
     normal = torch.distributions.Normal(torch.tensor([5, 0]) + radius * outputs, radius / torch.e)
     joint = torch.distributions.Independent(normal, 1)
-    torch.testing.assert_close(head.log_prob(choices, actions), joint.log_prob(actions))
-    torch.testing.assert_close(head.entropy(choices), joint.entropy())
+    torch.testing.assert_close(head.log_prob(dist_params, actions), joint.log_prob(actions))
+    torch.testing.assert_close(head.entropy(dist_params), joint.entropy())
 
-    drawn = head.sample(choices[0, 0].numpy(), head.noise(np.random.default_rng(0), 20_000, 2))
+    drawn = head.sample(dist_params[0, 0].numpy(), head.noise(np.random.default_rng(0), 20_000, 2))
     assert drawn.mean(0) == pytest.approx(normal.mean[0, 0].numpy(), abs=0.05)
     assert drawn.std(0) == pytest.approx(normal.stddev[0, 0].numpy(), rel=0.03)
 
 
 def test_categorical_draws_follow_the_probabilities_and_the_mask():
     logits = torch.tensor([1.0, 3.0, 9.0]).log()
-    choices = Categorical()(logits, torch.tensor([True, True, False]))
+    dist_params = Categorical()(logits, torch.tensor([True, True, False]))
     noise = Categorical.noise(np.random.default_rng(0), 20_000, 3)
-    counts = np.bincount(Categorical.sample(choices.numpy(), noise))
+    counts = np.bincount(Categorical.sample(dist_params.numpy(), noise))
     assert counts / 20_000 == pytest.approx([0.25, 0.75], abs=0.01)
-    assert Categorical.entropy(choices) == pytest.approx(0.5623, abs=1e-4)
+    assert Categorical.entropy(dist_params) == pytest.approx(0.5623, abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
@@ -78,21 +75,3 @@ def test_the_twins_share_no_weight():
         actor, critic = parameter.grad
         assert critic.any()
         assert not actor.any()
-
-
-@pytest.mark.parametrize("clip_norm", [0, 0.5])
-def test_flat_adam_is_clipping_and_torchs_adam(clip_norm):
-    torch.manual_seed(0)
-    ours = TwinPerceptrons(3, 8, 2)
-    theirs = copy.deepcopy(ours)
-    flat, adam = FlatAdam(ours, clip_norm), torch.optim.Adam(theirs.parameters(), eps=1e-5)
-    for scale in (1, 0.01, 10, 1e-5, 1):
-        features = torch.randn(5, 3)
-        for network in (ours, theirs):
-            (scale * sum(one.square().sum() for one in network(features))).backward()
-        norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), clip_norm or torch.inf)
-        for optimizer in (flat, adam):
-            optimizer.step()
-            optimizer.zero_grad()
-        torch.testing.assert_close(last_norm(flat), norm)
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-6, rtol=0)

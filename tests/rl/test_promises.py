@@ -17,6 +17,7 @@ SHORT = (
 )
 DAGGER = (
     *("--env", "MiniGrid-DoorKey-5x5-v0", "--expert", "shortest_path", "--network.memory", "gru"),
+    *("--lr", 2e-3, "--stages.first.rate", 3e-3),
     *("--stages.first.steps", 200, "--stages.first.losses.imitation", 1),
     *("--stages.first.teacher_forcing", "[1, 0]"),
 )
@@ -61,8 +62,8 @@ def test_the_process_count_does_not_change_the_experiment(memory):
     assert "SIGTERM: saved step 80" in stopped.output
     policy("mixed").succeeded()
     torch.testing.assert_close(final_weights("mixed"), final_weights("one"), atol=1e-4, rtol=1e-4)
-    for ours, theirs in zip(metrics("mixed"), metrics("one"), strict=True):
-        assert ours == pytest.approx(theirs, abs=1e-4)
+    for actual, expected in zip(metrics("mixed"), metrics("one"), strict=True):
+        assert actual == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_tasks_record_depends_on_neither_processes_nor_the_checkpoints_before_it():

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from recipes.rl.spaces import Misbehaved, Observations
+from recipes.rl.envs.spaces import EnvError, Observations
 from toolkit import UserError
 
 
@@ -60,7 +60,7 @@ def guarded(env: str, timeout: float) -> Iterator[None]:
         raise
     except _Silence:
         raise silence(env, timeout) from None
-    except Misbehaved as error:
+    except EnvError as error:
         raise UserError(f"the environment {env} {error}") from None
     except (Exception, SystemExit) as error:
         raise UserError(f"the environment {env} crashed with {cause_of(error)}") from error

@@ -1,4 +1,4 @@
-"""From what a user typed to a Gymnasium environment."""
+"""Building a Gymnasium environment from `--env`: an id, `module:id` or `module:factory`."""
 
 import importlib
 import inspect
@@ -32,18 +32,13 @@ def _import_extra(module: str, package: str, env: str) -> ModuleType:
 
 
 def make_env(config: Config, *, rendered: bool = False) -> Any:
-    """One environment."""
-    if config.native:
-        return _BatchOfOne(make_batch(config, 1, rendered=rendered))
-    return _make(config, None, rendered)
+    """A single environment, even where the config names a natively batched one."""
+    env = make_raw(config, 1 if config.native else None, rendered)
+    return _BatchOfOne(env) if config.native else env
 
 
-def make_batch(config: Config, count: int, *, rendered: bool = False) -> Any:
-    """A natively batched environment."""
-    return _make(config, count, rendered)
-
-
-def _make(config: Config, count: int | None, rendered: bool) -> Any:
+def make_raw(config: Config, count: int | None, rendered: bool = False) -> Any:
+    """A `VectorEnv` of `count` environments, or an `Env` if `count` is None."""
     gym = _import_extra("gymnasium", "'.[policy]'", config.env)
     module, _, name = config.env.rpartition(":")
     factory = None
@@ -54,7 +49,7 @@ def _make(config: Config, count: int | None, rendered: bool) -> Any:
             _import_extra(*family, config.env)
 
     if rendered and sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        # Or pygame looks for a screen that it does not need, and prints an error.
+        # Otherwise pygame looks for a screen that it does not need, and prints an error.
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     options: dict[str, Any] = {"render_mode": "rgb_array"} if rendered else {}
     options |= {"num_envs": count} if count else {}
@@ -73,7 +68,7 @@ def _make(config: Config, count: int | None, rendered: bool) -> Any:
 
 def _call_factory(gym: Any, factory: Any, config: Config, options: dict[str, Any]) -> Any:
     is_env_class = inspect.isclass(factory) and issubclass(factory, gym.Env | gym.vector.VectorEnv)
-    # Or a config file could call any installed function, with arguments of its own choice.
+    # Otherwise a config file could call any installed function, with arguments of its own choice.
     require(
         is_env_class or not config.env_kwargs,
         f"{config.env} is not an environment class, so it is given no env_kwargs; "
@@ -97,7 +92,7 @@ def _make_registered(gym: Any, name: str, config: Config, options: dict[str, Any
 
 
 class _BatchOfOne:
-    """A vector environment of size 1 as a plain one, for the episode that follows each reset."""
+    """A vector environment of size 1 as an `Env`. Reset it before every episode."""
 
     def __init__(self, batch: Any) -> None:
         self._batch = self.unwrapped = batch

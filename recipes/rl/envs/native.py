@@ -8,25 +8,25 @@ import torch
 
 from recipes.rl.config import Config
 from recipes.rl.envs.guard import guarded
-from recipes.rl.envs.making import info_row, make_batch
+from recipes.rl.envs.making import info_row, make_raw
 from recipes.rl.envs.sampler import episode_record
 from recipes.rl.envs.seeded import Transition
 from recipes.rl.envs.seeds import training_seed
-from recipes.rl.spaces import Misbehaved, Observation, Observations
+from recipes.rl.envs.spaces import EnvError, Observation, Observations
 from toolkit import UserError, distributed
 
 
 class NativeEnvs:
     """This process's `slots` of the run's environments, as one vector environment.
 
-    Its episodes share a generator, so none can be replayed alone. Its attributes are saved
+    Its episodes share a random generator, so none can be replayed alone. Its attributes are saved
     instead, provided that they are all plain data.
     """
 
     def __init__(self, config: Config, slots: range) -> None:
         self._config, self._spaces, self._slots = config, config.spaces, slots
         with guarded(config.env, config.timeout):
-            self._batch = make_batch(config, len(slots))
+            self._batch = make_raw(config, len(slots))
         mode = self._batch.metadata.get("autoreset_mode", "NextStep")
         self._mode = getattr(mode, "value", mode)
         self._rewards, self._lengths = np.zeros(len(slots)), np.zeros(len(slots), int)
@@ -38,13 +38,11 @@ class NativeEnvs:
         seed = training_seed(self._config.seed, "native", self._slots.start, self._steps)
         with guarded(self._config.env, self._config.timeout):
             self._seen = self._spaces.read_batch(*self._batch.reset(seed=seed))
-        own = (
-            saved[distributed.rank()] if saved and len(saved) == distributed.world_size() else None
-        )
-        if own is None or own["attributes"] is None:
+        part = saved[distributed.rank()] if saved and len(saved) == distributed.world_size() else {}
+        if part.get("attributes") is None:
             return self._seen, np.ones(len(self._slots), bool)
-        vars(self._batch).update(_from_plain(own["attributes"]))
-        self._seen, self._rewards, self._lengths, self._is_resetting = _from_plain(own["episodes"])
+        vars(self._batch).update(_from_plain(part["attributes"]))
+        self._seen, self._rewards, self._lengths, self._is_resetting = _from_plain(part["episodes"])
         return self._seen, np.zeros(len(self._slots), bool)
 
     def step(self, actions: np.ndarray) -> Transition:
@@ -54,39 +52,38 @@ class NativeEnvs:
     def _step(self, actions: np.ndarray) -> Transition:
         observation, rewards, terminated, truncated, info = self._batch.step(actions)
         if not np.isfinite(rewards).all():
-            raise Misbehaved("returned a reward of NaN or infinity")
+            raise EnvError("returned a reward of NaN or infinity")
         self._seen = self._spaces.read_batch(observation, info)
         is_real, ended = ~self._is_resetting, np.logical_or(terminated, truncated)
         self._steps += 1
         self._rewards += rewards
         self._lengths += is_real
 
-        records, cut_short = {}, {}
+        records, last_seen = {}, {}
         for row in np.flatnonzero(ended).tolist():
             last, last_info = self._ending(info_row(info, row), row)
             totals = float(self._rewards[row]), int(self._lengths[row])
             records[row] = episode_record(*totals, last_info, self._batch.spec)
             if not terminated[row]:
-                cut_short[row] = last
+                last_seen[row] = last
         self._rewards[ended] = self._lengths[ended] = 0
 
         starts = ended
         if self._mode == "NextStep":
             starts, self._is_resetting = self._is_resetting, ended
         elif self._mode == "Disabled" and records:
-            fresh = self._reset(ended)
+            fresh = self._spaces.read_batch(
+                *self._batch.reset(options={"reset_mask": ended.copy()})
+            )
             for name, values in self._seen.items():
                 values[ended] = fresh[name][ended]
-        return Transition(self._seen, starts, np.array(rewards), is_real, records, cut_short)
+        return Transition(self._seen, starts, np.array(rewards), is_real, records, last_seen)
 
     def _ending(self, info: dict[str, Any], row: int) -> tuple[Observation, dict[str, Any]]:
         if self._mode == "SameStep":
             last_info = info.get("final_info", {})
             return self._spaces.read(info["final_obs"], last_info), last_info
         return {name: values[row].copy() for name, values in self._seen.items()}, info
-
-    def _reset(self, rows: np.ndarray) -> Observations:
-        return self._spaces.read_batch(*self._batch.reset(options={"reset_mask": rows.copy()}))
 
     def state(self) -> dict[str, Any]:
         from gymnasium import Space
@@ -136,8 +133,6 @@ def _from_plain(tagged: tuple[str, Any]) -> Any:
             return generator
         case "dict", pairs:
             return {_from_plain(key): _from_plain(item) for key, item in pairs}
-        case "list", items:
-            return [_from_plain(item) for item in items]
-        case "tuple", items:
-            return tuple(_from_plain(item) for item in items)
+        case "list" | "tuple" as kind, items:
+            return (list if kind == "list" else tuple)(map(_from_plain, items))
     return tagged[1]

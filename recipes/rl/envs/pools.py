@@ -1,6 +1,7 @@
-"""Numbered samplers, in this process or shared among subprocesses.
+"""Pools of numbered environments, in this process or shared among subprocesses.
 
-Gymnasium's vector environments take a process each, and choose each episode's seed themselves.
+Gymnasium's vector environments do not fit: they take a process for each environment, and choose
+each episode's seed themselves.
 """
 
 import multiprocessing
@@ -48,13 +49,13 @@ class ProcessPool:
         )
 
     def _start(self) -> tuple[multiprocessing.Process, Connection]:
-        ours, theirs = multiprocessing.Pipe()
+        parent_end, child_end = multiprocessing.Pipe()
         worker = multiprocessing.Process(
-            target=_serve, args=(theirs, self._make, self._env), daemon=True
+            target=_serve, args=(child_end, self._make, self._env), daemon=True
         )
         worker.start()
-        theirs.close()
-        return worker, ours
+        child_end.close()
+        return worker, parent_end
 
     def call(self, method: str, arguments: Mapping[int, Any]) -> dict[int, Any]:
         shares: dict[int, dict[int, Any]] = defaultdict(dict)

@@ -1,4 +1,4 @@
-"""Trying an environment out, and working out what a policy for it needs."""
+"""Opening an environment once, to check it and to describe its observations and actions."""
 
 import dataclasses
 import math
@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from recipes.rl.config import Config
+from recipes.rl.envs.experts import is_minigrid
 from recipes.rl.envs.guard import guarded
 from recipes.rl.envs.making import make_env
 from recipes.rl.envs.sampler import Sampler
-from recipes.rl.experts import is_minigrid
-from recipes.rl.spaces import MASK, TEXT_BUCKETS, Input, Misbehaved, Spaces, find_mask
+from recipes.rl.envs.spaces import MASK, TEXT_BUCKETS, EnvError, Input, Spaces, find_mask
 from toolkit import require
 
 MAX_FEATURES = 100_000
 # MiniGrid's objects, colours and states. A fourth state is the agent's heading in a full view.
 _GRID_CODES = [11, 6, 4]
-_SMALLEST_PICTURE = 16
+_SMALLEST_IMAGE = 16
 
 
 def with_spaces(config: Config) -> Config:
@@ -33,7 +33,7 @@ def with_spaces(config: Config) -> Config:
         sampler = Sampler(config, env)
         sampler.begin(0)
         if config.expert:
-            sampler.advise()
+            sampler.ask_expert()
     return config
 
 
@@ -45,7 +45,7 @@ def _actions(space: Any, config: Config) -> Spaces:
         require(count <= space.n, f"actions is {count}, but {config.env} has only {space.n}")
         return Spaces(actions=count, first_action=int(space.start))
     if not (isinstance(space, Box) and np.issubdtype(space.dtype, np.floating)):
-        raise Misbehaved(
+        raise EnvError(
             f"has the unsupported action space {space}; wrap it as Discrete, or as a Box of floats"
         )
     require(not config.actions, f"actions counts discrete ones, and {config.env} has none")
@@ -58,7 +58,7 @@ def _actions(space: Any, config: Config) -> Spaces:
 
 
 def _inputs(env: Any, observation: Any, config: Config) -> dict[str, Input]:
-    parts = [(path, one) for path, one in _parts(env.observation_space) if path != [MASK]]
+    parts = [(path, space) for path, space in _parts(env.observation_space) if path != [MASK]]
     keys = list(dict.fromkeys(path[0] for path, _ in parts if path))
     for key in config.observe:
         require(key in keys, f"observe names {key}, but the keys of {config.env} are {keys}")
@@ -66,10 +66,10 @@ def _inputs(env: Any, observation: Any, config: Config) -> dict[str, Input]:
     for path, space in parts:
         if not config.observe or path[0] in config.observe:
             name, example = "/".join(path) or "observation", Input(path=path).find(observation)
-            one = _input(name, space, example, is_minigrid(env), config.image_size)
-            inputs[name] = dataclasses.replace(one, path=path)
+            source = _input(name, space, example, is_minigrid(env), config.image_size)
+            inputs[name] = dataclasses.replace(source, path=path)
     if not inputs:
-        raise Misbehaved("has no observations")
+        raise EnvError("has no observations")
     return inputs
 
 
@@ -89,35 +89,35 @@ def _input(name: str, space: Any, example: Any, may_be_grid: bool, image_size: i
     if isinstance(example, str):
         return Input("text", shape=[TEXT_BUCKETS])
     if not isinstance(space, Box | Discrete | MultiBinary | MultiDiscrete):
-        raise Misbehaved(
+        raise EnvError(
             f"has the unsupported space {space} for `{name}`; wrap it, or leave it out with "
             "--observe"
         )
     shape = [int(side) for side in space.shape or ()]
     if np.size(example) != math.prod(shape):
-        raise Misbehaved(f"returned `{name}` in the shape {np.shape(example)}, not {tuple(shape)}")
+        raise EnvError(f"returned `{name}` in the shape {np.shape(example)}, not {tuple(shape)}")
     if isinstance(space, Box) and space.dtype == np.uint8 and len(shape) in (2, 3):
         if may_be_grid and shape[2:] == [3] and (example < _GRID_CODES).all():
             return Input("codes", shape=shape, sizes=_GRID_CODES, starts=[0, 0, 0])
-        if picture := _picture(shape, image_size):
-            return picture
-    one = Input("vector", shape=[math.prod(shape)])
+        if pixels := _image_input(shape, image_size):
+            return pixels
+    source = Input("vector", shape=[math.prod(shape)])
     if isinstance(space, Discrete | MultiDiscrete):
-        one.kind, one.starts = "codes", np.ravel(space.start).tolist()
-        one.sizes = np.ravel(space.n if isinstance(space, Discrete) else space.nvec).tolist()
-    if (features := sum(one.sizes or one.shape)) > MAX_FEATURES:
-        raise Misbehaved(
+        source.kind, source.starts = "codes", np.ravel(space.start).tolist()
+        source.sizes = np.ravel(space.n if isinstance(space, Discrete) else space.nvec).tolist()
+    if (features := sum(source.sizes or source.shape)) > MAX_FEATURES:
+        raise EnvError(
             f"has {features:,} features in `{name}`, over the limit of {MAX_FEATURES:,}; "
-            "a picture must be uint8"
+            "an image must be uint8"
         )
-    return one
+    return source
 
 
-def _picture(shape: list[int], image_size: int) -> Input | None:
-    channels_first = len(shape) == 3 and shape[0] < shape[2] and shape[0] < _SMALLEST_PICTURE
+def _image_input(shape: list[int], image_size: int) -> Input | None:
+    channels_first = len(shape) == 3 and shape[0] < shape[2] and shape[0] < _SMALLEST_IMAGE
     height, width, channels, *_ = (*shape[1:], shape[0]) if channels_first else (*shape, 1)
-    if min(height, width) < _SMALLEST_PICTURE:
+    if min(height, width) < _SMALLEST_IMAGE:
         return None
     scale = min(image_size / max(height, width), 1)
-    sides = [max(round(side * scale), _SMALLEST_PICTURE) for side in (height, width)]
+    sides = [max(round(side * scale), _SMALLEST_IMAGE) for side in (height, width)]
     return Input("pixels", shape=[*sides, channels], channels_first=channels_first)

@@ -8,19 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recipes.rl.config import Config
+from recipes.rl.envs.experts import Expert
 from recipes.rl.envs.making import make_env
-from recipes.rl.envs.views import Look, look_at
-from recipes.rl.experts import Expert
-from recipes.rl.spaces import Misbehaved, Observation
+from recipes.rl.envs.spaces import EnvError, Observation
+from recipes.rl.envs.views import Snapshot, take_snapshot
 
 Record = dict[str, Any]
+"""A finished episode's metrics."""
+Records = dict[int, Record]
 
 
 class Outcome(NamedTuple):
     observation: Observation
     reward: float = 0.0
     is_truncated: bool = False
-    """The episode was cut short, so its future has a value."""
+    """The episode was cut short, so its return bootstraps from the last value."""
     record: Record | None = None
     """Present when the episode has ended."""
 
@@ -36,12 +38,14 @@ def episode_record(reward: float, length: int, info: Mapping[str, Any], spec: An
     threshold = getattr(spec, "reward_threshold", None)
     success = reward > 0 if threshold is None else reward >= threshold
     success = extras.pop("success", extras.pop("is_success", success))
-    own = {"reward": reward, "success": success if success is None else float(success)}
-    own["ep_length"] = length
-    return own | {key: value for key, value in extras.items() if key not in own}
+    record = {"reward": reward, "success": success if success is None else float(success)}
+    record["ep_length"] = length
+    return record | {key: value for key, value in extras.items() if key not in record}
 
 
 class Sampler:
+    """One environment and its expert. A pool calls each method with exactly one argument."""
+
     def __init__(self, config: Config, env: Any = None, *, rendered: bool = False) -> None:
         self._config, self._spaces = config, config.spaces
         self._env = make_env(config, rendered=rendered) if env is None else env
@@ -57,7 +61,7 @@ class Sampler:
         )
         reward = float(reward)
         if not math.isfinite(reward):
-            raise Misbehaved(f"returned a reward of {reward}")
+            raise EnvError(f"returned a reward of {reward}")
         self._reward += reward
         self._length += 1
         seen = self._see(observation, info)
@@ -75,15 +79,15 @@ class Sampler:
         return self._seen
 
     def fingerprint(self, _: None = None) -> str:
-        """Stands for all that the episode has shown and paid so far."""
+        """A checksum of the episode's observations and reward so far, to verify a replay."""
         return f"{self._checksum} {self._reward}"
 
-    def advise(self, _: None = None) -> np.ndarray | None:
+    def ask_expert(self, _: None = None) -> np.ndarray | None:
         assert self._expert
         return self._expert(self._env, self._raw)
 
-    def look(self, _: None = None) -> Look:
-        return look_at(self._env, self._spaces, self._seen, self._info)
+    def snapshot(self, _: None = None) -> Snapshot:
+        return take_snapshot(self._env, self._spaces, self._seen, self._info)
 
     def close(self, _: None = None) -> None:
         self._env.close()

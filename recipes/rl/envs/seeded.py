@@ -1,4 +1,4 @@
-"""Training environments whose every episode has a seed of its own, and so can be replayed."""
+"""Training environments with a seed for each episode, so that a resume can replay it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from recipes.rl.config import Config
 from recipes.rl.envs.pools import make_pool
 from recipes.rl.envs.sampler import Record
 from recipes.rl.envs.seeds import training_seed
-from recipes.rl.spaces import Observation, Observations, stack
+from recipes.rl.envs.spaces import Observation, Observations, stack
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Transition:
     """False where an environment ignored the action, and used the step to reset."""
     records: dict[int, Record]
     """The episodes that ended, by row."""
-    cut_short: dict[int, Observation]
+    last_seen: dict[int, Observation]
     """The last observations of those that were truncated."""
 
 
@@ -41,7 +41,7 @@ class SeededEnvs:
         self._actions: dict[int, list[Any]] = {}
 
     def start(self, saved: list[Any] | None) -> tuple[Observations, np.ndarray]:
-        """Begin, or return to every process's `state()`. Also says which rows began afresh."""
+        """Reset, or replay the processes' saved states. Also returns which rows began afresh."""
         if saved is None:
             return stack([*self._begin(self._slots).values()]), np.ones(len(self._slots), bool)
         states = {slot: state for part in saved for slot, state in part.items()}
@@ -49,7 +49,7 @@ class SeededEnvs:
         seen = self._begin(self._slots)
         self._actions = {slot: states[slot]["actions"].tolist() for slot in self._slots}
         lost = self._replay(seen)
-        for slot, fingerprint in self._pool.call("fingerprint", dict.fromkeys(seen)).items():
+        for slot, fingerprint in self._fingerprints().items():
             if fingerprint != states[slot]["fingerprint"]:
                 lost.add(slot)
         seen |= self._begin_next(sorted(lost))
@@ -86,7 +86,9 @@ class SeededEnvs:
             self._actions[slot].append(action)
         outcomes = [*self._pool.call("step", chosen).values()]
         ended = {row: outcome for row, outcome in enumerate(outcomes) if outcome.record}
-        seen = {slot: one.observation for slot, one in zip(self._slots, outcomes, strict=True)}
+        seen = {
+            slot: outcome.observation for slot, outcome in zip(self._slots, outcomes, strict=True)
+        }
         seen |= self._begin_next([self._slots[row] for row in ended])
         return Transition(
             stack([*seen.values()]),
@@ -94,11 +96,16 @@ class SeededEnvs:
             rewards=np.array([outcome.reward for outcome in outcomes]),
             is_real=np.ones(len(outcomes), bool),
             records={row: outcome.record for row, outcome in ended.items()},
-            cut_short={row: one.observation for row, one in ended.items() if one.is_truncated},
+            last_seen={
+                row: outcome.observation for row, outcome in ended.items() if outcome.is_truncated
+            },
         )
 
-    def advise(self) -> list[np.ndarray | None]:
-        return [*self._pool.call("advise", dict.fromkeys(self._slots)).values()]
+    def ask_expert(self) -> list[np.ndarray | None]:
+        return [*self._pool.call("ask_expert", dict.fromkeys(self._slots)).values()]
+
+    def _fingerprints(self) -> dict[int, str]:
+        return self._pool.call("fingerprint", dict.fromkeys(self._slots))
 
     def state(self) -> dict[int, Any]:
         return {
@@ -107,9 +114,7 @@ class SeededEnvs:
                 "actions": torch.tensor(self._actions[slot]),
                 "fingerprint": fingerprint,
             }
-            for slot, fingerprint in self._pool.call(
-                "fingerprint", dict.fromkeys(self._slots)
-            ).items()
+            for slot, fingerprint in self._fingerprints().items()
         }
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""An episode is named by its seed. Test, validation and training seeds never meet."""
+"""Episode seeds. Testing, validation and training draw them from disjoint ranges."""
 
 from typing import Literal
 

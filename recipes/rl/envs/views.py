@@ -1,4 +1,4 @@
-"""What there is to see of an environment, for pictures."""
+"""Snapshots of an environment, for visualization."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from recipes.rl.experts import is_minigrid
-from recipes.rl.spaces import Observation, Spaces
+from recipes.rl.envs.experts import is_minigrid
+from recipes.rl.envs.spaces import Observation, Spaces
 
 _SIDE = 320
 
 
 @dataclass
-class Look:
+class Snapshot:
     """One moment of an episode. An environment may offer any of these."""
 
     scene: np.ndarray | None = None
@@ -24,7 +24,7 @@ class Look:
     position: tuple[float, float] | None = None
     """Where the agent is, seen from above."""
     is_map: bool = False
-    """Whether `position` is a place in `scene`, as shares of its width and height."""
+    """Whether `position` is a place in `scene`, as fractions of its width and height."""
 
     @property
     def is_blank(self) -> bool:
@@ -32,16 +32,16 @@ class Look:
         return self.view is not None and not self.view.any()
 
 
-def look_at(env: Any, spaces: Spaces, seen: Observation, info: Mapping[str, Any]) -> Look:
+def take_snapshot(env: Any, spaces: Spaces, seen: Observation, info: Mapping[str, Any]) -> Snapshot:
     core = env.unwrapped
     if is_minigrid(env):
         x, y = core.agent_pos
         centre = ((x + 0.5) / core.width, (y + 0.5) / core.height)
-        return Look(_fit(core.get_frame()), _fit(core.get_frame(agent_pov=True)), centre, True)
-    pictures = (seen[name] for name, one in spaces.inputs.items() if one.kind == "pixels")
-    picture = next(pictures, None)
-    view = None if picture is None else _fit(picture if picture.shape[2] == 3 else picture[..., -1])
-    return Look(_render(env), view, _position(core, info))
+        return Snapshot(_fit(core.get_frame()), _fit(core.get_frame(agent_pov=True)), centre, True)
+    images = (seen[name] for name, source in spaces.inputs.items() if source.kind == "pixels")
+    image = next(images, None)
+    view = None if image is None else _fit(image if image.shape[2] == 3 else image[..., -1])
+    return Snapshot(_render(env), view, _position(core, info))
 
 
 def _render(env: Any) -> np.ndarray | None:

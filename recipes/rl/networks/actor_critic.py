@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from recipes.rl.config import Network
+from recipes.rl.envs.spaces import MASK, Observations, Spaces
 from recipes.rl.networks.distributions import Categorical, Gaussian
 from recipes.rl.networks.encoders import build_encoder
 from recipes.rl.networks.memory import Memory
 from recipes.rl.networks.normalisers import Normaliser
 from recipes.rl.networks.twins import TwinPerceptrons
-from recipes.rl.spaces import MASK, Observations, Spaces
 
 
 class ActorCritic(nn.Module):
@@ -38,7 +38,10 @@ class ActorCritic(nn.Module):
     def forward(
         self, observations: Mapping[str, Tensor], state: Tensor, starts: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Choices, values and the next state. All but the state are `[time, environments, ...]`."""
+        """Returns the action distribution's parameters, the values and the next recurrent state.
+
+        Every tensor but the state is `[time, environments, ...]`.
+        """
         parts = [
             encoder(observations[name].flatten(0, 1)).float()
             for name, encoder in zip(self.names, self.encoders, strict=True)
@@ -46,14 +49,14 @@ class ActorCritic(nn.Module):
         features = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
         # Only the encoders use half precision, whose rounding would show in probability ratios.
         device = features.device.type
-        is_halved = torch.is_autocast_enabled(device)
-        with torch.autocast(device, enabled=False) if is_halved else nullcontext():
+        is_autocast = torch.is_autocast_enabled(device)
+        with torch.autocast(device, enabled=False) if is_autocast else nullcontext():
             if self.memory:
                 features, state = self.memory(features.unflatten(0, starts.shape), state, starts)
                 features = features.flatten(0, 1)
             outputs, values = self.twins(features)
-            choices = self.head(outputs.view(*starts.shape, -1), observations.get(MASK))
-        return choices, values.view(starts.shape), state
+            dist_params = self.head(outputs.view(*starts.shape, -1), observations.get(MASK))
+        return dist_params, values.view(starts.shape), state
 
     def blank_state(self, count: int) -> Tensor:
         weight = next(self.twins.parameters())
@@ -63,16 +66,16 @@ class ActorCritic(nn.Module):
     def step(
         self, observations: Observations, state: Tensor, starts: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, Tensor]:
-        """One step in time, from the host and back. The state stays on the device."""
+        """One time step, with NumPy inputs and outputs. The state stays on the device."""
         device = state.device
         inputs = {
-            name: torch.from_numpy(one[None]).to(device) for name, one in observations.items()
+            name: torch.from_numpy(array[None]).to(device) for name, array in observations.items()
         }
-        choices, values, state = self(inputs, state, torch.from_numpy(starts[None]).to(device))
-        return choices.cpu().numpy()[0], values.cpu().numpy()[0], state
+        dist_params, values, state = self(inputs, state, torch.from_numpy(starts[None]).to(device))
+        return dist_params.cpu().numpy()[0], values.cpu().numpy()[0], state
 
     def observe(self, observations: Observations) -> None:
-        """Move the observation normalisers on. Every process must call it."""
+        """Update the observation normalisers. Every process must call it."""
         for name, encoder in zip(self.names, self.encoders, strict=True):
             for normaliser in encoder.modules():
                 if isinstance(normaliser, Normaliser):

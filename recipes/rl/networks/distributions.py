@@ -1,7 +1,7 @@
-"""Action distributions, as functions of one tensor of `choices`.
+"""Action distributions, as functions of one tensor of distribution parameters.
 
 `torch.distributions` objects would cost more than a small policy's layers. Actions are drawn on
-the host, from noise that the caller brings, so that they depend on no generator's state.
+the host, from noise that the caller supplies, so that they depend on no global random state.
 """
 
 import math
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from recipes.rl.spaces import Spaces
+from recipes.rl.envs.spaces import Spaces
 
 # Finite, so that a forbidden action adds 0 × logit, not NaN, to an entropy.
 _FORBIDDEN = -1e9
@@ -19,42 +19,42 @@ _UNBOUNDED = 1e30
 
 
 class Categorical(nn.Module):
-    """`choices` are log-probabilities. A label is a probability for each action."""
+    """Its parameters are normalised logits (log-probabilities). A label is a distribution too."""
 
     def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return (outputs if mask is None else outputs.where(mask, _FORBIDDEN)).log_softmax(-1)
 
     @staticmethod
-    def log_prob(choices: Tensor, actions: Tensor) -> Tensor:
-        return choices.gather(-1, actions[..., None]).squeeze(-1)
+    def log_prob(logits: Tensor, actions: Tensor) -> Tensor:
+        return logits.gather(-1, actions[..., None]).squeeze(-1)
 
     @staticmethod
-    def entropy(choices: Tensor) -> Tensor:
-        return -(choices.exp() * choices).sum(-1)
+    def entropy(logits: Tensor) -> Tensor:
+        return -(logits.exp() * logits).sum(-1)
 
     @staticmethod
-    def cross_entropy(choices: Tensor, labels: Tensor) -> Tensor:
-        return -(labels * choices).sum(-1)
+    def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+        return -(labels * logits).sum(-1)
 
     @staticmethod
     def noise(rng: np.random.Generator, *shape: int) -> np.ndarray:
         return rng.gumbel(size=shape)
 
     @staticmethod
-    def sample(choices: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    def sample(logits: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """With zero noise, the likeliest action."""
-        return (choices + noise).argmax(-1)
+        return (logits + noise).argmax(-1)
 
     @staticmethod
-    def follow(labels: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    def sample_label(labels: np.ndarray, noise: np.ndarray) -> np.ndarray:
         with np.errstate(divide="ignore"):
             return (np.log(labels) + noise).argmax(-1)
 
 
 class Gaussian(nn.Module):
-    """`choices` are means, then log deviations, in the environment's units. A label is an action.
+    """Its parameters are the means, then the log standard deviations, in the environment's units.
 
-    Probabilities are joint, over all of an action's dimensions.
+    A label is an action. Probabilities are joint, over all of an action's dimensions.
     """
 
     centre: Tensor
@@ -73,30 +73,30 @@ class Gaussian(nn.Module):
         return torch.cat([self.centre + self.radius * outputs, log_std], -1)
 
     @staticmethod
-    def log_prob(choices: Tensor, actions: Tensor) -> Tensor:
-        mean, log_std = choices.chunk(2, -1)
+    def log_prob(params: Tensor, actions: Tensor) -> Tensor:
+        mean, log_std = params.chunk(2, -1)
         return -(((actions - mean) / log_std.exp()).square() / 2 + log_std + _HALF_LOG_TAU).sum(-1)
 
     @staticmethod
-    def entropy(choices: Tensor) -> Tensor:
-        return (choices.chunk(2, -1)[1] + (0.5 + _HALF_LOG_TAU)).sum(-1)
+    def entropy(params: Tensor) -> Tensor:
+        return (params.chunk(2, -1)[1] + (0.5 + _HALF_LOG_TAU)).sum(-1)
 
     @classmethod
-    def cross_entropy(cls, choices: Tensor, labels: Tensor) -> Tensor:
-        return -cls.log_prob(choices, labels)
+    def cross_entropy(cls, params: Tensor, labels: Tensor) -> Tensor:
+        return -cls.log_prob(params, labels)
 
     @staticmethod
     def noise(rng: np.random.Generator, *shape: int) -> np.ndarray:
         return rng.standard_normal(shape, np.float32)
 
     @staticmethod
-    def sample(choices: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    def sample(params: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """With zero noise, the mean."""
         size = noise.shape[-1]
-        return choices[..., :size] + np.exp(choices[..., size:]) * noise
+        return params[..., :size] + np.exp(params[..., size:]) * noise
 
     @staticmethod
-    def follow(labels: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    def sample_label(labels: np.ndarray, noise: np.ndarray) -> np.ndarray:
         return labels
 
 

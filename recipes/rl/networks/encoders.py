@@ -7,8 +7,8 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from recipes.rl.config import Network
+from recipes.rl.envs.spaces import Input
 from recipes.rl.networks.normalisers import Normaliser, PixelNormaliser
-from recipes.rl.spaces import Input
 
 
 class OneHot(nn.Module):
@@ -29,7 +29,7 @@ class OneHot(nn.Module):
 
 
 class Pixels(nn.Module):
-    """The convolutions of DQN (Mnih et al. 2015), padded so that small pictures fit too."""
+    """The convolutions of DQN (Mnih et al. 2015), padded so that small images fit too."""
 
     def __init__(self, source: Input, network: Network) -> None:
         super().__init__()
@@ -44,8 +44,8 @@ class Pixels(nn.Module):
             *(nn.Linear(64 * math.prod(side // 8 for side in sides), width), nn.ReLU()),
         )
 
-    def forward(self, pictures: Tensor) -> Tensor:
-        values = self.normaliser(pictures) if self.normaliser else pictures / 255
+    def forward(self, images: Tensor) -> Tensor:
+        values = self.normaliser(images) if self.normaliser else images / 255
         return self.layers(rearrange(values, "n h w c -> n c h w"))
 
 

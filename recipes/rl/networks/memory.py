@@ -1,12 +1,13 @@
 """A recurrent core that forgets at the start of each episode."""
 
 import warnings
+from typing import Any
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-# The optimiser lays the weights out its own way, so cuDNN copies them. They are small.
+# FlatAdam keeps the weights in its flat tensor, so cuDNN copies them each call. They are small.
 warnings.filterwarnings("ignore", message="RNN module weights are not part of single contiguous")
 
 
@@ -23,19 +24,26 @@ class Memory(nn.Module):
             (nn.init.orthogonal_ if name.startswith("weight") else nn.init.zeros_)(parameter)
 
     def forward(self, features: Tensor, state: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
-        """Outputs, and after a single step the next state. A replay leaves the state as it was."""
+        """The outputs and the next state. For more than one step, `state` is returned unchanged."""
         features, kept = self.narrow(features), state * ~starts[0, :, None]
         if len(features) > 1:
             return self._replay(features, kept, starts), state
-        weights = self.rnn.parameters()
-        if self.is_lstm:
-            hidden, cell = torch.lstm_cell(features[0], kept.chunk(2, -1), *weights)
+        # A cell is faster for one step, but would bypass the `forward` of any other class.
+        if type(self.rnn) is nn.LSTM:
+            hidden, cell = torch.lstm_cell(features[0], kept.chunk(2, -1), *self.rnn.parameters())
             return hidden[None], torch.cat([hidden, cell], -1)
-        hidden = torch.gru_cell(features[0], kept, *weights)
-        return hidden[None], hidden
+        if type(self.rnn) is nn.GRU:
+            hidden = torch.gru_cell(features[0], kept, *self.rnn.parameters())
+            return hidden[None], hidden
+        outputs, last = self._run_rnn(features, kept[None])
+        return outputs, (torch.cat(last, -1) if self.is_lstm else last)[0]
+
+    def _run_rnn(self, sequences: Tensor, state: Tensor) -> tuple[Tensor, Any]:
+        parts = [part.contiguous() for part in state.split(self.rnn.hidden_size, -1)]
+        return self.rnn(sequences, tuple(parts) if self.is_lstm else parts[0])
 
     def _replay(self, features: Tensor, state: Tensor, starts: Tensor) -> Tensor:
-        """Cut at every start and pad, so that one call covers all steps. Waits for the device."""
+        """Split into episodes and pad them, so one RNN call covers all. Synchronises the GPU."""
         steps = len(starts)
         cuts = torch.cat([torch.ones_like(starts[:1]), starts[1:]])
         cuts = rearrange(cuts, "time env -> (env time)")
@@ -47,6 +55,5 @@ class Memory(nn.Module):
         padded[times, pieces] = rearrange(features, "time env size -> (env time) size")
         first = state.new_zeros(1, len(firsts), self.state_size)
         first[0, pieces[::steps]] = state
-        parts = [part.contiguous() for part in first.split(self.rnn.hidden_size, -1)]
-        outputs, _ = self.rnn(padded, tuple(parts) if self.is_lstm else parts[0])
+        outputs, _ = self._run_rnn(padded, first)
         return rearrange(outputs[times, pieces], "(env time) size -> time env size", time=steps)

@@ -12,8 +12,8 @@ LIMIT = 10.0
 def global_moments(values: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
     """The count, mean and variance of every process's rows. Every process must call it."""
     values = values.astype(np.float64)
-    own = (len(values), values.mean(0), values.var(0)) if len(values) else None
-    parts = [part for part in distributed.all_gather(own) if part]
+    local = (len(values), values.mean(0), values.var(0)) if len(values) else None
+    parts = [part for part in distributed.all_gather(local) if part]
     if not parts:
         return 0, np.zeros(values.shape[1:]), np.ones(values.shape[1:])
     count = sum(size for size, _, _ in parts)
@@ -51,9 +51,9 @@ class Normaliser(nn.Module):
 
 
 class PixelNormaliser(Normaliser):
-    """Takes the mean picture away, so that what moves stands out from a still background.
+    """Subtracts the mean image, so that what moves stands out from a still background.
 
-    All pixels share one deviation, or a pixel that seldom changes would drown the others.
+    All pixels share one standard deviation, or a pixel that seldom changes would drown the others.
     """
 
     def __init__(self, *shape: int) -> None:

@@ -7,7 +7,7 @@ stages:
     steps: 30000
     losses: {imitation: 1, value: 0.5}
     teacher_forcing: [1, 0, 0]
-    rate: 2.0e-3
+    lr: 2.0e-3
     rollout_steps: 32
 steps: 20000
 schedule:

@@ -1,4 +1,4 @@
-"""A stretch of experience, and its division into minibatches."""
+"""A rollout, and its division into minibatches."""
 
 import dataclasses
 import itertools
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from recipes.rl.config import Config
-from recipes.rl.networks.actor_critic import ActorCritic
 from toolkit import distributed, require
 from toolkit.data import rng_for
 from toolkit.distributed import sum_over_processes
@@ -24,24 +23,27 @@ class Rollout:
     state: Tensor
     """The memory before the first step, with a time axis of length 1."""
     starts: Tensor
+    """True at the first step of an episode."""
     actions: Tensor
     log_probs: Tensor
     values: Tensor
     returns: Tensor
     advantages: Tensor
     standardised: Tensor
-    """The advantages as PPO takes them."""
+    """The advantages that PPO uses: standardised, unless the config turns that off."""
     labels: Tensor
     real: Tensor
     """Each step's weight in a loss: 0 where the environment only reset."""
-    own: Tensor
-    """The same, and 0 where the expert acted."""
+    on_policy: Tensor
+    """Like `real`, and also 0 where the expert acted instead of the policy."""
     labelled: Tensor
-    """The same, and 0 where the expert had no label."""
+    """Like `real`, and also 0 where the expert had no label."""
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Rollout":
         tensors = dict(vars(self))
-        observations = {name: function(one) for name, one in tensors.pop("observations").items()}
+        observations = {
+            name: function(tensor) for name, tensor in tensors.pop("observations").items()
+        }
         return Rollout(observations, *map(function, tensors.values()))
 
     def __len__(self) -> int:
@@ -51,7 +53,7 @@ class Rollout:
         return self.map(lambda tensor: tensor[:, columns])
 
 
-def own_slots(envs: int) -> range:
+def local_slots(envs: int) -> range:
     """This process's share of the environments."""
     rank, count = distributed.rank(), distributed.world_size()
     require(envs >= count, f"{count} processes cannot share {envs} environments; raise --envs")
@@ -59,11 +61,11 @@ def own_slots(envs: int) -> range:
 
 
 def _in_columns(rollout: Rollout, config: Config) -> Rollout:
-    """What minibatches are drawn from: whole environments with memory, else single steps."""
+    """Make each column a unit of sampling: an environment if there is memory, else one step."""
     if config.network.memory != "none":
         return rollout
     state = rollout.state.new_zeros(*rollout.starts.shape, 0)
-    return dataclasses.replace(rollout, state=state).map(lambda one: one.flatten(0, 1)[None])
+    return dataclasses.replace(rollout, state=state).map(lambda tensor: tensor.flatten(0, 1)[None])
 
 
 def minibatches(rollout: Rollout, config: Config, step: int) -> Iterator[Rollout]:
@@ -73,47 +75,29 @@ def minibatches(rollout: Rollout, config: Config, step: int) -> Iterator[Rollout
     sums, averaged over processes and micro-batches, are means over the whole minibatch.
     """
     rollout = _in_columns(rollout, config)
-    slots, width = own_slots(config.envs), len(rollout)
+    slots, width = local_slots(config.envs), len(rollout)
     local = np.full((width // len(slots), config.envs), -1)
     local[:, slots] = np.arange(width).reshape(-1, len(slots))
     count = min(max(config.envs * config.rollout_steps // config.batch_size, 1), local.size)
     shares = distributed.world_size() * config.accumulate
 
-    def own_part(group: np.ndarray) -> Rollout:
-        own = group[group >= 0]
-        # Weightless copies fill the micro-batches, and keep a process with no column in step.
-        padding = -len(own) % config.accumulate if len(own) else config.accumulate
-        padded = torch.from_numpy(np.append(own, np.zeros(padding, int)))
+    def local_part(group: np.ndarray) -> Rollout:
+        members = group[group >= 0]
+        # Zero-weight padding evens out the micro-batches, and lets a process that drew no
+        # column still take part in the gradient all-reduce.
+        padding = -len(members) % config.accumulate if len(members) else config.accumulate
+        padded = torch.from_numpy(np.append(members, np.zeros(padding, int)))
         columns = padded.to(rollout.starts.device, non_blocking=True)
         batch = rollout.map(lambda tensor: tensor.index_select(1, columns))
-        weights = torch.stack([batch.real, batch.own, batch.labelled])
+        weights = torch.stack([batch.real, batch.on_policy, batch.labelled])
         if padding:
             weights[..., -padding:] = 0
         totals = sum_over_processes(weights.sum((1, 2), keepdim=True)).clamp(min=1)
-        batch.real, batch.own, batch.labelled = weights * (shares / totals)
+        batch.real, batch.on_policy, batch.labelled = weights * (shares / totals)
         return batch
 
     if count == 1:
-        return itertools.repeat(own_part(local.ravel()), config.epochs)
+        return itertools.repeat(local_part(local.ravel()), config.epochs)
     rng = rng_for(config.seed, "minibatches", step)
     orders = (rng.permutation(local.ravel()) for _ in range(config.epochs))
-    return (own_part(group) for order in orders for group in np.array_split(order, count))
-
-
-def made_up_rollout(config: Config, model: ActorCritic) -> Rollout:
-    """Random experience of the right shapes, on the model's device, for timing an update."""
-    spaces, shape = config.spaces, (config.rollout_steps, len(own_slots(config.envs)))
-    labels = torch.randn(*shape, spaces.actions).softmax(-1)
-    state = model.blank_state(shape[1])[None]
-    return Rollout(
-        observations={name: torch.from_numpy(one) for name, one in spaces.blank(*shape).items()},
-        state=state,
-        starts=torch.rand(shape) < 0.05,
-        actions=labels if spaces.is_continuous else labels.argmax(-1),
-        log_probs=-torch.rand(shape),
-        labels=labels,
-        **{
-            name: torch.randn(shape) for name in ("values", "returns", "advantages", "standardised")
-        },
-        **{name: torch.ones(shape) for name in ("real", "own", "labelled")},
-    ).map(lambda tensor: tensor.to(state.device))
+    return (local_part(group) for order in orders for group in np.array_split(order, count))

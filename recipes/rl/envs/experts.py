@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recipes.rl.envs.guard import cause_of
-from recipes.rl.spaces import Spaces
+from recipes.rl.envs.spaces import Spaces
 from toolkit import UserError, require
-from toolkit.config import import_user_module
+from toolkit.config import import_user_callable
 
 
 class Expert:
-    """Gives labels: a probability for each discrete action, or the continuous action itself."""
+    """Calls an expert and checks its label: action probabilities, or a continuous action."""
 
     def __init__(self, name: str, spaces: Spaces) -> None:
         self._name, self._spaces = name, spaces
@@ -27,12 +27,8 @@ class Expert:
         if name == "uniform":
             require(not self._spaces.is_continuous, "the expert uniform needs discrete actions")
             return lambda *_: np.full(count, 1 / count)
-        module, _, attribute = name.rpartition(":")
-        require(module, f"the expert {name} is not shortest_path, uniform or `module:function`")
-        function = getattr(import_user_module(module, f"the expert {name}"), attribute, None)
-        if not callable(function):
-            raise UserError(f"the expert {name} does not exist: {module} has no such function")
-        return function
+        require(":" in name, f"the expert {name} is not shortest_path, uniform or module:function")
+        return import_user_callable(name, "the expert")
 
     def __call__(self, env: Any, observation: Any) -> np.ndarray | None:
         try:
@@ -69,7 +65,7 @@ Place = tuple[int, int]
 Cells = dict[Place, tuple[str, str]]
 
 
-class _Situation(NamedTuple):
+class _State(NamedTuple):
     place: Place
     heading: int
     held: tuple[str, str] | None
@@ -91,7 +87,7 @@ def shortest_path(env: Any, observation: Any) -> int | None:
     )
     x, y = world.agent_pos
     held = _describe(world.carrying) if world.carrying else None
-    return _first_action(cells, _Situation((int(x), int(y)), int(world.agent_dir), held))
+    return _first_action(cells, _State((int(x), int(y)), int(world.agent_dir), held))
 
 
 def _describe(cell: Any) -> tuple[str, str]:
@@ -99,25 +95,23 @@ def _describe(cell: Any) -> tuple[str, str]:
 
 
 @functools.lru_cache(4096)
-def _first_action(layout: tuple[Any, ...], start: _Situation) -> int | None:
+def _first_action(layout: tuple[Any, ...], start: _State) -> int | None:
     cells: Cells = dict(layout)
     goals = {place for place, (kind, _) in cells.items() if kind == "goal"}
-    first_actions: dict[_Situation, int | None] = {start: None}
+    first_actions: dict[_State, int | None] = {start: None}
     frontier = deque([start] if goals else [])
     while frontier:
-        situation = frontier.popleft()
-        for action, following in _moves(cells, situation):
+        state = frontier.popleft()
+        for action, following in _moves(cells, state):
             if following not in first_actions:
-                first_actions[following] = (
-                    action if situation == start else first_actions[situation]
-                )
+                first_actions[following] = action if state == start else first_actions[state]
                 if following.place in goals:
                     return first_actions[following]
                 frontier.append(following)
     return None
 
 
-def _moves(cells: Cells, now: _Situation) -> Iterator[tuple[int, _Situation]]:
+def _moves(cells: Cells, now: _State) -> Iterator[tuple[int, _State]]:
     (x, y), (across, down) = now.place, _HEADINGS[now.heading]
     ahead = (x + across, y + down)
     kind, colour = cells[ahead] if ahead in cells and ahead not in now.cleared else ("empty", "")

@@ -1,32 +1,33 @@
-"""Pictures of episodes: the agent's view, its path from above, and its actions over time."""
+"""Drawing episodes: the agent's view, its path from above, its actions over time, and GIFs."""
 
-from collections.abc import Sequence
 from contextlib import closing
+from pathlib import Path
 
 import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from recipes.rl.config import Config
+from recipes.rl.data.episodes import Episode, episode_pool, play
 from recipes.rl.envs.seeds import task_seeds
-from recipes.rl.episodes import Episode, episode_pool, play
+from recipes.rl.envs.spaces import Spaces
+from recipes.rl.envs.views import Snapshot
 from recipes.rl.networks.actor_critic import ActorCritic
-from recipes.rl.spaces import Spaces
-from toolkit import UserError, logger
+from toolkit import UserError, files, logger, require
 from toolkit.data import contact_sheet
 
-_LOOKS, _FRAMES, _FRAME_SIDE, _PATH_SIDE = 128, 8, 160, 320
+_SNAPSHOTS, _FRAMES, _FRAME_SIDE, _PATH_SIDE = 128, 8, 160, 320
 _CHART_WIDTH, _LABEL_WIDTH = 640, 64
+MAX_GIF_FRAMES = 600
 
 
 def draw_test_episodes(model: ActorCritic | None, config: Config) -> dict[str, np.ndarray]:
-    """The first test episodes, in whichever pictures the environment can supply."""
-    seeds = task_seeds("test", min(config.pictures, config.tasks))
+    """Contact sheets of the first test episodes, of each kind that the environment supports."""
     try:
-        episodes = _watch(model, seeds, config, rendered=True)
+        episodes = _watch(model, config, rendered=True)
     except UserError as error:
         logger.warning(f"drawing without the environment's own rendering, because {error}")
-        episodes = _watch(model, seeds, config, rendered=False)
+        episodes = _watch(model, config, rendered=False)
     captions = [caption(episode) for episode in episodes]
     rows = {
         "agent_view": [_views(episode) for episode in episodes],
@@ -40,11 +41,10 @@ def draw_test_episodes(model: ActorCritic | None, config: Config) -> dict[str, n
     }
 
 
-def _watch(
-    model: ActorCritic | None, seeds: Sequence[int], config: Config, *, rendered: bool
-) -> list[Episode]:
+def _watch(model: ActorCritic | None, config: Config, *, rendered: bool) -> list[Episode]:
+    seeds = task_seeds("test", min(config.pictures, config.tasks))
     with closing(episode_pool(config, rendered=rendered)) as pool:
-        return list(play(model, seeds, pool, config, looks=_LOOKS))
+        return list(play(model, seeds, pool, config, snapshots=_SNAPSHOTS))
 
 
 def caption(episode: Episode) -> str:
@@ -56,10 +56,10 @@ def caption(episode: Episode) -> str:
 
 
 def _views(episode: Episode) -> list[np.ndarray]:
-    steps, frames = list(episode.looks), []
+    steps, frames = list(episode.snapshots), []
     for index in np.unique(np.linspace(0, len(steps) - 1, _FRAMES).round().astype(int)):
-        look = episode.looks[steps[index]]
-        view = look.scene if look.view is None else look.view
+        snapshot = episode.snapshots[steps[index]]
+        view = snapshot.scene if snapshot.view is None else snapshot.view
         if view is not None:
             frame = ImageOps.contain(Image.fromarray(view), (_FRAME_SIDE, _FRAME_SIDE))
             text, font = f"step {steps[index]}", ImageFont.load_default(12)
@@ -69,12 +69,12 @@ def _views(episode: Episode) -> list[np.ndarray]:
 
 
 def _path(episode: Episode) -> list[np.ndarray]:
-    looks = [look for look in episode.looks.values() if look.position]
-    if not looks:
+    snapshots = [snapshot for snapshot in episode.snapshots.values() if snapshot.position]
+    if not snapshots:
         return []
-    places = np.array([look.position for look in looks])
-    if looks[0].is_map and looks[0].scene is not None:
-        ground = Image.fromarray(looks[0].scene)
+    places = np.array([snapshot.position for snapshot in snapshots])
+    if snapshots[0].is_map and snapshots[0].scene is not None:
+        ground = Image.fromarray(snapshots[0].scene)
     else:
         ground = Image.new("RGB", (_PATH_SIDE, _PATH_SIDE), "gainsboro")
         centre, span = (places.max(0) + places.min(0)) / 2, np.ptp(places, axis=0).max() or 1
@@ -89,7 +89,7 @@ def _path(episode: Episode) -> list[np.ndarray]:
 
 def _action_chart(episode: Episode, spaces: Spaces) -> np.ndarray:
     """A row for each action, with time to the right. Bright is likely, or high in its range."""
-    shades = np.array(episode.leanings).T
+    shades = np.array(episode.action_scores).T
     if spaces.is_continuous:
         low = np.maximum(spaces.low, -np.abs(shades).max())[:, None]
         high = np.minimum(spaces.high, np.abs(shades).max())[:, None]
@@ -104,3 +104,25 @@ def _action_chart(episode: Episode, spaces: Spaces) -> np.ndarray:
     for action in range(0, spaces.actions, -(-14 // row_height)):
         pen.text((0, action * row_height + 1), f"action {action}", "black", font)
     return np.array(chart)
+
+
+def write_gif(network: ActorCritic, config: Config, seed: int, out: Path) -> None:
+    """Play the test task `seed`, and write it as an animation."""
+    require(out.suffix.lower() == ".gif", f"{out} must end in .gif")
+    require(seed >= 0, f"seed must be at least 0, not {seed}")
+    with closing(episode_pool(config, rendered=True)) as pool:
+        (episode,) = play(network, [seed], pool, config, snapshots=MAX_GIF_FRAMES)
+    first, *others = (_frame(snapshot, config.env) for snapshot in episode.snapshots.values())
+    # Milliseconds a frame: aim for 6 s in all, and hold the last frame for 1 s.
+    pause = int(np.clip(6000 / len(episode.snapshots), 20, 250))
+    pauses = [pause] * len(others) + [1000]
+    with files.atomic(out) as partial:
+        first.save(partial, "GIF", save_all=True, append_images=others, duration=pauses, loop=0)
+    logger.info(f"wrote {out}: {caption(episode)}")
+
+
+def _frame(snapshot: Snapshot, env: str) -> Image.Image:
+    frame = snapshot.view if snapshot.scene is None else snapshot.scene
+    if frame is None:
+        raise UserError(f"the environment {env} draws nothing; it needs the render mode rgb_array")
+    return Image.fromarray(frame)

@@ -20,7 +20,7 @@ Observations = dict[str, np.ndarray]
 """Several environments' inputs, stacked."""
 
 
-class Misbehaved(Exception):
+class EnvError(Exception):
     """An environment broke its contract. The message completes "the environment NAME ..."."""
 
 
@@ -83,24 +83,24 @@ class Spaces:
 
     def read(self, observation: Any, info: Mapping[str, Any]) -> Observation:
         """What the policy sees of one environment's observation."""
-        seen = {name: one.read(one.find(observation)) for name, one in self.inputs.items()}
+        seen = {name: source.read(source.find(observation)) for name, source in self.inputs.items()}
         return seen | {MASK: self._mask(observation, info)} if self.masked else seen
 
     def read_batch(self, observation: Any, info: Mapping[str, Any]) -> Observations:
         """The same for a vector environment's observation."""
         seen: Observations = {}
-        for name, one in self.inputs.items():
-            values = one.find(observation)
-            if one.kind in ("vector", "codes"):
-                seen[name] = np.array(values, one.dtype, order="C").reshape(-1, *one.shape)
+        for name, source in self.inputs.items():
+            values = source.find(observation)
+            if source.kind in ("vector", "codes"):
+                seen[name] = np.array(values, source.dtype, order="C").reshape(-1, *source.shape)
             else:
-                seen[name] = as_array([one.read(value) for value in values])
+                seen[name] = as_array([source.read(value) for value in values])
         return seen | {MASK: self._mask(observation, info)} if self.masked else seen
 
     def _mask(self, observation: Any, info: Mapping[str, Any]) -> np.ndarray:
         mask = find_mask(observation, info)
         if mask is None:
-            raise Misbehaved(f"gave an `{MASK}` at first, but not with every observation")
+            raise EnvError(f"gave an `{MASK}` at first, but not with every observation")
         return np.array(mask, bool)[..., : self.actions]
 
     def for_env(self, action: Any) -> Any:
@@ -111,9 +111,10 @@ class Spaces:
         return bounded.reshape((*bounded.shape[:-1], *self.action_shape))
 
     def blank(self, *batch: int) -> Observations:
-        """Observations of the right shapes and types."""
+        """Zero observations of the right shapes and types, with every action allowed."""
         blank: Observations = {
-            name: np.zeros((*batch, *one.shape), one.dtype) for name, one in self.inputs.items()
+            name: np.zeros((*batch, *source.shape), source.dtype)
+            for name, source in self.inputs.items()
         }
         return blank | ({MASK: np.ones((*batch, self.actions), bool)} if self.masked else {})
 
@@ -138,4 +139,4 @@ def as_array(values: Sequence[Any]) -> np.ndarray:
 
 
 def stack(observations: Sequence[Observation]) -> Observations:
-    return {name: as_array([one[name] for one in observations]) for name in observations[0]}
+    return {name: as_array([row[name] for row in observations]) for name in observations[0]}

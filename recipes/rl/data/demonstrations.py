@@ -3,39 +3,59 @@
 import dataclasses
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import datasets
 import numpy as np
 
-from recipes.rl.collector import Collector
 from recipes.rl.config import Config
-from recipes.rl.envs.sampler import Outcome
-from recipes.rl.episodes import Episode
-from recipes.rl.spaces import MASK, Observation, Spaces
-from toolkit import UserError, files, require
+from recipes.rl.data.collector import Collector
+from recipes.rl.data.episodes import Episode, episode_pool, play
+from recipes.rl.envs.sampler import Outcome, Records
+from recipes.rl.envs.seeds import training_seed
+from recipes.rl.envs.spaces import MASK, Observation, Spaces
+from recipes.rl.networks.actor_critic import ActorCritic
+from toolkit import Evaluation, UserError, files, format_values, logger, require
 
 MAX_BYTES = 4 << 30
 
 
-def as_dataset(episodes: Iterable[Episode], spaces: Spaces) -> datasets.Dataset:
-    """Columns: `episode`, `action`, and each input as text or as a flat list."""
-    columns: dict[str, list[Any]] = {"episode": [], "action": []}
-    size = 0
+def record(network: ActorCritic | None, config: Config, count: int, out: Path) -> None:
+    """Write `count` episodes by the network, or else the expert, replacing any folder at `out`.
+
+    The columns are `episode`, `action`, and each input as text or as a flat list.
+    """
+    require(count >= 1, f"episodes must be at least 1, not {count}")
+    seeds = [training_seed(config.seed, "demonstration", number) for number in range(count)]
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".partial-", dir=out.parent) as scratch:
+        with closing(episode_pool(config)) as pool:
+            episodes = play(network, seeds, pool, config, keep_observations=True)
+            dataset, records = _as_dataset(episodes, config.spaces)
+        dataset.save_to_disk(Path(scratch, "new"))
+        if out.exists():
+            out.rename(Path(scratch, "old"))
+        Path(scratch, "new").rename(out)
+    logger.info(f"wrote {out}: {format_values(Evaluation.gather(records).means)}")
+
+
+def _as_dataset(episodes: Iterable[Episode], spaces: Spaces) -> tuple[datasets.Dataset, Records]:
+    columns, records, size = defaultdict(list), {}, 0
     for number, episode in enumerate(episodes):
+        records[number] = episode.record
         for observation, action in zip(episode.observations, episode.actions, strict=True):
-            taken = spaces.for_env(action)
-            row = {"episode": number, "action": np.ravel(taken) if spaces.is_continuous else taken}
-            for name, value in observation.items():
-                row[name] = value if isinstance(value, str) else value.ravel()
+            row = {"episode": number, "action": spaces.for_env(action), **observation}
             for name, value in row.items():
-                columns.setdefault(name, []).append(value)
+                columns[name].append(value.ravel() if isinstance(value, np.ndarray) else value)
                 size += getattr(value, "nbytes", 0)
         require(size <= MAX_BYTES, f"{number + 1} episodes pass the limit of {MAX_BYTES >> 30} GiB")
-    return datasets.Dataset.from_dict(columns)
+    return datasets.Dataset.from_dict(dict(columns)), records
 
 
 @dataclass
@@ -51,7 +71,7 @@ class Demonstrations:
     @classmethod
     def load(cls, folder: Path, spaces: Spaces) -> "Demonstrations":
         rows = _open(folder)
-        wanted = {name: (one.shape, one.dtype) for name, one in spaces.inputs.items()}
+        wanted = {name: (source.shape, source.dtype) for name, source in spaces.inputs.items()}
         wanted |= {MASK: ([spaces.actions], bool)} if spaces.masked else {}
         for name in ("episode", "action", *wanted):
             require(
@@ -80,7 +100,7 @@ class Demonstrations:
         return cls(observations, labels, bounds, sizes)
 
     def collector(self, config: Config) -> Collector:
-        """Demonstrations are imitated as an environment whose expert always acts."""
+        """A collector for behaviour cloning: the recording acts as both environment and expert."""
         cloning = dataclasses.replace(
             config,
             losses={"imitation": config.losses["demonstrations"]},
@@ -142,7 +162,7 @@ class _Playback:
     def _observation(self) -> Observation:
         return {name: values[self._row] for name, values in self._recorded.observations.items()}
 
-    def advise(self, _: None) -> np.ndarray:
+    def ask_expert(self, _: None) -> np.ndarray:
         return self._recorded.labels[self._row]
 
     def fingerprint(self, _: None) -> str:

@@ -11,11 +11,10 @@ from recipes.rl.config import Config
 from recipes.rl.envs.guard import require_finite
 from recipes.rl.envs.pools import Pool, make_pool
 from recipes.rl.envs.sampler import Record, Sampler
-from recipes.rl.envs.views import Look
+from recipes.rl.envs.spaces import Observation, stack
+from recipes.rl.envs.views import Snapshot
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.rl.networks.distributions import distribution_for
-from recipes.rl.spaces import Observation, stack
-from toolkit import Evaluation, distributed
 from toolkit.data import preserved_globals, rng_for, seed_globals
 
 # The network always sees this many rows, because its rounding depends on the batch's shape.
@@ -27,10 +26,10 @@ class Episode:
     record: Record
     observations: list[Observation] = field(default_factory=list)
     actions: list[Any] = field(default_factory=list)
-    leanings: list[np.ndarray] = field(default_factory=list)
+    action_scores: list[np.ndarray] = field(default_factory=list)
     """At each step, the discrete actions' probabilities or the mean continuous action."""
-    looks: dict[int, Look] = field(default_factory=dict)
-    """By step, evenly thinned in a long episode."""
+    snapshots: dict[int, Snapshot] = field(default_factory=dict)
+    """By step. A long episode keeps an evenly spaced subset."""
 
 
 def episode_pool(config: Config, *, rendered: bool = False) -> Pool:
@@ -43,16 +42,16 @@ def play(
     pool: Pool,
     config: Config,
     *,
-    looks: int = 0,
+    snapshots: int = 0,
     keep_observations: bool = False,
 ) -> Iterator[Episode]:
-    """One episode for each seed, by the model or else the expert, with up to `looks` pictures."""
+    """Play each seed's episode with the model, or else the expert, keeping up to `snapshots`."""
     for start in range(0, len(seeds), GROUP):
         group = seeds[start : start + GROUP]
         with preserved_globals():
             # For environments that draw from the global generators.
             seed_globals(group[0], "episodes")
-            episodes = _play_group(model, group, pool, config, looks, keep_observations)
+            episodes = _play_group(model, group, pool, config, snapshots, keep_observations)
         yield from episodes
 
 
@@ -61,7 +60,7 @@ def _play_group(
     seeds: Sequence[int],
     pool: Pool,
     config: Config,
-    looks: int,
+    snapshots: int,
     keep_observations: bool,
 ) -> list[Episode]:
     spaces, distribution = config.spaces, distribution_for(config.spaces)
@@ -71,28 +70,28 @@ def _play_group(
     state = model.blank_state(GROUP) if model else None
     running, step, stride = dict.fromkeys(seen), 0, 1
     while running:
-        if looks and step // stride >= looks - 1:
+        if snapshots and step // stride >= snapshots - 1:
             stride *= 2
-            for episode in (episodes[row] for row in running):
-                episode.looks = {at: one for at, one in episode.looks.items() if at % stride == 0}
-        if looks and step % stride == 0:
-            for row, look in pool.call("look", running).items():
-                episodes[row].looks[step] = look
+            for row in running:
+                episodes[row].snapshots = dict([*episodes[row].snapshots.items()][::2])
+        if snapshots and step % stride == 0:
+            for row, snapshot in pool.call("snapshot", running).items():
+                episodes[row].snapshots[step] = snapshot
 
         noises = {row: distribution.noise(rngs[row], spaces.actions) for row in running}
         if model and state is not None:
             observations = stack([seen.get(row, seen[0]) for row in range(GROUP)])
             require_finite(observations, config.env)
-            choices, _, state = model.step(observations, state, np.zeros(GROUP, bool))
-            leanings = choices[:, : spaces.actions] if spaces.is_continuous else np.exp(choices)
+            params, _, state = model.step(observations, state, np.zeros(GROUP, bool))
+            action_scores = params[:, : spaces.actions] if spaces.is_continuous else np.exp(params)
             actions = {
-                row: distribution.sample(choices[row], noise * (not config.greedy)).tolist()
+                row: distribution.sample(params[row], noise * (not config.greedy)).tolist()
                 for row, noise in noises.items()
             }
         else:
-            leanings = _advice(pool, running, config)
+            action_scores = _expert_labels(pool, running, config)
             actions = {
-                row: distribution.follow(leanings[row], noise).tolist()
+                row: distribution.sample_label(action_scores[row], noise).tolist()
                 for row, noise in noises.items()
             }
 
@@ -101,41 +100,21 @@ def _play_group(
             episode = episodes[row]
             episode.observations += [seen[row]] * keep_observations
             episode.actions.append(actions[row])
-            episode.leanings.append(leanings[row])
+            episode.action_scores.append(action_scores[row])
             seen[row] = outcome.observation
             if outcome.record:
                 episode.record = outcome.record | {"task_info": episode.record}
                 del running[row]
-                if looks and not (last := pool.call("look", {row: None})[row]).is_blank:
-                    episode.looks[step] = last
+                if snapshots and not (last := pool.call("snapshot", {row: None})[row]).is_blank:
+                    episode.snapshots[step] = last
     return episodes
 
 
-def _advice(pool: Pool, rows: Mapping[int, None], config: Config) -> np.ndarray:
-    """Where the expert has no label, any discrete action will do, or the continuous zero."""
+def _expert_labels(pool: Pool, rows: Mapping[int, None], config: Config) -> np.ndarray:
+    """The expert's labels. A missing one is uniform over discrete actions, or a zero action."""
     spaces = config.spaces
     labels = np.full((GROUP, spaces.actions), 0 if spaces.is_continuous else 1 / spaces.actions)
-    for row, label in pool.call("advise", rows).items():
+    for row, label in pool.call("ask_expert", rows).items():
         if label is not None:
             labels[row] = label
     return labels
-
-
-def own_tasks(count: int) -> list[int]:
-    """This process's tasks. Whole groups are dealt out, so they are the same for any number."""
-    return [
-        task
-        for task in range(count)
-        if task // GROUP % distributed.world_size() == distributed.rank()
-    ]
-
-
-def score(records: Mapping[int, Record]) -> Evaluation:
-    """Merge every process's records. An environment voids an episode with `success: None`."""
-    return Evaluation.gather(
-        {
-            task: record
-            for task, record in records.items()
-            if record.keys() - {"task_info"} and record.get("success", 0) is not None
-        }
-    )

@@ -9,19 +9,19 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recipes.rl.collector import Collector
+from recipes.rl.data.collector import Collector
+from recipes.rl.data.returns import standardise
+from recipes.rl.data.rollouts import minibatches
 from recipes.rl.envs.seeds import task_seeds, training_seed
-from recipes.rl.losses import policy_losses
+from recipes.rl.losses import Prediction, policy_losses
 from recipes.rl.networks.actor_critic import ActorCritic
-from recipes.rl.returns import standardise
-from recipes.rl.rollouts import made_up_rollout, minibatches
 from tests.rl.helpers import TOYS, configured
 
 
 def collect(config):
     torch.manual_seed(0)
     model = ActorCritic(config.spaces, config.network)
-    torch.nn.init.normal_(model.twins.weight3, std=0.1)  # Or every value would be 0.
+    torch.nn.init.normal_(model.twins.weight3, std=0.1)  # Otherwise every value would be 0.
     with closing(Collector(config)) as collector:
         return model, collector.collect(model, 0)
 
@@ -69,8 +69,8 @@ def test_an_update_begins_with_the_probabilities_that_acted(env, memory):
     config = configured(env=env, envs=4, batch_size=64, network={"memory": memory})
     model, experience = collect(config)
     batch = next(minibatches(experience.rollout, config, 0))
-    choices, values, _ = model(batch.observations, batch.state[0], batch.starts)
-    torch.testing.assert_close(model.head.log_prob(choices, batch.actions), batch.log_probs)
+    dist_params, values, _ = model(batch.observations, batch.state[0], batch.starts)
+    torch.testing.assert_close(model.head.log_prob(dist_params, batch.actions), batch.log_probs)
     torch.testing.assert_close(values, batch.values)
 
 
@@ -81,9 +81,9 @@ def test_forced_actions_are_the_experts_and_give_no_policy_gradient():
     assert experience.forced == experience.labelled == experience.steps // 4
 
     batch = next(minibatches(experience.rollout, config, 0))
-    choices, values, _ = model(batch.observations, batch.state[0], batch.starts)
-    ppo = policy_losses(choices, values, batch, config, 0.2)["ppo"]
-    (gradient,) = torch.autograd.grad(ppo, choices)
+    dist_params, values, _ = model(batch.observations, batch.state[0], batch.starts)
+    ppo = policy_losses(Prediction(dist_params, values, 0.2), batch, config)["ppo"]
+    (gradient,) = torch.autograd.grad(ppo, dist_params)
     assert torch.equal(gradient.any(-1), batch.labelled == 0)
 
 
@@ -92,10 +92,10 @@ BASE = configured()
 
 @given(st.integers(1, 6), st.integers(1, 9), st.integers(1, 40), st.integers(1, 3), st.booleans())
 def test_each_epoch_weighs_every_step_once(envs, steps, batch_size, accumulate, has_memory):
-    network = dataclasses.replace(BASE.network, memory="gru" if has_memory else "none", hidden=[])
+    network = dataclasses.replace(BASE.network, memory="gru" if has_memory else "none")
     sizes = {"envs": envs, "rollout_steps": steps, "batch_size": batch_size, "epochs": 2}
     config = dataclasses.replace(BASE, **sizes, accumulate=accumulate, network=network)
-    rollout = made_up_rollout(config, ActorCritic(config.spaces, network))
+    rollout = collect(config)[1].rollout
     rollout.returns = torch.arange(steps * envs).view(steps, envs)
     drawn = []
     for batch in minibatches(rollout, config, 0):
@@ -108,8 +108,8 @@ def test_each_epoch_weighs_every_step_once(envs, steps, batch_size, accumulate, 
 
 
 def test_minibatches_are_drawn_anew_each_epoch():
-    rollout = made_up_rollout(BASE, ActorCritic(BASE.spaces, BASE.network))
-    members = [frozenset(one.returns.flatten().tolist()) for one in minibatches(rollout, BASE, 0)]
+    rollout = collect(BASE)[1].rollout
+    members = [frozenset(part.returns.flatten().tolist()) for part in minibatches(rollout, BASE, 0)]
     assert len(set(members)) == len(members) == 2 * BASE.epochs
 
 

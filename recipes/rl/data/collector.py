@@ -1,9 +1,10 @@
-"""Gathering experience, and keeping the place in every episode from one launch to the next."""
+"""Collecting rollouts, and saving the episodes in progress so that a run resumes exactly."""
 
 import functools
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,16 @@ import torch
 from torch import Tensor
 
 from recipes.rl.config import Config
+from recipes.rl.data.returns import estimate_advantages, standardise
+from recipes.rl.data.rollouts import Rollout, local_slots
 from recipes.rl.envs.guard import require_finite
 from recipes.rl.envs.native import NativeEnvs
 from recipes.rl.envs.sampler import Record, Sampler
 from recipes.rl.envs.seeded import SeededEnvs
+from recipes.rl.envs.spaces import Observations, stack
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.rl.networks.distributions import distribution_for
 from recipes.rl.networks.normalisers import LIMIT
-from recipes.rl.returns import estimate_advantages, standardise
-from recipes.rl.rollouts import Rollout, own_slots
-from recipes.rl.spaces import Observations, stack
 from recipes.rl.stages import teacher_forcing
 from toolkit import distributed, logger
 from toolkit.data import rng_for
@@ -28,7 +29,7 @@ from toolkit.data import rng_for
 
 @dataclass
 class Experience:
-    """A rollout, and facts about it that cover all processes."""
+    """This process's rollout, with step counts and finished episodes from all processes."""
 
     rollout: Rollout
     seen: Observations
@@ -40,8 +41,8 @@ class Experience:
 
 
 @dataclass
-class _Notes:
-    """What is written down while acting."""
+class _Buffer:
+    """The steps of a rollout as they are collected."""
 
     observations: list[Observations] = field(default_factory=list)
     columns: dict[str, list[np.ndarray]] = field(default_factory=lambda: defaultdict(list))
@@ -69,7 +70,7 @@ class Collector:
 
     @functools.cached_property
     def _slots(self) -> range:
-        return own_slots(self.config.envs)
+        return local_slots(self.config.envs)
 
     def collect(self, model: ActorCritic, step: int) -> Experience:
         """The rollout that follows `step`. Every process must call it."""
@@ -78,23 +79,23 @@ class Collector:
                 f"the environment {self.config.env} could not be brought back to where it was. "
                 "Going on with fresh episodes, so the run is no longer bit-identical"
             )
-        notes, state = _Notes(), self._state
-        # Through `everywhere`, so that one process's broken environment stops them all at once.
-        finished = distributed.on_all_processes(lambda: self._act(model, step, notes))
-        episodes = sorted((one for part in finished for one in part), key=lambda one: one[:2])
+        buffer, state = _Buffer(), self._state
+        # In `on_all_processes`, so that a broken environment on one process stops them all.
+        finished = distributed.on_all_processes(lambda: self._act(model, step, buffer))
+        episodes = sorted(chain(*finished), key=lambda episode: episode[:2])
 
-        rows = {name: np.stack(column) for name, column in notes.columns.items()}
-        observations = stack(notes.observations)
-        rollout = self._assemble(model, state, observations, rows, notes.last_values)
+        rows = {name: np.stack(column) for name, column in buffer.columns.items()}
+        observations = stack(buffer.observations)
+        rollout = self._assemble(model, state, observations, rows, buffer.last_values)
         real = rows["is_real"]
-        counts = distributed.all_gather([real.sum(), *rows["taught"].sum((0, 2))])
+        counts = distributed.all_gather([real.sum(), rows["forced"].sum(), rows["labelled"].sum()])
         steps, forced, labelled = np.sum(counts, 0).tolist()
-        seen = {name: one[real] for name, one in observations.items()}
+        seen = {name: array[real] for name, array in observations.items()}
         records = [record for _, _, record in episodes]
         return Experience(rollout, seen, steps, forced, labelled, records)
 
     def _start(self, model: ActorCritic) -> bool:
-        """Returns whether any saved episode was lost."""
+        """Open the environments. Returns whether any saved episode could not be restored."""
         config, slots, saved = self.config, self._slots, self._saved
         self._envs = (
             NativeEnvs(config, slots) if config.native else SeededEnvs(config, slots, self._make)
@@ -109,7 +110,7 @@ class Collector:
         self._discounted = saved["discounted"][slots].numpy() * ~is_fresh
         return bool(is_fresh.any())
 
-    def _act(self, model: ActorCritic, step: int, notes: _Notes) -> list[tuple[int, int, Record]]:
+    def _act(self, model: ActorCritic, step: int, buffer: _Buffer) -> list[tuple[int, int, Record]]:
         assert self._envs
         config, slots = self.config, self._slots
         # Drawn for all environments and then sliced, to be the same for any number of processes.
@@ -117,41 +118,40 @@ class Collector:
         noises = self._distribution.noise(rng, *shape, config.spaces.actions)[:, slots]
         may_force = rng.random(shape)[:, slots] < teacher_forcing(config, step)
         labels = np.zeros((len(slots), config.spaces.actions), np.float32)
-        has_label = is_forced = np.zeros(len(slots), bool)
+        labelled = forced = np.zeros(len(slots), bool)
 
         for time, noise in enumerate(noises):
             require_finite(self._seen, config.env)
-            choices, values, self._state = model.step(self._seen, self._state, self._starts)
-            actions = self._distribution.sample(choices, noise)
+            params, values, self._state = model.step(self._seen, self._state, self._starts)
+            actions = self._distribution.sample(params, noise)
             if config.needs_expert:
-                labels, has_label = self._labels()
-                is_forced = has_label & may_force[time]
-                actions[is_forced] = self._distribution.follow(labels, noise)[is_forced]
+                labels, labelled = self._labels()
+                forced = labelled & may_force[time]
+                actions[forced] = self._distribution.sample_label(labels, noise)[forced]
             transition = self._envs.step(actions)
 
             ended = np.zeros(len(slots), bool)
             ended[[*transition.records]] = True
             self._discounted = config.gamma * self._discounted * ~self._starts + transition.rewards
-            notes.observations.append(self._seen)
-            notes.add(starts=self._starts, choices=choices, values=values, actions=actions)
-            notes.add(rewards=transition.rewards, discounted=self._discounted, ended=ended)
-            notes.add(is_real=transition.is_real, labels=labels)
-            notes.add(taught=np.array([is_forced, has_label]))
-            notes.episodes += [(time, slots[row], one) for row, one in transition.records.items()]
-            if rows := [*transition.cut_short]:
-                last = require_finite(stack([*transition.cut_short.values()]), config.env)
-                _, worth, _ = model.step(last, self._state[rows], np.zeros(len(rows), bool))
-                notes.last_values += zip([time] * len(rows), rows, worth, strict=True)
+            buffer.observations.append(self._seen)
+            buffer.add(starts=self._starts, params=params, values=values, actions=actions)
+            buffer.add(rewards=transition.rewards, discounted=self._discounted, ended=ended)
+            buffer.add(is_real=transition.is_real, labels=labels, forced=forced, labelled=labelled)
+            buffer.episodes += [(time, slots[row], end) for row, end in transition.records.items()]
+            if rows := [*transition.last_seen]:
+                last = require_finite(stack([*transition.last_seen.values()]), config.env)
+                _, finals, _ = model.step(last, self._state[rows], np.zeros(len(rows), bool))
+                buffer.last_values += zip([time] * len(rows), rows, finals, strict=True)
             self._seen, self._starts = transition.observations, transition.starts
         require_finite(self._seen, config.env)
-        return notes.episodes
+        return buffer.episodes
 
     def _labels(self) -> tuple[np.ndarray, np.ndarray]:
         assert isinstance(self._envs, SeededEnvs)
-        advice = self._envs.advise()
+        answers = self._envs.ask_expert()
         blank = np.zeros(self.config.spaces.actions, np.float32)
-        labels = np.array([blank if label is None else label for label in advice])
-        return labels, np.array([label is not None for label in advice])
+        labels = np.array([blank if label is None else label for label in answers])
+        return labels, np.array([label is not None for label in answers])
 
     def _assemble(
         self,
@@ -162,7 +162,6 @@ class Collector:
         last_values: list[tuple[int, int, float]],
     ) -> Rollout:
         config, values, real = self.config, rows["values"], rows["is_real"]
-        is_forced, has_label = rows["taught"].swapaxes(0, 1)
         rewards = rows["rewards"]
         if model.returns and config.live_losses.keys() != {"imitation"}:
             model.returns.observe(rows["discounted"][real])
@@ -175,27 +174,28 @@ class Collector:
         advantages = estimate_advantages(
             rewards, values, next_values, rows["ended"], config.gamma, config.gae_lambda
         )
-        own = real & ~is_forced
-        standardised = standardise(advantages, own) if config.normalise_advantages else advantages
+        on_policy, standardised = real & ~rows["forced"], advantages
+        if config.normalise_advantages:
+            standardised = standardise(advantages, on_policy)
 
-        choices, actions = torch.from_numpy(rows["choices"]), torch.from_numpy(rows["actions"])
+        params, actions = torch.from_numpy(rows["params"]), torch.from_numpy(rows["actions"])
         numbers = {"values": values, "returns": advantages + values, "labels": rows["labels"]}
         numbers |= {"advantages": advantages, "standardised": standardised}
-        numbers |= {"real": real, "own": own, "labelled": has_label}
+        numbers |= {"real": real, "on_policy": on_policy, "labelled": rows["labelled"]}
         return Rollout(
-            observations={name: torch.from_numpy(one) for name, one in observations.items()},
+            observations={name: torch.from_numpy(array) for name, array in observations.items()},
             state=state[None],
             starts=torch.from_numpy(rows["starts"]),
             actions=actions,
-            log_probs=self._distribution.log_prob(choices, actions),
-            **{name: torch.from_numpy(one.astype(np.float32)) for name, one in numbers.items()},
+            log_probs=self._distribution.log_prob(params, actions),
+            **{name: torch.from_numpy(array.astype(np.float32)) for name, array in numbers.items()},
         ).map(lambda tensor: tensor.to(state.device))
 
     def state_dict(self) -> dict[str, Any]:
         if self._envs is None:
             return self._saved
-        own = self._state.cpu(), torch.tensor(self._starts), torch.tensor(self._discounted)
-        state, starts, discounted = map(torch.cat, zip(*distributed.all_gather(own), strict=True))
+        local = self._state.cpu(), torch.tensor(self._starts), torch.tensor(self._discounted)
+        state, starts, discounted = map(torch.cat, zip(*distributed.all_gather(local), strict=True))
         envs = distributed.on_all_processes(self._envs.state)
         return {"envs": envs, "state": state, "starts": starts, "discounted": discounted}
 

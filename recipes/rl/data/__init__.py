@@ -1,0 +1,1 @@
+"""Experience to learn from: rollouts, returns, whole episodes and recorded demonstrations."""

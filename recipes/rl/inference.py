@@ -1,0 +1,72 @@
+"""Acting with a trained policy."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from recipes.rl.envs.spaces import EnvError, stack
+from recipes.rl.loading import find_policy, load_network
+from recipes.rl.networks.distributions import distribution_for
+from toolkit import UserError
+from toolkit.data import rng_for
+
+
+class Policy:
+    """A trained policy that acts in one environment at a time.
+
+    `Policy(model, ...)` is the same as `Policy.load(model, ...)`.
+
+    Example:
+        >>> policy = Policy.load("runs/policy/demo-CartPole-v1", greedy=True)
+        >>> observation, info = env.reset()
+        >>> policy.reset()
+        >>> action = policy.act(observation, info)
+    """
+
+    def __init__(
+        self, model: str | Path, *, greedy: bool | None = None, device: str = "cpu"
+    ) -> None:
+        network, config = load_network(find_policy(model))
+        self._network, self._spaces = network.to(device), config.spaces
+        self._is_greedy = config.greedy if greedy is None else greedy
+        self._rng = np.random.default_rng()
+        self.reset()
+
+    @classmethod
+    def load(cls, model: str | Path, *, greedy: bool | None = None, device: str = "cpu") -> Self:
+        """Load a trained policy. No environment is opened.
+
+        Args:
+            model: A run folder, a checkpoint, an exported folder or a Hub id.
+            greedy: Take the likeliest action instead of sampling. By default, as in validation.
+            device: Where the network runs. Without image inputs the CPU is usually fastest.
+        """
+        return cls(model, greedy=greedy, device=device)
+
+    def reset(self, seed: int | None = None) -> None:
+        """Clear the recurrent state. Call it before each episode.
+
+        Args:
+            seed: Fixes the sampled actions. Seed n repeats those of test task n.
+        """
+        self._state = self._network.blank_state(1)
+        if seed is not None:
+            self._rng = rng_for(seed, "actions")
+
+    def act(self, observation: Any, info: Mapping[str, Any] | None = None) -> Any:
+        """Choose an action, in the form that `env.step` takes.
+
+        Args:
+            observation: As `env.reset` or `env.step` returned it.
+            info: The `info` that came with it. Needed only if it holds the `action_mask`.
+        """
+        spaces, distribution = self._spaces, distribution_for(self._spaces)
+        try:
+            seen = stack([spaces.read(observation, info or {})])
+        except EnvError as error:
+            raise UserError(f"the environment {error}") from None
+        dist_params, _, self._state = self._network.step(seen, self._state, np.zeros(1, bool))
+        noise = distribution.noise(self._rng, spaces.actions) * (not self._is_greedy)
+        return spaces.for_env(distribution.sample(dist_params[0], noise).tolist())
