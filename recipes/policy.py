@@ -138,7 +138,7 @@ def train_stage(run: Run[Config], init: str | Path | None, recorded: Demonstrati
 def train_earlier_stages(
     run: Run[Config], data: dict[str, str], recorded: Demonstrations | None
 ) -> str | Path | None:
-    """Train each stage before the last as a separate run. Returns the last one's initial model."""
+    """Train each stage before the last as a separate run. Returns the model to go on from."""
     logger.info(describe_plan(run.config))
     init: str | Path | None = run.config.init
     for stage in earlier_stages(run.config).values():

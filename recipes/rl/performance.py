@@ -1,6 +1,7 @@
 """Speed-ups: compiled image encoders, and gradient clipping and Adam on one flat tensor."""
 
 import math
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -29,10 +30,11 @@ class FlatAdam(torch.optim.Optimizer):
 
     def __init__(self, module: nn.Module, clip_norm: float = 0.0) -> None:
         parameters = list(module.parameters())
-        storages = {parameter.untyped_storage().data_ptr() for parameter in parameters}
+        spans = sorted((parameter.data_ptr(), parameter.nbytes) for parameter in parameters)
+        overlaps = any(start + size > after for (start, size), (after, _) in pairwise(spans))
         is_uniform = len({parameter.dtype for parameter in parameters}) == 1
         require(
-            is_uniform and len(storages) == len(parameters),
+            is_uniform and not overlaps,
             "FlatAdam needs parameters of one dtype that share no memory; tie weights by "
             "assigning the same Parameter to both layers",
         )

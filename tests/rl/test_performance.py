@@ -51,6 +51,15 @@ def test_flat_adam_refuses_parameters_that_have_left_its_tensors(undo_views):
         optimizer.step()
 
 
+def test_flat_adam_takes_parameters_that_lie_side_by_side_as_cudnn_packs_them():
+    model = network()
+    nn.utils.vector_to_parameters(torch.ones(24), model.parameters())
+    optimizer = FlatAdam(model)
+    model(torch.ones(3)).sum().backward()
+    optimizer.step()
+    assert all((parameter < 1).all() for parameter in model.parameters())
+
+
 def test_flat_adam_refuses_what_flattening_would_change():
     shared, mixed = network(), network()
     shared[2].weight = nn.Parameter(shared[0].weight.detach().T)

@@ -1,9 +1,8 @@
 """Collecting rollouts, and saving the episodes in progress so that a run resumes exactly."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -16,6 +15,7 @@ from recipes.rl.data.returns import estimate_advantages, standardise
 from recipes.rl.data.rollouts import Rollout, local_slots
 from recipes.rl.envs.guard import require_finite
 from recipes.rl.envs.native import NativeEnvs
+from recipes.rl.envs.pools import expert_labels
 from recipes.rl.envs.sampler import Record, Sampler
 from recipes.rl.envs.seeded import SeededEnvs
 from recipes.rl.envs.spaces import Observations, stack
@@ -25,6 +25,9 @@ from recipes.rl.networks.normalisers import LIMIT
 from recipes.rl.stages import teacher_forcing
 from toolkit import distributed, logger
 from toolkit.data import rng_for
+
+Columns = dict[str, np.ndarray]
+"""What happened at a step, by name, with a row for each environment."""
 
 
 @dataclass
@@ -38,21 +41,6 @@ class Experience:
     forced: int
     labelled: int
     episodes: list[Record]
-
-
-@dataclass
-class _Buffer:
-    """The steps of a rollout as they are collected."""
-
-    observations: list[Observations] = field(default_factory=list)
-    columns: dict[str, list[np.ndarray]] = field(default_factory=lambda: defaultdict(list))
-    episodes: list[tuple[int, int, Record]] = field(default_factory=list)
-    last_values: list[tuple[int, int, float]] = field(default_factory=list)
-    """The step, row and final value of each truncated episode."""
-
-    def add(self, **values: np.ndarray) -> None:
-        for name, value in values.items():
-            self.columns[name].append(value)
 
 
 class Collector:
@@ -79,19 +67,18 @@ class Collector:
                 f"the environment {self.config.env} could not be brought back to where it was. "
                 "Going on with fresh episodes, so the run is no longer bit-identical"
             )
-        buffer, state = _Buffer(), self._state
+        state = self._state
+        history: list[tuple[Observations, Columns]] = []
         # In `on_all_processes`, so that a broken environment on one process stops them all.
-        finished = distributed.on_all_processes(lambda: self._act(model, step, buffer))
-        episodes = sorted(chain(*finished), key=lambda episode: episode[:2])
+        finished = distributed.on_all_processes(lambda: self._act(model, step, history))
+        records = [record for _, record in sorted(chain(*finished))]
 
-        rows = {name: np.stack(column) for name, column in buffer.columns.items()}
-        observations = stack(buffer.observations)
-        rollout = self._assemble(model, state, observations, rows, buffer.last_values)
+        observations, rows = map(stack, zip(*history, strict=True))
+        rollout = self._assemble(model, state, observations, rows)
         real = rows["is_real"]
         counts = distributed.all_gather([real.sum(), rows["forced"].sum(), rows["labelled"].sum()])
         steps, forced, labelled = np.sum(counts, 0).tolist()
         seen = {name: array[real] for name, array in observations.items()}
-        records = [record for _, _, record in episodes]
         return Experience(rollout, seen, steps, forced, labelled, records)
 
     def _start(self, model: ActorCritic) -> bool:
@@ -110,7 +97,10 @@ class Collector:
         self._discounted = saved["discounted"][slots].numpy() * ~is_fresh
         return bool(is_fresh.any())
 
-    def _act(self, model: ActorCritic, step: int, buffer: _Buffer) -> list[tuple[int, int, Record]]:
+    def _act(
+        self, model: ActorCritic, step: int, history: list[tuple[Observations, Columns]]
+    ) -> list[tuple[tuple[int, int], Record]]:
+        """Fill `history` with a rollout. Returns the finished episodes, by time and slot."""
         assert self._envs
         config, slots = self.config, self._slots
         # Drawn for all environments and then sliced, to be the same for any number of processes.
@@ -119,13 +109,15 @@ class Collector:
         may_force = rng.random(shape)[:, slots] < teacher_forcing(config, step)
         labels = np.zeros((len(slots), config.spaces.actions), np.float32)
         labelled = forced = np.zeros(len(slots), bool)
+        episodes = []
 
         for time, noise in enumerate(noises):
             require_finite(self._seen, config.env)
             params, values, self._state = model.step(self._seen, self._state, self._starts)
             actions = self._distribution.sample(params, noise)
             if config.needs_expert:
-                labels, labelled = self._labels()
+                assert isinstance(self._envs, SeededEnvs)
+                labels, labelled = expert_labels(self._envs.pool, slots, config)
                 forced = labelled & may_force[time]
                 actions[forced] = self._distribution.sample_label(labels, noise)[forced]
             transition = self._envs.step(actions)
@@ -133,34 +125,27 @@ class Collector:
             ended = np.zeros(len(slots), bool)
             ended[[*transition.records]] = True
             self._discounted = config.gamma * self._discounted * ~self._starts + transition.rewards
-            buffer.observations.append(self._seen)
-            buffer.add(starts=self._starts, params=params, values=values, actions=actions)
-            buffer.add(rewards=transition.rewards, discounted=self._discounted, ended=ended)
-            buffer.add(is_real=transition.is_real, labels=labels, forced=forced, labelled=labelled)
-            buffer.episodes += [(time, slots[row], end) for row, end in transition.records.items()]
+            episodes += [((time, slots[row]), end) for row, end in transition.records.items()]
+            # A truncated episode bootstraps from its last observation, and a terminated one from 0.
+            final_values = np.zeros_like(values)
             if rows := [*transition.last_seen]:
                 last = require_finite(stack([*transition.last_seen.values()]), config.env)
-                _, finals, _ = model.step(last, self._state[rows], np.zeros(len(rows), bool))
-                buffer.last_values += zip([time] * len(rows), rows, finals, strict=True)
+                final_values[rows] = model.step(last, self._state[rows], np.zeros(len(rows), bool))[
+                    1
+                ]
+            columns = {"params": params, "values": values, "actions": actions, "ended": ended}
+            columns |= {"starts": self._starts, "discounted": self._discounted}
+            columns |= {"rewards": transition.rewards, "is_real": transition.is_real}
+            columns |= {"labels": labels, "forced": forced, "labelled": labelled}
+            history.append((self._seen, columns | {"final_values": final_values}))
             self._seen, self._starts = transition.observations, transition.starts
         require_finite(self._seen, config.env)
-        return buffer.episodes
-
-    def _labels(self) -> tuple[np.ndarray, np.ndarray]:
-        assert isinstance(self._envs, SeededEnvs)
-        answers = self._envs.ask_expert()
-        blank = np.zeros(self.config.spaces.actions, np.float32)
-        labels = np.array([blank if label is None else label for label in answers])
-        return labels, np.array([label is not None for label in answers])
+        return episodes
 
     def _assemble(
-        self,
-        model: ActorCritic,
-        state: Tensor,
-        observations: Observations,
-        rows: dict[str, np.ndarray],
-        last_values: list[tuple[int, int, float]],
+        self, model: ActorCritic, state: Tensor, observations: Observations, rows: Columns
     ) -> Rollout:
+        """Add advantages and returns. `state` is the memory before the first step."""
         config, values, real = self.config, rows["values"], rows["is_real"]
         rewards = rows["rewards"]
         if model.returns and config.live_losses.keys() != {"imitation"}:
@@ -168,9 +153,8 @@ class Collector:
             rewards = (rewards / float(model.returns.std)).clip(-LIMIT, LIMIT)
 
         _, following, _ = model.step(self._seen, self._state, self._starts)
-        next_values = np.concatenate([values[1:], following[None]]) * ~rows["ended"]
-        for time, row, value in last_values:
-            next_values[time, row] = value
+        next_values = np.concatenate([values[1:], following[None]])
+        next_values = np.where(rows["ended"], rows["final_values"], next_values)
         advantages = estimate_advantages(
             rewards, values, next_values, rows["ended"], config.gamma, config.gae_lambda
         )

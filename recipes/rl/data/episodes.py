@@ -1,7 +1,7 @@
 """Playing whole episodes, each decided by its seed alone."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from recipes.rl.config import Config
 from recipes.rl.envs.guard import require_finite
-from recipes.rl.envs.pools import Pool, make_pool
+from recipes.rl.envs.pools import Pool, expert_labels, make_pool
 from recipes.rl.envs.sampler import Record, Sampler
 from recipes.rl.envs.spaces import Observation, stack
 from recipes.rl.envs.views import Snapshot
@@ -68,6 +68,8 @@ def _play_group(
     rngs = [rng_for(seed, "actions") for seed in seeds]
     seen = pool.call("begin", dict(enumerate(seeds)))
     state = model.blank_state(GROUP) if model else None
+    sample = distribution.sample if model else distribution.sample_label
+    is_sampled = not (model and config.greedy)
     running, step, stride = dict.fromkeys(seen), 0, 1
     while running:
         if snapshots and step // stride >= snapshots - 1:
@@ -78,29 +80,23 @@ def _play_group(
             for row, snapshot in pool.call("snapshot", running).items():
                 episodes[row].snapshots[step] = snapshot
 
-        noises = {row: distribution.noise(rngs[row], spaces.actions) for row in running}
         if model and state is not None:
             observations = stack([seen.get(row, seen[0]) for row in range(GROUP)])
             require_finite(observations, config.env)
             params, _, state = model.step(observations, state, np.zeros(GROUP, bool))
-            action_scores = params[:, : spaces.actions] if spaces.is_continuous else np.exp(params)
-            actions = {
-                row: distribution.sample(params[row], noise * (not config.greedy)).tolist()
-                for row, noise in noises.items()
-            }
+            scores = params[:, : spaces.actions] if spaces.is_continuous else np.exp(params)
         else:
-            action_scores = _expert_labels(pool, running, config)
-            actions = {
-                row: distribution.sample_label(action_scores[row], noise).tolist()
-                for row, noise in noises.items()
-            }
+            params = scores = np.zeros((GROUP, spaces.actions))
+            params[[*running]], _ = expert_labels(pool, running, config)
+        noises = {row: distribution.noise(rngs[row], spaces.actions) for row in running}
+        actions = {row: sample(params[row], noises[row] * is_sampled).tolist() for row in running}
 
         step += 1
         for row, outcome in pool.call("step", actions).items():
             episode = episodes[row]
             episode.observations += [seen[row]] * keep_observations
             episode.actions.append(actions[row])
-            episode.action_scores.append(action_scores[row])
+            episode.action_scores.append(scores[row])
             seen[row] = outcome.observation
             if outcome.record:
                 episode.record = outcome.record | {"task_info": episode.record}
@@ -108,13 +104,3 @@ def _play_group(
                 if snapshots and not (last := pool.call("snapshot", {row: None})[row]).is_blank:
                     episode.snapshots[step] = last
     return episodes
-
-
-def _expert_labels(pool: Pool, rows: Mapping[int, None], config: Config) -> np.ndarray:
-    """The expert's labels. A missing one is uniform over discrete actions, or a zero action."""
-    spaces = config.spaces
-    labels = np.full((GROUP, spaces.actions), 0 if spaces.is_continuous else 1 / spaces.actions)
-    for row, label in pool.call("ask_expert", rows).items():
-        if label is not None:
-            labels[row] = label
-    return labels

@@ -27,7 +27,8 @@ class Expert:
         if name == "uniform":
             require(not self._spaces.is_continuous, "the expert uniform needs discrete actions")
             return lambda *_: np.full(count, 1 / count)
-        require(":" in name, f"the expert {name} is not shortest_path, uniform or module:function")
+        module = name.rpartition(":")[0]
+        require(module, f"the expert {name} is not shortest_path, uniform or `module:function`")
         return import_user_callable(name, "the expert")
 
     def __call__(self, env: Any, observation: Any) -> np.ndarray | None:

@@ -6,10 +6,12 @@ each episode's seed themselves.
 
 import multiprocessing
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 from typing import Any
+
+import numpy as np
 
 from recipes.rl.config import Config
 from recipes.rl.envs.guard import guarded, silence
@@ -111,3 +113,13 @@ def make_pool(make: Callable[[], Any], config: Config) -> Pool:
     if config.workers:
         return ProcessPool(make, config.env, config.timeout, config.workers)
     return LocalPool(make, config.env, config.timeout)
+
+
+def expert_labels(
+    pool: Pool, slots: Iterable[int], config: Config
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each slot's label, and whether it is real. A missing label is uniform or a zero action."""
+    spaces, answers = config.spaces, pool.call("ask_expert", dict.fromkeys(slots)).values()
+    filler = np.full(spaces.actions, 0 if spaces.is_continuous else 1 / spaces.actions, np.float32)
+    labels = np.array([filler if label is None else label for label in answers])
+    return labels, np.array([label is not None for label in answers])

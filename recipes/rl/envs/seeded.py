@@ -36,7 +36,7 @@ class SeededEnvs:
 
     def __init__(self, config: Config, slots: range, make: Callable[[], Any]) -> None:
         self._seed, self._slots = config.seed, slots
-        self._pool = make_pool(make, config)
+        self.pool = make_pool(make, config)
         self._episodes = dict.fromkeys(slots, 0)
         self._actions: dict[int, list[Any]] = {}
 
@@ -64,7 +64,7 @@ class SeededEnvs:
                 for slot, taken in self._actions.items()
                 if step < len(taken) and slot not in ended
             }
-            for slot, outcome in self._pool.call("step", actions).items():
+            for slot, outcome in self.pool.call("step", actions).items():
                 seen[slot] = outcome.observation
                 if outcome.record:
                     ended.add(slot)
@@ -73,7 +73,7 @@ class SeededEnvs:
     def _begin(self, slots: Any) -> dict[int, Observation]:
         self._actions |= {slot: [] for slot in slots}
         seeds = {slot: training_seed(self._seed, slot, self._episodes[slot]) for slot in slots}
-        return self._pool.call("begin", seeds) if seeds else {}
+        return self.pool.call("begin", seeds) if seeds else {}
 
     def _begin_next(self, slots: list[int]) -> dict[int, Observation]:
         for slot in slots:
@@ -84,7 +84,7 @@ class SeededEnvs:
         chosen = dict(zip(self._slots, actions.tolist(), strict=True))
         for slot, action in chosen.items():
             self._actions[slot].append(action)
-        outcomes = [*self._pool.call("step", chosen).values()]
+        outcomes = [*self.pool.call("step", chosen).values()]
         ended = {row: outcome for row, outcome in enumerate(outcomes) if outcome.record}
         seen = {
             slot: outcome.observation for slot, outcome in zip(self._slots, outcomes, strict=True)
@@ -101,11 +101,8 @@ class SeededEnvs:
             },
         )
 
-    def ask_expert(self) -> list[np.ndarray | None]:
-        return [*self._pool.call("ask_expert", dict.fromkeys(self._slots)).values()]
-
     def _fingerprints(self) -> dict[int, str]:
-        return self._pool.call("fingerprint", dict.fromkeys(self._slots))
+        return self.pool.call("fingerprint", dict.fromkeys(self._slots))
 
     def state(self) -> dict[int, Any]:
         return {
@@ -118,4 +115,4 @@ class SeededEnvs:
         }
 
     def close(self) -> None:
-        self._pool.close()
+        self.pool.close()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class TwinPerceptrons(nn.Module):
-    """Two tanh networks that share no weight, run as one batched product a layer.
+    """Two tanh networks that share no weight, run as one batched matrix product per layer.
 
     At a policy's sizes an operation's overhead outweighs its arithmetic, so this is about twice as
     fast as two `nn.Sequential`s. The critic's value is the first of its outputs.
