@@ -39,7 +39,7 @@ from toolkit.config import Parser, add_launch_flags, parse_flags
 from toolkit.data import check_batch_size, seed_globals
 from toolkit.distributed import best_device, cores_per_process, launched_processes
 from toolkit.performance import MIN_STEPS_TO_COMPILE, Performance, configure_kernels, fuse_attention
-from toolkit.speed import Speed, measure_step, report
+from toolkit.speed import Speed, hardware, measure_step, plot, table, versions
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -171,16 +171,16 @@ def speed_test(argv: Sequence[str]) -> None:
     if distributed.rank():
         return
 
-    hardware = report.hardware(best_device())
-    title = f"{arguments.recipe} {mode} on {hardware['processes']} × {hardware['name']}"
-    logger.info(f"\n{title}\n{report.table(speeds)}")
+    device = hardware(best_device())
+    title = f"{arguments.recipe} {mode} on {device['processes']} × {device['name']}"
+    logger.info(f"\n{title}\n{table(speeds)}")
     if arguments.json:
         request = {"recipe": arguments.recipe, "mode": mode, "flags": flags}
-        machine = {"hardware": hardware, "versions": report.versions()}
+        machine = {"hardware": device, "versions": versions()}
         files.write_json(arguments.json, {**request, **machine, "results": results})
         logger.info(f"wrote {arguments.json}")
     if arguments.plot:
-        report.plot(speeds, title, arguments.plot)
+        plot(speeds, title, arguments.plot)
         logger.info(f"wrote {arguments.plot}")
 
 

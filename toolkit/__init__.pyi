@@ -20,6 +20,7 @@ from .errors import require as require
 from .metrics import Evaluation as Evaluation
 from .metrics import Means as Means
 from .metrics import format_values as format_values
+from .opening import as_stage as as_stage
 from .run import Run as Run
 from .schedules import Schedule as Schedule
 from .schedules import ramp as ramp
@@ -27,7 +28,6 @@ from .schedules import set_learning_rate as set_learning_rate
 from .speed import Speed as Speed
 from .speed import measure_speed as measure_speed
 from .speed import measure_step as measure_step
-from .stages import as_stage as as_stage
 from .updates import evaluating as evaluating
 from .updates import frozen as frozen
 from .updates import mean_losses as mean_losses

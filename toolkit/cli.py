@@ -25,26 +25,40 @@ from toolkit.stopping import time_limit_from
 def launch(
     train: Callable[[Config], object], kind: type[Config], argv: Sequence[str] | None = None
 ) -> None:
-    """A recipe's `main`: read the command line, and call `train` with the config."""
+    """A recipe's `main`: read the command line, and call `train` with the config.
+
+    A `UserError` becomes one line on stderr and exit status 2.
+
+    Args:
+        train: The recipe's training function.
+        kind: Its subclass of `RunConfig`.
+        argv: The flags. By default the program's.
+    """
     with exit_on_user_error(), time_limit_from(psutil.Process().create_time()):
-        given, flags = split_launch_flags(sys.argv[1:] if argv is None else argv)
+        launch_flags, flags = split_launch_flags(sys.argv[1:] if argv is None else argv)
         config = parse_config(kind, flags)
-        use_launch_flags(given, flags)
+        use_launch_flags(launch_flags, flags)
         train(config)
 
 
 def split_launch_flags(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Split `argv` into the parsed `-g` and `-d`, and all the other flags."""
     parser = Parser(add_help=False)
     add_launch_flags(parser)
     return parser.parse_known_args(argv)
 
 
-def use_launch_flags(given: argparse.Namespace, flags: Sequence[str]) -> None:
-    """May replace this process with a launch, which gets the other `flags`."""
-    if given.gpu or given.dist is not None:
+def use_launch_flags(chosen: argparse.Namespace, flags: Sequence[str]) -> None:
+    """Replace this process with a launch, if `-g` or `-d` asks for one.
+
+    Args:
+        chosen: The first result of `split_launch_flags`.
+        flags: Its second result, which the new processes get.
+    """
+    if chosen.gpu or chosen.dist is not None:
         from toolkit.distributed.launching import use_shorthands
 
-        use_shorthands(given.gpu and ",".join(given.gpu), given.dist, flags)
+        use_shorthands(chosen.gpu and ",".join(chosen.gpu), chosen.dist, flags)
 
 
 def parse_config(kind: type[Config], argv: Sequence[str] | None = None) -> Config:

@@ -7,7 +7,12 @@ from dataclasses import dataclass, field
 class Clock:
     """Counts steps, samples and epochs.
 
-    With an `epoch_size` the epoch follows from the samples. Without one, call `tock()` yourself.
+    Args:
+        batch_size: Samples per step, over all processes.
+        epoch_size: Samples per epoch. Without it, call `tock()` yourself to end an epoch.
+        step: The steps already taken.
+        samples: The samples already drawn.
+        epoch: The epochs already finished.
     """
 
     batch_size: int = 1
@@ -39,8 +44,10 @@ class Clock:
         return n > 0 and self.step // n > self.previous_step // n
 
     def state_dict(self) -> dict[str, int]:
+        """The three counters."""
         return {"step": self.step, "samples": self.samples, "epoch": self.epoch}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
+        """Set the counters from `state`, as `state_dict` gave it."""
         self.step, self.samples, self.epoch = state["step"], state["samples"], state["epoch"]
         self.previous_step = self.step

@@ -37,6 +37,7 @@ def stop_program() -> NoReturn:
 
 
 def require(condition: object, message: str) -> None:
+    """Raise `UserError(message)` unless `condition` holds."""
     if not condition:
         raise UserError(message)
 
@@ -51,7 +52,8 @@ def exit_on_user_error() -> Iterator[None]:
         raise SystemExit(130) from None
     except UserError as error:
         if not is_main_process():
-            # Usually the main process has the same error, and its exit ends this one unheard.
+            # The main process usually has the same error. Give it time to print that and
+            # exit, which ends this process too, so that the message appears only once.
             time.sleep(_PATIENCE_SECONDS)
         print(f"error: {error}", file=sys.stderr, flush=True)
         raise SystemExit(2) from None

@@ -17,11 +17,12 @@ class Means:
         self._terms: dict[str, list[tuple[float, float]]] = defaultdict(list)
 
     def add(self, values: Mapping[str, SupportsFloat], count: float = 1) -> None:
-        """Add values that are each a mean over `count` samples."""
+        """Add `values`, each of which is a mean over `count` samples."""
         for key, value in values.items():
             self._terms[key].append((float(value) * count, count))
 
     def local(self) -> dict[str, float]:
+        """The means on this process alone."""
         counts = {key: math.fsum(n for _, n in terms) for key, terms in self._terms.items()}
         return {
             key: math.fsum(total for total, _ in terms) / counts[key]
@@ -48,10 +49,13 @@ class Evaluation:
 
     @classmethod
     def gather(cls, records: Mapping[int, Mapping[str, Any]], weight: str = "") -> "Evaluation":
-        """Merge each process's `{sample index: record}`. Every process must call it.
+        """Merge all processes' records, and average their numbers. Every process must call it.
 
-        Numbers are averaged, each record counting once or by its `weight` key. Text, lists and
-        values that are None or not finite stay in the records alone.
+        Text, lists and values that are None or not finite stay in the records alone.
+
+        Args:
+            records: This process's `{sample index: {metric: value}}`.
+            weight: A key of each record by which it counts. By default each counts once.
         """
         merged: dict[int, dict[str, Any]] = {}
         plain = {
@@ -83,6 +87,7 @@ def _plain(value: Any) -> Any:
 
 
 def format_values(values: Mapping[str, float]) -> str:
+    """`values` on one line, such as "loss 0.1234, psnr 22.47"."""
     return ", ".join(
         f"{key} {value}" if isinstance(value, int) else f"{key} {value:.4g}"
         for key, value in values.items()

@@ -1,4 +1,4 @@
-"""Taking a run folder for one launch: locking it, settling the config, and finding the start."""
+"""Taking a run's or a stage's folder: locking it, settling the config, and finding the start."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,14 +7,16 @@ from pathlib import Path
 
 from toolkit.checkpoint import run_folder
 from toolkit.checkpoint.saver import starting_checkpoint
+from toolkit.config import settings
 from toolkit.config.loading import to_yaml
-from toolkit.config.run_config import Config
+from toolkit.config.run_config import Config, RunConfig
 from toolkit.console import logger
 from toolkit.data.sampling import check_batch_size
 from toolkit.distributed import processes
 from toolkit.distributed.devices import cores_per_process
+from toolkit.distributed.launching import launched_processes
 from toolkit.distributed.notebooks import is_notebook_worker
-from toolkit.errors import require
+from toolkit.errors import UserError, require
 from toolkit.logs.trackers import check_trackers
 
 
@@ -55,3 +57,22 @@ def _open(
     for change in changes:
         logger.info(f"changed {change}")
     return config, start
+
+
+def as_stage(stage: Config, name: str, run: RunConfig) -> Config:
+    """The config of an earlier stage, with its folder set. Its mistakes are refused now.
+
+    Args:
+        stage: The stage's settings.
+        name: Its folder's name under `stages/`.
+        run: The config of the run that it belongs to.
+    """
+    stage = dataclasses.replace(stage, path=str(run.folder / "stages" / name), resume=None)
+    try:
+        settings.check_settings(stage)
+        if stage.mode == "train":
+            check_batch_size(stage.batch_size, stage.accumulate, launched_processes())
+            run_folder.review_changes(stage, {}, None)
+    except UserError as error:
+        raise UserError(f"in the stage {name}, {error}") from None
+    return stage

@@ -49,9 +49,24 @@ _STEPS_BETWEEN_DEVICE_READS = 10
 class Run(Generic[Config]):
     """The context that a training loop runs in. It never calls back into the loop.
 
-    `data` holds a fingerprint for each data setting, and a resume is refused if one has changed.
-    `best` is the validation metric that picks the best checkpoint.
-    Every process must make the same calls, except to `picture`.
+    Entering it locks the run folder, checks and saves the config, and seeds the generators. Every
+    process must make the same calls in the same order, except to `log_image`.
+
+    Args:
+        config: The settings. `run.config` is a copy with `threads` and `schedule_steps` set.
+        data: A fingerprint for each data setting. A resume is refused if one has changed.
+        best: The validation metric that picks the best checkpoint.
+        better: Which way that metric improves.
+
+    Example:
+        with Run(config, best="error", better="lower") as run:
+            model, optimizer = run.prepare(model, optimizer)
+            clock = run.resume(model=model, optimizer=optimizer)
+            for batch in run.batches(dataset):
+                losses = update(model, optimizer, batch, run.accelerator)
+                clock.tick()
+                run.log(losses)
+                run.save_if_due()
     """
 
     def __init__(
@@ -66,7 +81,7 @@ class Run(Generic[Config]):
         self.config = config
         self.folder = config.folder
         self._cleanup = ExitStack()
-        # The Accelerator of an enclosing run comes back, and a notebook is left with none.
+        # On exit, restore Accelerate's global state: an enclosing run's, or none in a notebook.
         self._cleanup.callback(set_accelerate_state, accelerate_state())
         self.accelerator = make_accelerator(config)
         self.device: torch.device = self.accelerator.device
@@ -122,15 +137,18 @@ class Run(Generic[Config]):
 
     @property
     def schedule_steps(self) -> int:
+        """The length of the learning-rate schedule, which the run's first launch fixed."""
         return self.config.schedule_steps or self.config.steps
 
     @property
     def workers(self) -> int:
-        given = self.config.workers
-        return default_workers(self.device) if given is None else given
+        """Loader workers for this process: `config.workers`, or the default for the device."""
+        workers = self.config.workers
+        return default_workers(self.device) if workers is None else workers
 
     @property
     def performance(self) -> Performance:
+        """The fast forms that suit this run's device and settings."""
         precision = self.accelerator.mixed_precision.replace("no", "fp32")
         return Performance.for_run(self.config, self.device, precision)
 
@@ -144,21 +162,30 @@ class Run(Generic[Config]):
         return local_offsets(batch_size, accumulate, processes.rank(), processes.world_size())
 
     def prepare(self, *objects: Any) -> Any:
-        """`accelerator.prepare`, with Adam fused and batch norm synchronised across processes."""
-        for one in objects:
-            if isinstance(one, torch.optim.Optimizer):
-                self.performance.fuse(one)
-            elif isinstance(one, nn.Module) and self.accelerator.num_processes > 1:
-                synchronise_batch_norms(one)
+        """`accelerator.prepare`, with Adam fused and batch norm synchronised across processes.
+
+        Args:
+            *objects: Networks and optimisers. They come back prepared, in the same order.
+        """
+        for item in objects:
+            if isinstance(item, torch.optim.Optimizer):
+                self.performance.fuse(item)
+            elif isinstance(item, nn.Module) and self.accelerator.num_processes > 1:
+                synchronise_batch_norms(item)
         return self.accelerator.prepare(*objects)
 
     def start_at(self, step: int) -> None:
-        """Before `resume`: where a fresh run's clock starts, for weights trained elsewhere."""
+        """Before `resume`: start a fresh run's clock at `step`, for weights trained elsewhere."""
         samples = step * self.clock.batch_size
         self.clock.load_state_dict({"step": step, "samples": samples, "epoch": 0})
 
     def resume(self, **objects: Any) -> Clock:
-        """Name what a checkpoint holds, restore it if there is one, and return the clock."""
+        """Name what a checkpoint holds, restore it if there is one, and return the clock.
+
+        Args:
+            **objects: Each network is saved as `NAME.safetensors`. Any other object needs
+                `state_dict` and `load_state_dict`. A `None` is left out.
+        """
         self._state = TrainingState({**objects, "scaler": self.accelerator.scaler})
         # All Accelerators of a process share this number, and a nested run may have changed it.
         self.accelerator.gradient_accumulation_steps = self.config.accumulate
@@ -194,7 +221,13 @@ class Run(Generic[Config]):
         transform: Transform | None = None,
         collate: Collate = default_collate,
     ) -> Iterator[Any]:
-        """The infinite loader under this run's settings, on its device, until `finished`."""
+        """Yield this process's share of each batch, on the run's device, until `finished`.
+
+        Args:
+            samples: Anything with `len` and indexing, or a `Stream`.
+            transform: `transform(item, draw)`, which takes its randomness from `draw.rng`.
+            collate: Makes a batch of a list of samples.
+        """
         if self.finished:
             return
         config, clock, workers, first = self.config, self.clock, self.workers, self.offsets[0]
@@ -205,7 +238,7 @@ class Run(Generic[Config]):
         loads = training_loader(samples, clock, transform, config, workers, self.device, collate)
         with closing(loads):
             for loaded in self._pace.timed(loads, loader_advice(workers)):
-                # For dropout and the like.
+                # Seeded by position, so that dropout draws the same masks after a resume.
                 seed_globals_at(config.seed, clock.samples + first, self.device)
                 self._sample_names = loaded.names
                 yield loaded.batch
@@ -219,7 +252,16 @@ class Run(Generic[Config]):
         batch_size: int = 1,
         collate: Collate = default_collate,
     ) -> Iterator[tuple[list[int], Any]]:
-        """This process's `(indices, batch)` pairs of one pass. Gather with `Evaluation.gather`."""
+        """Yield this process's `(indices, batch)` pairs, for one pass that sees each sample once.
+
+        Merge the results with `Evaluation.gather`.
+
+        Args:
+            samples: Anything with `len` and indexing.
+            transform: As for `batches`. Its draws are the same in every pass.
+            batch_size: Samples per batch on one process. Nothing is padded.
+            collate: Makes a batch of a list of samples.
+        """
         return evaluation_loader(
             samples,
             transform,
@@ -230,7 +272,13 @@ class Run(Generic[Config]):
         )
 
     def log(self, losses: Mapping[str, Tensor | float], **gauges: float) -> None:
-        """After each tick: losses to average, and gauges (a rate, say) to log as they are."""
+        """Record a step's losses. Call it after each tick.
+
+        Args:
+            losses: Averaged over `log_every` steps and over the processes. One that is not finite
+                stops the run before it can be saved.
+            **gauges: Values to log as they are, such as `lr=lr`.
+        """
         clock, interval = self.clock, self.config.log_every
         names = self._sample_names or [f"the samples drawn since step {clock.previous_step}"]
         self._losses.add(clock.step, losses, names)
@@ -247,12 +295,18 @@ class Run(Generic[Config]):
 
     @property
     def validation_due(self) -> bool:
-        """At each interval, and at the last step."""
+        """Whether to validate now: every `validate_every` steps, and at the last step."""
         interval = self.config.validate_every
         return interval > 0 and (self.clock.every(interval) or self.finished)
 
     def report(self, split: str, outcome: Evaluation | Mapping[str, float]) -> None:
-        """Log means under `split`. Those of "val" are printed, and pick the best checkpoint."""
+        """Log an evaluation's means.
+
+        Args:
+            split: Their prefix in the logs. Those of "val" are also printed, and pick the best
+                checkpoint.
+            outcome: An `Evaluation`, or the means by name.
+        """
         means = outcome.means if isinstance(outcome, Evaluation) else outcome
         if self._logs:
             self._logs.add_to_row(split, means, self.clock.state_dict())
@@ -262,7 +316,12 @@ class Run(Generic[Config]):
         self._saver.consider(means, self.clock.step)
 
     def log_image(self, name: str, image: np.ndarray) -> Path | None:
-        """Send a uint8 picture, grey or RGB, to TensorBoard and `samples/`. Main process only."""
+        """Send an image to TensorBoard and `samples/`. Only the main process does.
+
+        Args:
+            name: Its tag, such as "val/prediction".
+            image: uint8, `[height, width]` or `[height, width, 3]`.
+        """
         return self._logs.image(name, image, self.clock.step) if self._logs else None
 
     def picture(self, name: str, picture: np.ndarray) -> Path | None:
@@ -273,7 +332,8 @@ class Run(Generic[Config]):
         """End a step: save at an interval, a new best or the end. If asked to, save and stop."""
         clock, config, saver = self.clock, self.config, self._saver
         reason, is_overdue = None, False
-        # Agreeing takes a collective, so it waits for a step whose losses were read.
+        # The processes must agree to stop, which takes a collective and so a device sync. Do that
+        # only on steps that have synced already, to read their losses.
         if not len(self._losses):
             reason = self._stop.reason()
             wants_save = reason or saver.has_failed or saver.is_older_than(config.save_minutes)
@@ -314,7 +374,10 @@ class Run(Generic[Config]):
         """Load each checkpoint that wants testing, in turn. Call `record_test` for each.
 
         After training that is the best one, unless it has results already. In test mode it is
-        what `resume` names, thinned to multiples of `every`; else the best; else `init`.
+        what `config.resume` names; else the best; else `config.init`.
+
+        Args:
+            every: Of many checkpoints, test only the one nearest each multiple of so many steps.
         """
         if self._trains:
             self.save()
@@ -333,7 +396,13 @@ class Run(Generic[Config]):
     def record_test(
         self, evaluation: Evaluation, data: str | None = None, subject: str | None = None
     ) -> None:
-        """Append to `results.json`. `data` and `subject` replace those names, where given."""
+        """Append a test's outcome to `results.json`, and print its means.
+
+        Args:
+            evaluation: The outcome.
+            data: What to call the test data, if not by the config's name for it.
+            subject: What was tested, if not the checkpoint last loaded.
+        """
         if self._logs:
             self._logs.scalars("test", evaluation.means, self.clock.step)
             self._logs.flush()

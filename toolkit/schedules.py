@@ -10,7 +10,12 @@ from toolkit.config.renamed import Renamed
 
 @dataclass
 class Schedule(Renamed):
-    """A linear warm-up, times a decay."""
+    """A learning rate as a function of the step: a linear warm-up, times a decay.
+
+    Example:
+        schedule = Schedule(lr=3e-4, warmup=100, decay="cosine")
+        set_learning_rate(optimizer, schedule(clock.step, run.schedule_steps))
+    """
 
     key_aliases: ClassVar[dict[str, str]] = {"rate": "lr"}
 
@@ -23,7 +28,7 @@ class Schedule(Renamed):
     floor: float = 0.0
     """The decay goes no lower than this share of the peak."""
     every: int = 100_000
-    """Step decay multiplies the rate by `factor` at this interval."""
+    """Step decay multiplies the learning rate by `factor` at this interval."""
     factor: float = 0.5
 
     def check(self) -> None:
@@ -32,7 +37,7 @@ class Schedule(Renamed):
         settings.check_fractions(self, "floor", "factor")
 
     def __call__(self, step: int, length: int) -> float:
-        """The rate for the update that follows `step` finished ones, in a run of `length`."""
+        """The learning rate after `step` finished steps, in a schedule of `length` steps."""
         progress = ramp(step, self.warmup, max(length, self.warmup + 1))
         decayed = {
             "constant": 1.0,
@@ -44,15 +49,20 @@ class Schedule(Renamed):
 
 
 def ramp(step: float, start: float, end: float) -> float:
-    """0 up to `start`, 1 from `end` on, and a straight line between."""
+    """0 while `step` is up to `start`, 1 from `end` on, and a straight line between."""
     return 1.0 if step >= end else 0.0 if step <= start else (step - start) / (end - start)
 
 
 def set_learning_rate(optimizer: Any, *rates: float) -> None:
-    """Set one rate for all parameter groups, or one for each."""
+    """Set an optimiser's learning rates, in place where a CUDA graph holds them as tensors.
+
+    Args:
+        optimizer: Prepared or not.
+        *rates: One learning rate for all parameter groups, or one for each.
+    """
     groups = optimizer.param_groups
-    for group, rate in zip(groups, rates * len(groups) if len(rates) == 1 else rates, strict=True):
+    for group, lr in zip(groups, rates * len(groups) if len(rates) == 1 else rates, strict=True):
         if hasattr(group["lr"], "fill_"):
-            group["lr"].fill_(rate)
+            group["lr"].fill_(lr)
         else:
-            group["lr"] = rate
+            group["lr"] = lr

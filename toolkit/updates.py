@@ -14,9 +14,19 @@ Batch = TypeVar("Batch")
 
 
 def micro_batches(batch: Batch, accelerator: Accelerator, *models: nn.Module) -> Iterator[Batch]:
-    """Split a batch for accumulation. The models' gradients are shared on the last part only.
+    """Split a batch into `--accumulate` parts. DDP shares gradients on the last part only.
 
     Unlike `accelerator.accumulate` it keeps no counter, so a step may use it once per optimiser.
+
+    Args:
+        batch: A tensor, or dicts and lists of them, with samples along the first axis.
+        accelerator: The run's.
+        *models: The prepared networks that the loop's `backward` reaches.
+
+    Example:
+        for part in micro_batches(batch, accelerator, model):
+            accelerator.backward(loss_on(part))
+        step_optimizer(optimizer, accelerator)
     """
     count = accelerator.gradient_accumulation_steps
     for number in range(count):
@@ -38,12 +48,20 @@ def _part(batch: Any, number: int, count: int) -> Any:
 def step_optimizer(
     optimizer: Any, accelerator: Accelerator, clip_norm: float = 0.0
 ) -> Tensor | None:
-    """Clip if asked, step, and clear the gradients. Returns their norm before any clipping."""
+    """Clip if asked, step, and clear the gradients. Returns their norm before any clipping.
+
+    Args:
+        optimizer: A prepared optimiser.
+        accelerator: The run's.
+        clip_norm: The largest gradient norm. With 0 nothing is clipped or returned.
+    """
     norm = None
     if clip_norm:
         # Accelerate's own clipping unscales every optimiser, which is wrong with two under fp16.
         accelerator.unscale_gradients(optimizer)
-        parameters = [one for group in optimizer.param_groups for one in group["params"]]
+        parameters = [
+            parameter for group in optimizer.param_groups for parameter in group["params"]
+        ]
         norm = nn.utils.clip_grad_norm_(parameters, clip_norm)
     optimizer.step()
     optimizer.zero_grad()
@@ -51,7 +69,7 @@ def step_optimizer(
 
 
 def mean_losses(parts: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    """The micro-batches' losses as the batch's, without waiting for the device."""
+    """Average `parts`, one dict of losses per micro-batch, without waiting for the device."""
     first, *others = list(parts) or [{}]
     if not others:
         return {key: value.detach() for key, value in first.items()}
@@ -62,8 +80,17 @@ def mean_losses(parts: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
 
 @contextmanager
 def frozen(module: nn.Module | None) -> Iterator[Any]:
-    """Yield the module without DDP's wrapper. Gradients pass through it, and none collect in it."""
-    trainable = [one for one in module.parameters() if one.requires_grad] if module else []
+    """Yield `module` without DDP's wrapper. Gradients pass through it, and none collect in it.
+
+    Example:
+        with frozen(discriminator) as fixed:
+            accelerator.backward(-fixed(generator(noise)).mean())
+    """
+    trainable = (
+        [parameter for parameter in module.parameters() if parameter.requires_grad]
+        if module
+        else []
+    )
     try:
         for parameter in trainable:
             parameter.requires_grad_(False)
@@ -75,7 +102,7 @@ def frozen(module: nn.Module | None) -> Iterator[Any]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[Any]:
-    """Yield the model without DDP's wrapper, in eval mode and with gradients off."""
+    """Yield `model` without DDP's or an EMA's wrapper, in eval mode and with gradients off."""
     model = unwrapped(model)
     modes = {module: module.training for module in model.modules()}
     try:

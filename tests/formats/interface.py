@@ -175,7 +175,7 @@ def snapshot():
     described = {name: _describe_config(find(name, {})) for name in configs}
     commands = {command: arguments(command) for command in _COMMANDS}
     for name in RECIPES:  # A setting's flag is tested by using it, since an alias may be unlisted.
-        for key in described[f"recipes.{name}.Config"]["keys"].keys():
+        for key in described[f"recipes.{name}.Config"]["keys"]:
             commands[f"recipes/{name}.py --help"].pop(f"--{key}", None)
     files = sorted(str(path.relative_to(ROOT)) for one in _FILES for path in ROOT.glob(one))
     return {"names": signatures, "configs": described, "commands": commands, "files": files}

@@ -45,7 +45,7 @@ def _numbered(folders: Iterable[Path]) -> list[Path]:
 
 
 def checkpoints_in_run(run: Path) -> list[Path]:
-    """A run's own checkpoints, unverified, by rising step."""
+    """The checkpoints of the run folder `run`, unverified, by rising step."""
     return _numbered(run.glob("checkpoints/step-*"))
 
 
@@ -64,7 +64,7 @@ def checkpoints_under(folder: Path) -> list[Path]:
 
 
 def find_checkpoints(pattern: str) -> list[Path]:
-    """The checkpoints that a user's path or glob stands for; at least one."""
+    """The checkpoints that `pattern`, a user's path or glob, stands for; at least one."""
     path = Path(pattern).expanduser()
     matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path))))  # noqa: PTH207
     # A file inside a checkpoint stands for the checkpoint.
@@ -76,7 +76,11 @@ def find_checkpoints(pattern: str) -> list[Path]:
 
 
 def newest_checkpoint(folder: str | Path) -> Path | None:
-    """The whole checkpoint with the highest step, under a run or across an experiment's runs."""
+    """The whole checkpoint with the highest step, or None. Damaged ones are skipped with a warning.
+
+    Args:
+        folder: A run, or a folder of runs.
+    """
     return next(verified(reversed(checkpoints_under(Path(folder)))), None)
 
 

@@ -20,7 +20,15 @@ from toolkit.errors import UserError, require
 def export_folder(
     out: Path, config: RunConfig, modules: Mapping[str, nn.Module], card: str, step: int = 0
 ) -> None:
-    """Write a self-contained model folder that `find_model` opens, from disk or from the Hub."""
+    """Write a self-contained model folder that `find_model` opens, from disk or from the Hub.
+
+    Args:
+        out: A new or empty folder.
+        config: The model's settings. Paths of data are left out.
+        modules: The networks, by the names of their files.
+        card: The text of its README.md.
+        step: How many steps it was trained for.
+    """
     is_free = not out.exists() or (out.is_dir() and not any(out.iterdir()))
     require(is_free, f"{out} already exists; choose another name or remove it")
     # A published model should not name its author's folders.
@@ -44,10 +52,17 @@ def export_onnx(
     dynamic_shapes: Any = None,
     tolerance: float = 1e-3,
 ) -> float:
-    """Export on the first example, and keep the file only if onnxruntime agrees on all of them.
+    """Export to ONNX, and keep the file only if onnxruntime agrees with PyTorch.
 
-    Examples name the module's arguments, in order. Returns the largest difference, relative to
-    outputs larger than 1.
+    Returns the largest difference, relative to outputs larger than 1.
+
+    Args:
+        out: A new file.
+        module: The network.
+        examples: Its arguments by name, in order. The first is traced, and all are compared.
+        outputs: Names for its results.
+        dynamic_shapes: As for `torch.onnx.export`.
+        tolerance: The largest difference to accept.
     """
     require(not out.exists(), f"{out} already exists; choose another name or remove it")
     try:

@@ -28,6 +28,7 @@ class SavedModel:
         return self.manifest["recipe"]
 
     def config(self, kind: type[Config]) -> Config:
+        """The saved settings, as the config class `kind`. Another recipe's model is refused."""
         require(
             self.recipe == kind.recipe,
             f"{self.folder} is a model of the {self.recipe} recipe, not of {kind.recipe}",
@@ -38,12 +39,13 @@ class SavedModel:
         return f"{name}.safetensors" in self.manifest["files"]
 
     def weights(self, name: str) -> Weights:
+        """The tensors of the network `name`."""
         require(name in self, f"{self.folder} holds no {name} weights (recipe: {self.recipe})")
         return safetensors.torch.load_file(self.folder / f"{name}.safetensors")
 
 
 def find_model(model: str | Path) -> SavedModel | Path:
-    """Resolve a run folder, checkpoint, exported folder or Hub id.
+    """Resolve `model`: a run folder, checkpoint, exported folder or Hub id.
 
     Any other existing file or folder comes back as a path, for the recipe to read as the
     original project's checkpoint.
@@ -64,7 +66,7 @@ def find_model(model: str | Path) -> SavedModel | Path:
 
 
 def tested_init(config: RunConfig) -> SavedModel | Path | None:
-    """The model that a test takes from `init`. It brings its own settings, as a run would."""
+    """The model that `config` tests from `init`, if it does. That model brings its own settings."""
     is_tested = config.mode == "test" and not run_folder.origin(config)
     return find_model(config.init) if config.init and is_tested else None
 

@@ -47,7 +47,7 @@ def _record(folder: Path) -> dict[str, Any]:
 
 
 def recipe_of(folder: Path) -> str | None:
-    """The recipe that made this run folder, if it is one."""
+    """The recipe that made `folder`, if that is a run folder."""
     return _record(folder).get("recipe") if (folder / CONFIG_FILE).is_file() else None
 
 
@@ -61,6 +61,7 @@ def owner(checkpoint: Path) -> Path | None:
 
 
 def is_stage(folder: Path) -> bool:
+    """Whether `folder` is an earlier stage of another run."""
     return folder.parent.name == "stages" and recipe_of(folder.parent.parent) is not None
 
 
@@ -168,6 +169,7 @@ def is_finished(folder: Path) -> bool:
 
 
 def read_results(folder: Path) -> list[dict[str, Any]]:
+    """The tests recorded in the run folder `folder`, oldest first."""
     return files.read_json(folder / RESULTS) if (folder / RESULTS).is_file() else []
 
 
@@ -178,11 +180,11 @@ def add_result(folder: Path, result: dict[str, Any]) -> None:
 def has_final_result(folder: Path, checkpoint: Path) -> bool:
     """Whether the test that ends training has been run on these very weights."""
     weights = weights_id(checkpoint)
-    return any(one["after_training"] and one["weights"] == weights for one in read_results(folder))
+    return any(row["after_training"] and row["weights"] == weights for row in read_results(folder))
 
 
 def launch_id(folder: Path) -> str | None:
-    """New each time the folder is locked, so a machine with a folder of its own is found out."""
+    """An id that is new each time the folder is locked. Machines that share the folder agree."""
     try:
         # Listed first, which makes NFS forget that it once found no such file.
         return (folder / _LAUNCH).read_text() if folder / _LAUNCH in folder.iterdir() else None
@@ -219,7 +221,7 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         yield
     except UserError:
-        # Or the corrected command would inherit the mistake from the saved config.
+        # Otherwise the corrected command would inherit the mistake from the saved config.
         if not (was_run or has_progress(folder) or read_results(folder)):
             for name in (CONFIG_FILE, METRICS, RECORD):
                 (folder / name).unlink(missing_ok=True)

@@ -16,7 +16,7 @@ from toolkit.distributed import processes
 from toolkit.errors import UserError, require
 
 STATE_FILE = "state.pt"
-# These follow from the device of this launch, not from the one that saved.
+# Optimiser options that depend on this launch's device, so a checkpoint must not restore them.
 _KERNEL_OPTIONS = ("capturable", "foreach", "fused")
 
 
@@ -58,20 +58,22 @@ class TrainingState:
     """
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
-        given = {name: value for name, value in objects.items() if value is not None}
-        self.modules = {name: one for name, one in given.items() if isinstance(one, nn.Module)}
-        self._others = {name: one for name, one in given.items() if name not in self.modules}
+        present = {name: value for name, value in objects.items() if value is not None}
+        self.modules = {
+            name: value for name, value in present.items() if isinstance(value, nn.Module)
+        }
+        self._others = {name: value for name, value in present.items() if name not in self.modules}
         self._unclaimed: dict[str, Any] = {}
 
-    def add(self, name: str, one: Any) -> None:
+    def add(self, name: str, stateful: Any) -> None:
         """An object that joins after `load`. It takes its saved state, if there is one."""
-        self._others[name] = one
+        self._others[name] = stateful
         if name in self._unclaimed:
-            one.load_state_dict(self._unclaimed.pop(name))
+            stateful.load_state_dict(self._unclaimed.pop(name))
 
     def snapshot(self) -> Snapshot:
         """A copy on the host, safe from further training."""
-        state = {name: one.state_dict() for name, one in self._others.items()}
+        state = {name: stateful.state_dict() for name, stateful in self._others.items()}
         if processes.rank():
             return Snapshot({}, {})
         weights = {name: weights_of(module) for name, module in self.modules.items()}
@@ -90,21 +92,22 @@ class TrainingState:
             f"{folder} holds weights but no training state; start from it with --init",
         )
         saved = torch.load(folder / STATE_FILE, map_location="cpu", weights_only=True)
-        self._unclaimed = {name: one for name, one in saved.items() if name not in self._others}
-        for name, one in self._others.items():
+        self._unclaimed = {name: state for name, state in saved.items() if name not in self._others}
+        for name, stateful in self._others.items():
             if name == "scaler" and name not in saved:
                 continue  # The precision changed to fp16.
             require(name in saved, f"{folder} holds no state for {name}")
-            if isinstance(one, torch.optim.Optimizer):
-                load_optimizer(one, saved[name])
+            if isinstance(stateful, torch.optim.Optimizer):
+                load_optimizer(stateful, saved[name])
             else:
-                one.load_state_dict(saved[name])
+                stateful.load_state_dict(saved[name])
 
 
 def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    for group, own in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+    """Load the state dict `saved` into `optimizer`, keeping this launch's choice of kernels."""
+    for group, current in zip(saved["param_groups"], optimizer.param_groups, strict=True):
         group.update(
-            {key: own[key] for key in _KERNEL_OPTIONS if key in own}, lr=float(group["lr"])
+            {key: current[key] for key in _KERNEL_OPTIONS if key in current}, lr=float(group["lr"])
         )
     optimizer.load_state_dict(saved)
     # Fused kernels need each moment laid out in memory like its parameter.

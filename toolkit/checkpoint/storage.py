@@ -97,4 +97,4 @@ def verify(folder: Path) -> dict[str, Any]:
 def weights_id(folder: Path) -> str:
     """Equal for two checkpoints only if their weights are."""
     listed = files.read_json(folder / MANIFEST)["files"]
-    return files.digest(one["sha256"] for name, one in listed.items() if ".safetensors" in name)
+    return files.digest(entry["sha256"] for name, entry in listed.items() if ".safetensors" in name)

@@ -37,7 +37,7 @@ def _untested(config: RunConfig, every: int, trained: int) -> list[Path]:
     """In test mode those that `resume` names, thinned to multiples of `every`; else the best."""
     if config.resume and config.mode == "test":
         found = verified(find_checkpoints(config.resume))
-        steps = {one: files.read_json(one / MANIFEST)["step"] for one in found}
+        steps = {folder: files.read_json(folder / MANIFEST)["step"] for folder in found}
         require(steps, f"every checkpoint at {config.resume} is damaged")
         wanted = nearest_multiples(list(steps.values()), every or 1)
         return [folder for folder, step in steps.items() if step in wanted]

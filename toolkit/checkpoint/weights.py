@@ -37,19 +37,25 @@ def weights_of(module: nn.Module) -> Weights:
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: object) -> None:
-    """Load strictly, or say how `source` differs from the network."""
+    """Load strictly, or raise a `UserError` that says how the weights differ from the network.
+
+    Args:
+        module: The network, wrapped or not.
+        weights: Its tensors by key.
+        source: What the error calls them.
+    """
     module = unwrapped(module)
-    own = module.state_dict()
-    keys = {key.replace("_orig_mod.", ""): key for key in own}
+    current = module.state_dict()
+    keys = {key.replace("_orig_mod.", ""): key for key in current}
     # Older files have no batch counters, and nothing here reads them.
-    counters = {key: own[keys[key]] for key in keys if key.endswith("num_batches_tracked")}
+    counters = {key: current[keys[key]] for key in keys if key.endswith("num_batches_tracked")}
     weights = {**counters, **weights}
     problems = [f"it lacks {key}" for key in keys if key not in weights]
     problems += [f"it has an extra {key}" for key in weights if key not in keys]
     problems += [
-        f"{key} has shape {list(tensor.shape)}, not {list(own[keys[key]].shape)}"
+        f"{key} has shape {list(tensor.shape)}, not {list(current[keys[key]].shape)}"
         for key, tensor in weights.items()
-        if key in keys and tensor.shape != own[keys[key]].shape
+        if key in keys and tensor.shape != current[keys[key]].shape
     ]
     if problems:
         more = f", and {len(problems) - 2} more differences" if len(problems) > 2 else ""
@@ -59,7 +65,7 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: objec
 
 
 def with_prefix(weights: Mapping[str, Any], prefix: str) -> Weights:
-    """The entries under `prefix`, without it."""
+    """The entries of `weights` whose keys start with `prefix`, without it."""
     return {key[len(prefix) :]: value for key, value in weights.items() if key.startswith(prefix)}
 
 
@@ -94,7 +100,7 @@ _INERT_PICKLE = types.SimpleNamespace(
 
 
 def read_weights_file(path: str | Path) -> dict[str, Any]:
-    """The top-level mapping of a safetensors file or of anything that `torch.save` wrote."""
+    """The top-level mapping in `path`, a safetensors or `torch.save` file. Nothing in it runs."""
     path = Path(path).expanduser()
     require(path.is_file(), f"the weights file {path} does not exist")
     try:

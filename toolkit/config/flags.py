@@ -16,7 +16,7 @@ MODEL_HELP = "a run, a checkpoint, an exported folder, a Hub id or the original 
 
 
 class Parser(argparse.ArgumentParser):
-    """Takes no abbreviations, and reports a mistake as every other one is reported."""
+    """An `ArgumentParser` that takes no abbreviations, and raises `UserError` for a mistake."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **{**options, "allow_abbrev": False})
@@ -26,7 +26,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_launch_flags(parser: Parser) -> None:
-    """These choose the processes, so they are no part of a config."""
+    """Add `-g` and `-d` to `parser`. They choose the processes, so they are no part of a config."""
     group = parser.add_argument_group("launching")
     group.add_argument(
         "-g",
@@ -59,10 +59,10 @@ def parse_flags(kind: type[RunConfig], argv: Sequence[str]) -> dict[str, Any]:
     flags = [word.partition("=")[0] for word in argv if word.startswith("--") and word != "--"]
     for key in dict.fromkeys([*_SHORT_FLAGS, *(flag[2:] for flag in flags)]):
         parser.add_argument(*_flags_for(key), dest=key, nargs="?", const=settings.BARE_FLAG)
-    given = vars(parser.parse_args(argv))
+    values = vars(parser.parse_args(argv))
     for key in _SHORT_FLAGS:
-        require(given.get(key) is not settings.BARE_FLAG, f"--{key} needs a value (see --help)")
-    return given
+        require(values.get(key) is not settings.BARE_FLAG, f"--{key} needs a value (see --help)")
+    return values
 
 
 def _flags_for(key: str) -> list[str]:

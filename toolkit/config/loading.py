@@ -18,11 +18,21 @@ LAUNCH_KEYS = ("path", "job_name", "mode", "resume")
 
 
 def preset_names(kind: type[RunConfig]) -> list[str]:
+    """The presets of the config class `kind`."""
     return sorted(path.stem for path in kind.presets.glob("*.yml")) if kind.presets else []
 
 
 def load_config(kind: type[Config], config: str | Path | None = None, **values: Any) -> Config:
-    """Defaults, then a preset or YAML file, then `values`, whose keys may be nested or dotted."""
+    """Build and check a config: defaults, then a preset or YAML file, then `values`.
+
+    Args:
+        kind: A subclass of `RunConfig`.
+        config: A preset's name, or a YAML file.
+        **values: Settings, whose keys may be nested or dotted.
+
+    Example:
+        train(load_config(Config, "small", steps=100, lr=1e-4))
+    """
     loaded = apply_layers(kind(), None if config is None else str(config), values)
     require_code_is_named(loaded, values)
     settings.check_settings(loaded)
@@ -30,6 +40,7 @@ def load_config(kind: type[Config], config: str | Path | None = None, **values: 
 
 
 def apply_layers(base: Config, source: str | None, values: Mapping[str, Any]) -> Config:
+    """A copy of `base` with the preset or file `source` laid over it, then `values`. Unchecked."""
     if source is not None:
         base = _apply_source(base, source, Path(), ())
     return settings.override(base, base.translate(values))
@@ -70,5 +81,5 @@ def to_yaml(config: RunConfig) -> str:
 
 
 def saved_config(kind: type[Config], folder: Path) -> Config:
-    """The config in a run folder, a checkpoint or an exported model."""
+    """The config of class `kind` in `folder`: a run folder, a checkpoint or an exported model."""
     return _apply_file(kind(), str(folder / CONFIG_FILE), Path(), ())

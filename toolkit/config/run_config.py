@@ -14,7 +14,16 @@ _GENERIC_FOLDER_NAMES = {"data", "images", "train", "training"}
 
 @dataclass
 class RunConfig:
-    """Subclass this, name the recipe, and add your own settings."""
+    """The settings that every recipe has. Subclass it as a dataclass, and add your own.
+
+    Each field is a YAML key and a flag, with its docstring as help.
+
+    Example:
+        @dataclass
+        class Config(RunConfig):
+            recipe = "mine"
+            width: int = 64
+    """
 
     recipe: ClassVar[str] = "run"
     presets: ClassVar[Path | None] = None
@@ -65,7 +74,7 @@ class RunConfig:
     compile: bool | None = None
     """Compile the networks. By default on a GPU, for schedules of 5,000 steps or more."""
     deterministic: bool = False
-    """Use only repeatable GPU kernels, for a bit-identical resume. Turns cuDNN tuning off."""
+    """Use only repeatable GPU kernels, for a bit-identical resume. Turns cudnn.benchmark off."""
     cache_dir: str = "~/.cache/steadyloop"
     """Where derived data is kept."""
     save_every: int = 1000
@@ -96,7 +105,7 @@ class RunConfig:
         )
 
     def translate(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Rewrite another program's keys as this config's, in a file or on the command line."""
+        """Rewrite another program's keys in `values`, a file's or the flags', as this config's."""
         return values
 
     def variant(self) -> list[str]:
@@ -105,12 +114,14 @@ class RunConfig:
 
     @property
     def folder(self) -> Path:
+        """The run folder."""
         if self.path:
             return Path(self.path).expanduser()
         return Path("runs", self.recipe, self.job_name or self._default_job_name())
 
     @property
     def cache(self) -> Path:
+        """`cache_dir` as a path."""
         return Path(self.cache_dir).expanduser()
 
     def _default_job_name(self) -> str:

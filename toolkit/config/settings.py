@@ -36,7 +36,7 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """A YAML mapping, with every scalar as text. Tags are never acted on."""
+    """The YAML mapping at `path`, with every scalar as text. Tags are never acted on."""
     try:
         values = yaml.load(read_text(path, MAX_YAML_BYTES), _TextLoader) or {}
     except yaml.YAMLError as error:
@@ -47,7 +47,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def as_plain(settings: Any) -> Any:
-    """The same settings as dicts, lists and scalars."""
+    """`settings`, a dataclass or any part of one, as dicts, lists and scalars."""
     if dataclasses.is_dataclass(settings):
         settings = {f.name: getattr(settings, f.name) for f in dataclasses.fields(settings)}
     if isinstance(settings, dict):
@@ -58,6 +58,7 @@ def as_plain(settings: Any) -> Any:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The `(dotted key, value)` pairs of the nested `values`, with `prefix` before each key."""
     for key, value in values.items():
         if isinstance(value, Mapping) and value:
             yield from flatten(value, f"{prefix}{key}.")
@@ -66,7 +67,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def override(settings: T, values: Mapping[str, Any]) -> T:
-    """A copy of a dataclass with `values` laid over it. Keys may be nested or dotted.
+    """A copy of the dataclass `settings` with `values` laid over it. Keys may be nested or dotted.
 
     In a `dict[str, ...]` field a dotted key changes one entry, and a mapping says which entries
     there are.
@@ -217,7 +218,7 @@ def _describe(hint: Any) -> str:
 
 
 def check_settings(settings: Any, prefix: str = "") -> None:
-    """Call `check()` on every nested group that has one, and name the group in its error."""
+    """Call `check()` on `settings` and on each nested group. Errors start with `prefix`."""
     if dataclasses.is_dataclass(settings):
         try:
             getattr(settings, "check", lambda: None)()
@@ -232,7 +233,7 @@ def check_settings(settings: Any, prefix: str = "") -> None:
 
 
 def check_at_least(minimum: float, settings: Any, *names: str) -> None:
-    """For a group's `check()`: these fields must be `minimum` or more, or unset."""
+    """For a group's `check()`: the fields `names` of `settings` are `minimum` or more, or unset."""
     for name in names:
         value = getattr(settings, name)
         if value is not None and value < minimum:
@@ -240,7 +241,7 @@ def check_at_least(minimum: float, settings: Any, *names: str) -> None:
 
 
 def check_fractions(settings: Any, *names: str) -> None:
-    """For a group's `check()`: these fields must lie between 0 and 1."""
+    """For a group's `check()`: the fields `names` of `settings` lie between 0 and 1."""
     for name in names:
         value = getattr(settings, name)
         require(0 <= value <= 1, f"{name} must be between 0 and 1, not {value}")

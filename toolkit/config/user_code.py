@@ -41,14 +41,14 @@ def import_user_callable(name: str, what: str) -> Any:
     return found
 
 
-def require_code_is_named(config: Any, given: Mapping[str, Any]) -> None:
+def require_code_is_named(config: Any, arguments: Mapping[str, Any]) -> None:
     """Refuse a config in which a file, and not the user, has set one of its `code_keys`.
 
     Args:
         config: A `RunConfig`, with everything applied.
-        given: The flags or keyword arguments of this launch, with nested or dotted keys.
+        arguments: The flags or keyword arguments of this launch, with nested or dotted keys.
     """
-    named = dict(settings.flatten(given))
+    named = dict(settings.flatten(arguments))
     for key in config.code_keys:
         code = attrgetter(key)(config)
         require(

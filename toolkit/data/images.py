@@ -1,4 +1,4 @@
-"""Reading pictures as people really save them, and laying them out for a look."""
+"""Reading images as people really save them, and laying them out for a look."""
 
 import io
 import warnings
@@ -20,9 +20,12 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "JPEG2000", "PP
 
 
 def open_image(source: str | Path | bytes, name: object = None, at_least: int = 0) -> Image.Image:
-    """Decode a file or its bytes, upright by EXIF, in its own colour mode.
+    """Decode an image, upright by EXIF, in its own colour mode. Raises `SkipSample` if it cannot.
 
-    With `at_least`, a large JPEG is decoded at a fraction of its size, with sides no shorter.
+    Args:
+        source: A file, or its bytes.
+        name: What an error calls it.
+        at_least: Decode a large JPEG at a fraction of its size, with sides no shorter than this.
     """
     name = name or ("an image" if isinstance(source, bytes) else source)
     try:
@@ -47,12 +50,12 @@ def open_image(source: str | Path | bytes, name: object = None, at_least: int = 
 
 
 def white_level(image: Image.Image) -> int:
-    """The value of white in an image of 16 or 32 bits."""
+    """The value of white in `image`, which has 16 or 32 bits."""
     return 65535 if image.mode.startswith("I") else 1 if np.asarray(image).max() <= 1 else 255
 
 
 def to_rgb(image: Image.Image) -> np.ndarray:
-    """uint8 `[height, width, 3]` from any colour mode. Alpha is dropped."""
+    """`image`, of any colour mode, as uint8 `[height, width, 3]`. Alpha is dropped."""
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion clips deep grey to white, where it should scale.
         grey = np.nan_to_num(np.asarray(image, np.float32) * (255 / white_level(image)))
@@ -63,13 +66,20 @@ def to_rgb(image: Image.Image) -> np.ndarray:
 
 
 def read_rgb(source: str | Path | bytes, name: object = None, at_least: int = 0) -> np.ndarray:
+    """`to_rgb(open_image(source, name, at_least))`."""
     return to_rgb(open_image(source, name, at_least))
 
 
 def contact_sheet(
     rows: Sequence[Sequence[np.ndarray]], titles: Sequence[str] = (), captions: Sequence[str] = ()
 ) -> np.ndarray:
-    """A grid of uint8 pictures, with a title over each column and a caption under each row."""
+    """A grid of images, as one uint8 RGB image.
+
+    Args:
+        rows: uint8 images, grey or RGB, row by row.
+        titles: One over each column.
+        captions: One under each row.
+    """
     gap, line = 4, 18
     height = max(cell.shape[0] for row in rows for cell in row) + gap + line * bool(captions)
     width = max(cell.shape[1] for row in rows for cell in row) + gap

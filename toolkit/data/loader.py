@@ -130,7 +130,7 @@ def _fetch(batches: _Batches, work: Iterable[Any], workers: int, pin: bool) -> G
             num_workers=workers,
             worker_init_fn=processes.start_worker,
             pin_memory=pin,
-            generator=torch.Generator(),  # Or starting the loader would draw from the global one.
+            generator=torch.Generator(),  # Keeps the loader from advancing the global RNG.
         )
     )
     children = list(fetcher._workers) if workers else []
@@ -146,7 +146,7 @@ def _fetch(batches: _Batches, work: Iterable[Any], workers: int, pin: bool) -> G
             if children:
                 fetcher._shutdown_workers()
         finally:
-            # They ignore SIGTERM, so one that is stuck would otherwise hang the program's exit.
+            # Workers ignore SIGTERM, so a stuck one would otherwise hang the program's exit.
             for child in children:
                 child.kill()
 
@@ -170,7 +170,17 @@ def infinite_loader(
     """This process's share of every batch of `clock.batch_size`, from where the clock stands.
 
     Passes over the data follow each other without a gap, so the data may be smaller than a batch.
-    Loaders with different `stream` names are independent. The caller ticks the clock.
+
+    Args:
+        samples: Anything with `len` and indexing.
+        clock: Where to start. The caller ticks it.
+        transform: `transform(item, draw)`, which takes its randomness from `draw.rng`.
+        seed: Decides the order and every draw.
+        stream: Loaders with different names here are independent.
+        accumulate: How many micro-batches each batch will be split into.
+        workers: Processes that prepare batches. They change nothing but the speed.
+        device: Where to move each batch.
+        collate: Makes a batch of a list of samples.
     """
     batches = _Batches(samples, transform, collate, seed, stream, replace=True)
     work = _work(_in_order(len(samples), seed, stream), clock, accumulate)
@@ -211,7 +221,7 @@ def _work(
 
 
 def evaluation_sample(samples: Indexable, transform: Transform, index: int) -> Any:
-    """One sample, exactly as `evaluation_loader` makes it."""
+    """Row `index` of `samples` after `transform`, exactly as `evaluation_loader` makes it."""
     batches = _Batches(samples, transform, _unchanged, 0, "evaluation", replace=False)
     return batches[0, [Request(index, index)]].batch[0]
 
@@ -229,6 +239,14 @@ def evaluation_loader(
 
     Whole batches are dealt out, so their contents, and with them the results, are the same for any
     number of processes. Some may get none: run the unwrapped model on them, not DDP's wrapper.
+
+    Args:
+        samples: Anything with `len` and indexing.
+        transform: `transform(item, draw)`. Its draws are the same in every pass.
+        batch_size: Samples per batch on one process.
+        workers: The most processes that may prepare batches.
+        device: Where to move each batch.
+        collate: Makes a batch of a list of samples.
     """
     starts = range(0, len(samples), batch_size)[processes.rank() :: processes.world_size()]
     rows = range(len(samples))

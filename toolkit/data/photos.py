@@ -1,4 +1,4 @@
-"""A collection of pictures from a folder, a list, parquet files or the Hub."""
+"""A collection of images from a folder, a list, parquet files or the Hub."""
 
 import importlib.resources
 import os
@@ -30,7 +30,7 @@ _UNDECODED = datasets.Image(decode=False)
 
 @dataclass(frozen=True)
 class Photo:
-    """A picture that has not been decoded yet."""
+    """An image that has not been decoded yet."""
 
     name: str
     source: str | bytes
@@ -38,7 +38,7 @@ class Photo:
     """Its collection's fingerprint, so that a replaced file is not equal to the old one."""
 
     def open(self, at_least: int = 0) -> Image.Image:
-        """Raises `SkipSample` if the picture is unreadable."""
+        """Raises `SkipSample` if the image is unreadable."""
         name = self.source if isinstance(self.source, str) else self.name
         return open_image(self.source, name, at_least)
 
@@ -100,11 +100,13 @@ class Photos:
 
 
 def built_in_photos() -> Photos:
+    """The photographs that come with scikit-image, which need no download."""
     folder = Path(str(importlib.resources.files("skimage") / "data"))
     return _from_files([str(folder / name) for name in _BUILT_IN], list(_BUILT_IN))
 
 
 def photos_in_memory(photos: Sequence[Photo]) -> Photos:
+    """A collection that holds the encoded content of `photos`."""
     contents, names = [photo.content() for photo in photos], [photo.name for photo in photos]
     rows = {"image": [{"bytes": content, "path": None} for content in contents]}
     table = datasets.Dataset.from_dict(rows, datasets.Features({"image": _UNDECODED}))
@@ -112,7 +114,12 @@ def photos_in_memory(photos: Sequence[Photo]) -> Photos:
 
 
 def open_photos(source: str, cache: Path) -> Photos:
-    """Open a folder tree, one picture, a list file, parquet files, or `owner/dataset[:split]`."""
+    """Open a collection of images, without decoding any.
+
+    Args:
+        source: A folder tree, one image, a list file, parquet files, or `owner/dataset[:split]`.
+        cache: Where converted tables are kept.
+    """
     path = Path(source).expanduser()
     if path.is_dir():
         if names := files.list_files(path, IMAGE_SUFFIXES):
@@ -156,13 +163,13 @@ def _size(path: str) -> int:
 
 
 def _from_list(path: Path) -> Photos:
-    """One picture per line: absolute, or relative to the list, or to the working folder."""
+    """One image per line: absolute, or relative to the list, or to the working folder."""
     lines = [line.strip().rstrip(",;").strip("\"'") for line in files.read_text(path).splitlines()]
     lines = [line for line in lines if line and not line.startswith("#")]
-    is_picture = [line.lower().endswith(IMAGE_SUFFIXES) for line in lines]
-    require(any(is_picture), f"{path} lists no images; it should hold one path per line")
-    first = is_picture.index(True)  # What comes before is a title or a header.
-    for line, fits in zip(lines[first:], is_picture[first:], strict=True):
+    is_image = [line.lower().endswith(IMAGE_SUFFIXES) for line in lines]
+    require(any(is_image), f"{path} lists no images; it should hold one path per line")
+    first = is_image.index(True)  # What comes before is a title or a header.
+    for line, fits in zip(lines[first:], is_image[first:], strict=True):
         require(fits, f"{path} should hold one image path per line, but has {line[:80]!r}")
     entries = [
         Path(PureWindowsPath(line).as_posix() if "\\" in line else line).expanduser()
@@ -171,12 +178,12 @@ def _from_list(path: Path) -> Photos:
     bases = (path.absolute().parent, Path.cwd())
     base = max(bases, key=lambda base: sum((base / entry).exists() for entry in entries[:100]))
     paths = [os.path.normpath(base / entry) for entry in entries]
-    missing = [one for one in paths if _size(one) < 0]
+    missing = [file for file in paths if _size(file) < 0]
     require(len(missing) < len(paths), f"none of the images in {path} exists, such as {entries[0]}")
     if missing:
         logger.warning(f"{len(missing)} of the images in {path} do not exist, such as {missing[0]}")
-    root = os.path.commonpath([one.rpartition("/")[0] or "/" for one in paths])
-    return _from_files(paths, [one.removeprefix(root).lstrip("/") for one in paths])
+    root = os.path.commonpath([file.rpartition("/")[0] or "/" for file in paths])
+    return _from_files(paths, [file.removeprefix(root).lstrip("/") for file in paths])
 
 
 def _from_parquet(source: str, paths: list[Path], cache: Path) -> Photos:
@@ -206,6 +213,7 @@ def _from_table(source: str, table: datasets.Dataset, fingerprint: str) -> Photo
 
 
 def holds_images(feature: object) -> bool:
+    """Whether a `datasets` column of type `feature` can hold encoded images."""
     if isinstance(feature, datasets.Value):
         return feature.dtype in ("binary", "large_binary")
     return isinstance(feature, datasets.Image) or (isinstance(feature, dict) and "bytes" in feature)

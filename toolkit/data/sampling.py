@@ -57,6 +57,7 @@ class SampleOrder:
 
 
 def check_batch_size(batch_size: int, accumulate: int, process_count: int) -> None:
+    """Refuse a `batch_size` that `process_count` × `accumulate` micro-batches cannot share."""
     shares = process_count * accumulate
     among = f"{process_count} processes" if process_count > 1 else "1 process"
     among += f" with {accumulate} micro-batches each" if accumulate > 1 else ""

@@ -16,24 +16,34 @@ def _sequence(seed: int, keys: tuple[int | str, ...]) -> np.random.SeedSequence:
 
 
 def rng_for(seed: int, *keys: int | str) -> np.random.Generator:
-    """An independent stream for each combination of keys, such as `("noise", step)`."""
+    """A generator for `seed` that is independent for each combination of `keys`.
+
+    Example:
+        noise = rng_for(config.seed, "noise", clock.step).normal(size=8)
+    """
     return np.random.default_rng(_sequence(seed, keys))
 
 
 def seed_globals(seed: int, *keys: int | str, device: torch.device | None = None) -> None:
-    """Seed the global generators of Python, NumPy and torch, for code that takes no generator."""
+    """Seed the global generators of Python, NumPy and torch, for code that takes no generator.
+
+    Args:
+        seed: The run's.
+        *keys: As for `rng_for`.
+        device: Also seed this device's generator.
+    """
     number = int(_sequence(seed, ("globals", *keys)).generate_state(1, np.uint64)[0])
     _seed(number, device)
 
 
 def seed_globals_at(seed: int, position: int, device: torch.device) -> None:
-    """The same for a step, where a `SeedSequence` would be much of the toolkit's cost."""
+    """`seed_globals` for the step at `position`. A hash is much quicker than a `SeedSequence`."""
     hashed = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=8)
     _seed(int.from_bytes(hashed.digest()), device)
 
 
 def seed_globals_like(rng: np.random.Generator) -> None:
-    """The same for the host, from a generator's state. It is left as it is."""
+    """Seed the host's global generators from the state of `rng`, without advancing it."""
     _seed(rng.bit_generator.state["state"]["state"] >> 64)
 
 

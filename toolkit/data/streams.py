@@ -17,12 +17,17 @@ class Stream(Generic[T]):
 
     Unlike a shuffle buffer's, a window's content follows from where it starts. So a checkpoint
     needs only that cursor, and a resume loses and repeats nothing.
+
+    Args:
+        read: Gives the rows of the shard with this number.
+        shards: How many there are.
+        spares: Rows to take the place of an unusable one.
+        window: How many consecutive rows are shuffled together.
     """
 
     def __init__(
         self, read: Callable[[int], Iterator[T]], shards: int, spares: Sequence[T], window: int
     ) -> None:
-        """`read` gives a shard's rows. An unusable one is replaced by one of `spares`."""
         self._read, self._shards, self.spares, self._window = read, shards, spares, window
         self._clock = Clock()
         self._cursors: dict[int, Cursor] = {}
@@ -69,7 +74,7 @@ class Stream(Generic[T]):
 
     def _remember(self, position: int, cursor: Cursor) -> None:
         needed = self._latest_start()
-        self._cursors = {at: one for at, one in self._cursors.items() if at >= needed}
+        self._cursors = {start: kept for start, kept in self._cursors.items() if start >= needed}
         self._cursors[position] = cursor
 
     def _rows(self, start: Cursor, seed: int) -> Iterator[tuple[Cursor, T]]:

@@ -47,12 +47,12 @@ def _precision(config: RunConfig) -> str:
 
 
 def accelerate_state() -> dict:
-    """What all of a process's Accelerators share. The first one fixes it, precision included."""
+    """The state that all of a process's Accelerators share, such as their precision."""
     return AcceleratorState._shared_state
 
 
 def set_accelerate_state(state: dict) -> None:
-    """For Accelerators yet to be made. Those that exist keep theirs."""
+    """Set the shared state for Accelerators yet to be made. Those that exist keep theirs."""
     AcceleratorState._shared_state = state
 
 

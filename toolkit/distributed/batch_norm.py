@@ -15,7 +15,7 @@ from toolkit.distributed import processes
 
 
 class _SumOverProcesses(torch.autograd.Function):
-    """Its own adjoint, so it has derivatives of every order, as a gradient penalty needs."""
+    """An all-reduce whose backward is itself, so a gradient penalty can differentiate it twice."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
@@ -29,7 +29,7 @@ class _SumOverProcesses(torch.autograd.Function):
 
 
 def sum_over_processes(tensor: Tensor) -> Tensor:
-    """A differentiable all-reduce; for a loss's denominator over the global batch, say."""
+    """The sum of `tensor` over all processes, differentiably; for a loss's denominator, say."""
     return _SumOverProcesses.apply(tensor) if processes.world_size() > 1 else tensor
 
 

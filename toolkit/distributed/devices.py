@@ -22,7 +22,7 @@ def best_device() -> torch.device:
 
 
 def has_fast_bf16(device: torch.device) -> bool:
-    """Whether the hardware multiplies matrices in it: a GPU since Ampere, or a CPU with AMX."""
+    """Whether `device` multiplies bf16 in hardware: a GPU since Ampere, or a CPU with AMX."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():
@@ -31,6 +31,7 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def cores_per_process() -> int:
+    """The usable CPU cores, divided by this machine's processes."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max((cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
 
@@ -42,8 +43,8 @@ def default_workers(device: torch.device) -> int:
 def describe_devices(device: torch.device) -> str:
     """All the processes' devices, by machine. Every process must call it."""
     machines, name = defaultdict(list), "cpu" if device.type == "cpu" else str(device)
-    for host, own in processes.all_gather((socket.gethostname(), name)):
-        machines[host].append(own)
+    for host, device_name in processes.all_gather((socket.gethostname(), name)):
+        machines[host].append(device_name)
     places = [
         ", ".join(names) + f" of {host}" * (len(machines) > 1) for host, names in machines.items()
     ]

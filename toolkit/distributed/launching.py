@@ -23,12 +23,12 @@ _MPI_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 
 
 def launched_processes() -> int:
-    """From the launcher's environment, so it answers before any Accelerator exists."""
+    """How many processes the launcher started, by the environment. It needs no Accelerator."""
     return int(next(filter(None, map(os.environ.get, ("WORLD_SIZE", *_MPI_SIZES))), 1))
 
 
 def gpu_ids(text: str, name: str) -> list[int]:
-    """A user's list of GPUs, counted among those that are visible. `cpu` is the empty list."""
+    """The visible GPUs that `text` lists, or none for `cpu`. An error calls the setting `name`."""
     words = [word for word in re.split(r"[\s,;]+", text.lower().strip("[]")) if word]
     if words == ["cpu"]:
         return []
@@ -68,10 +68,18 @@ def use_shorthands(gpu: str | None, processes: str | None, flags: Sequence[str])
 def relaunch(
     flags: Sequence[str], ids: list[int] | None, count: int, nodes: int = 1, node: int = 0
 ) -> NoReturn:
-    """Run this program again, with these flags, as `count` processes a node on these GPUs."""
+    """Replace this process with a launch of the same program.
+
+    Args:
+        flags: The program's flags.
+        ids: The GPUs to use: None for all that are visible, and [] for the CPU.
+        count: Processes per machine.
+        nodes: How many machines.
+        node: This machine's rank.
+    """
     if ids is not None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        chosen = (visible[one] if any(visible) else str(one) for one in ids)
+        chosen = (visible[gpu] if any(visible) else str(gpu) for gpu in ids)
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(chosen)
     if ids == []:
         os.environ["ACCELERATE_USE_CPU"] = "true"
@@ -101,9 +109,10 @@ def free_port() -> int:
 
 
 def check_launch(kind: str) -> None:
-    """Before the processes connect, when a mistake can still be told apart from a hang.
+    """Refuse a launch that would hang or train wrongly, before its processes connect.
 
-    `kind` is this process's type of device.
+    Args:
+        kind: This process's type of device.
     """
     problems, kinds = [_device_problem(kind)], {kind}
     count = launched_processes()
@@ -131,7 +140,7 @@ def check_launch(kind: str) -> None:
 
 
 def _launcher_dropped_processes() -> bool:
-    """Accelerate's one-process launcher names a meeting place only if it was asked for more."""
+    """Whether Accelerate started one process of several: it then sets MASTER_ADDR but no RANK."""
     if "MASTER_ADDR" not in os.environ or "RANK" in os.environ:
         return False
     with suppress(psutil.Error):
@@ -161,7 +170,7 @@ _stores: list[dist.Store] = []
 
 
 def _exchange(message: str) -> list[str]:
-    """Every process's message. CPUs and GPUs have no backend in common, but the store is one."""
+    """Every process's message, through the store, since gloo and NCCL cannot talk to each other."""
     store, rank, count = next(dist.rendezvous("env://"))
     _stores.append(store)  # It may be the server, which the others still need.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

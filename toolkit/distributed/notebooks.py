@@ -14,7 +14,7 @@ def _is_launching() -> bool:
 
 
 def is_notebook_worker() -> bool:
-    """Such a process gets one thread: OpenMP hangs on the threads that the fork left behind."""
+    """Whether `notebook_launcher` forked this process. OpenMP hangs there on several threads."""
     return _is_launching() and "TORCHELASTIC_ERROR_FILE" in os.environ
 
 

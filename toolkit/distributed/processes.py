@@ -19,15 +19,17 @@ T = TypeVar("T")
 
 
 def rank() -> int:
+    """This process's number, from 0."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def world_size() -> int:
+    """How many processes the launch has."""
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def all_gather(value: T) -> list[T]:
-    """Every process's value, by rank, on every process."""
+    """Every process's `value`, which may be any picklable object, by rank. All must call it."""
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
@@ -36,7 +38,7 @@ def all_gather(value: T) -> list[T]:
 
 
 def any_process(condition: object) -> bool:
-    """Whether it holds on any process. Cheaper than `gather`, for asking at every step."""
+    """Whether `condition` holds on any process. Cheap enough to ask at every step."""
     if world_size() == 1:
         return bool(condition)
     flag = torch.tensor(
@@ -56,9 +58,9 @@ def on_all_processes(work: Callable[[], T]) -> list[T]:
             raise
         outcome = UserError(str(error))
     outcomes = all_gather(outcome)
-    for one in outcomes:
-        if isinstance(one, UserError):
-            raise one
+    for result in outcomes:
+        if isinstance(result, UserError):
+            raise result
     return outcomes  # type: ignore[return-value]
 
 
@@ -86,7 +88,7 @@ def die_with_parent() -> None:
 
 
 def start_worker(_: int = 0) -> None:
-    """Call first in a helper process, such as a loader's."""
+    """Call first in a helper process, such as a loader's. It then ends with its parent."""
     cv2.setNumThreads(0)
     # Only the thread that hands tensors over reports this way, when the parent hangs up on it.
     sys.excepthook = lambda *_: None

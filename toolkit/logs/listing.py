@@ -20,6 +20,7 @@ _TAIL_BYTES = 1 << 16
 
 
 def describe_runs(root: Path) -> str:
+    """A table of the runs under `root`: recipe, step, best score and state."""
     require(root.is_dir(), f"{root} is not a folder; name the one that holds your runs")
     rows = [_row(folder) for folder in _runs_under(root)]
     if not rows:
@@ -32,7 +33,9 @@ def _runs_under(root: Path) -> Iterator[Path]:
         folder = Path(name)
         is_run = run_folder.RECORD in names
         is_deep = len(folder.relative_to(root).parts) >= _DEEPEST
-        folders[:] = [] if is_run or is_deep else sorted(one for one in folders if one[0] != ".")
+        folders[:] = (
+            [] if is_run or is_deep else sorted(child for child in folders if child[0] != ".")
+        )
         if is_run:
             yield folder
 

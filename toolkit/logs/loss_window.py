@@ -33,7 +33,7 @@ class LossWindow:
 
     def add(self, step: int, losses: Mapping[str, Tensor | float], samples: Sequence[str]) -> None:
         kept = {
-            key: one.detach() if isinstance(one, Tensor) else one for key, one in losses.items()
+            key: loss.detach() if isinstance(loss, Tensor) else loss for key, loss in losses.items()
         }
         self._unread.append(_Step(step, kept, samples))
 
@@ -48,7 +48,7 @@ class LossWindow:
         }
         if processes.any_process(faults):
             index, terms = min(
-                fault for own in processes.all_gather(faults) for fault in own.items()
+                fault for part in processes.all_gather(faults) for fault in part.items()
             )
             raise _not_finite(unread[index], terms)
         for row in rows:
@@ -63,10 +63,10 @@ class LossWindow:
 
 def _fetch(steps: list[_Step]) -> list[dict[str, float]]:
     """In one transfer."""
-    remote = [one for step in steps for one in step.losses.values() if is_on_device(one)]
-    fetched = iter(torch.stack([one.reshape(()) for one in remote]).tolist() if remote else ())  # type: ignore[union-attr]
+    remote = [loss for step in steps for loss in step.losses.values() if is_on_device(loss)]
+    fetched = iter(torch.stack([loss.reshape(()) for loss in remote]).tolist() if remote else ())  # type: ignore[union-attr]
     return [
-        {key: next(fetched) if is_on_device(one) else float(one) for key, one in losses.items()}
+        {key: next(fetched) if is_on_device(loss) else float(loss) for key, loss in losses.items()}
         for _, losses, _ in steps
     ]
 
@@ -76,11 +76,13 @@ def is_on_device(value: Tensor | float) -> bool:
 
 
 def _not_finite(step: _Step, terms: list[str]) -> UserError:
-    # Every process's samples, because batch norm spreads one's fault to all.
-    names = list(dict.fromkeys(name for own in processes.all_gather(step.samples) for name in own))
+    # Every process's samples, because synced batch norm spreads a NaN to all processes.
+    names = list(
+        dict.fromkeys(name for part in processes.all_gather(step.samples) for name in part)
+    )
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return UserError(
         f"{', '.join(terms)} at step {step.number}, on {', '.join(names[:_MOST_NAMED])}{more}. "
         "Nothing from that step on was saved. Check those samples, try --precision fp32, or "
-        "--init from the last checkpoint with a lower rate"
+        "--init from the last checkpoint with a lower --lr"
     )

@@ -15,7 +15,7 @@ from toolkit.console import logger
 from toolkit.errors import UserError, require
 
 IDS = "trackers.json"
-# These hand out ids of their own. The others take ours.
+# These trackers assign a run's id themselves. The others accept one that we make up.
 _GIVEN_IDS: dict[str, Callable[[Any], str]] = {
     "aim": lambda run: run.hash,
     "clearml": lambda task: task.id,
@@ -51,7 +51,7 @@ def check_trackers(names: list[str]) -> list[str]:
 
 def _log(tracker: tracking.GeneralTracker, values: dict[str, float], step: int) -> None:
     if tracker.name == "wandb":
-        # Its own steps may only rise, and the best checkpoint's test belongs to an earlier one.
+        # wandb's steps may only rise, but the final test is logged at the best checkpoint's step.
         tracker.log({**values, "step": step})
     else:
         tracker.log(values, step=step)
@@ -92,7 +92,7 @@ class Trackers:
         self._each(lambda tracker: _log(tracker, dict(values), step))
 
     def image(self, name: str, image: np.ndarray, step: int) -> None:
-        # The others take images each in a way of its own, or not at all.
+        # Only wandb, because the other trackers have no common way to take images.
         self._each(lambda tracker: tracker.log_images({name: [image]}), "wandb")
 
     def close(self) -> None:

@@ -2,15 +2,18 @@
 
 import json
 import math
+import os
 import sys
 import time
 from collections.abc import Mapping
 from functools import cached_property
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
+from tabulate import tabulate
 from torch import nn
 from tqdm import tqdm
 
@@ -43,19 +46,14 @@ class Logs:
         """Forget what was logged after `step`, since those steps will be taken again."""
         self._purge_step = step + 1
         path = self._folder / METRICS
-        if not path.exists():
+        if not path.exists() or not path.stat().st_size:
             return
-        with path.open("rb+") as file:
-            # From the end, so that the cost does not grow with the run's age.
-            end = file.seek(0, 2)
-            while end:
-                start = _line_start(file, end)
-                file.seek(start)
-                line = file.read(end - start)
-                if line.endswith(b"\n") and _step_of(line) <= step:
-                    break
+        # From the end, so that the cost does not grow with the run's age.
+        with path.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as rows:
+            end = rows.rfind(b"\n") + 1
+            while end and _step_of(rows[(start := rows.rfind(b"\n", 0, end - 1) + 1) : end]) > step:
                 end = start
-            file.truncate(end)
+        os.truncate(path, end)
 
     def show_progress(self, step: int, steps: int, losses: Mapping[str, float]) -> None:
         if self._bar is None:
@@ -132,18 +130,6 @@ class Logs:
             self._board.close()
 
 
-def _line_start(file: Any, end: int) -> int:
-    """Where the line that ends at offset `end` begins."""
-    stop = end - 1
-    while stop > 0:
-        start = max(stop - 4096, 0)
-        file.seek(start)
-        if (newline := file.read(stop - start).rfind(b"\n")) >= 0:
-            return start + newline + 1
-        stop = start
-    return 0
-
-
 def _step_of(line: bytes) -> float:
     try:
         return json.loads(line)["step"]
@@ -153,10 +139,9 @@ def _step_of(line: bytes) -> float:
 
 def summarise(modules: Mapping[str, nn.Module]) -> str:
     """A table of the networks and their parameter counts."""
-    lines = [f"{'network':<20}{'class':<24}{'parameters':>12}{'trained':>12}"]
+    rows = []
     for name, module in modules.items():
-        module = unwrapped(module)
-        total = sum(one.numel() for one in module.parameters())
-        trained = sum(one.numel() for one in module.parameters() if one.requires_grad)
-        lines.append(f"{name:<20}{type(module).__name__:<24}{total:>12,}{trained:>12,}")
-    return "\n".join(lines)
+        total = sum(tensor.numel() for tensor in module.parameters())
+        trained = sum(tensor.numel() for tensor in module.parameters() if tensor.requires_grad)
+        rows.append([name, type(unwrapped(module)).__name__, total, trained])
+    return tabulate(rows, ["network", "class", "parameters", "trained"], "plain", intfmt=",")

@@ -1,4 +1,4 @@
-"""Replaying a whole step as one CUDA graph: once in bf16, most steps are limited by launches."""
+"""Replaying a whole step as one CUDA graph: in bf16, kernel launches limit most steps."""
 
 import warnings
 from collections import Counter
@@ -56,16 +56,16 @@ class Graphed:
             self._captures[signature] = self._capture(leaves, structure)
             self._has_room = len(self._captures) < _MOST_GRAPHS
         capture = self._captures[signature]
-        for fixed, given in zip(capture.inputs, filter(torch.is_tensor, leaves), strict=True):
-            fixed.copy_(given)
+        for static, tensor in zip(capture.inputs, filter(torch.is_tensor, leaves), strict=True):
+            static.copy_(tensor)
         capture.graph.replay()
         return tree_map_only(Tensor, torch.clone, capture.outputs)
 
     def _warm_up(self, arguments: tuple, is_last: bool) -> Any:
-        for group in (group for one in self._optimizers for group in one.param_groups):
-            rate = torch.as_tensor(group["lr"], device=group["params"][0].device)
-            group.update(lr=rate, capturable=True)
-        # On the capture's own stream, which autograd remembers.
+        for group in (group for optimizer in self._optimizers for group in optimizer.param_groups):
+            lr = torch.as_tensor(group["lr"], device=group["params"][0].device)
+            group.update(lr=lr, capturable=True)
+        # Warm up on the capture's stream: autograd ties each gradient accumulator to a stream.
         self._stream.wait_stream(cuda.current_stream())
         with cuda.stream(self._stream):
             outputs = self._rehearse(arguments) if is_last else self._step(*arguments)
@@ -73,14 +73,16 @@ class Graphed:
         return outputs
 
     def _rehearse(self, arguments: tuple) -> Any:
-        """A failed capture cannot be undone, so look for what would fail it first."""
+        """Run the step and watch for host syncs, which would fail a capture beyond repair."""
         with warnings.catch_warnings(record=True, action="always") as caught:
             cuda.set_sync_debug_mode("warn")
             try:
                 outputs = self._step(*arguments)
             finally:
                 cuda.set_sync_debug_mode("default")
-        if wait := next((one for one in caught if "called a synchron" in str(one.message)), None):
+        if wait := next(
+            (warning for warning in caught if "called a synchron" in str(warning.message)), None
+        ):
             self._has_room = False
             logger.warning(
                 f"{wait.filename}:{wait.lineno} waits for the GPU, so this step has no CUDA graph"

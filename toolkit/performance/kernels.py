@@ -21,12 +21,13 @@ def keep_freed_memory() -> None:
 
 
 def fuse_attention(is_on: bool) -> None:
-    """On a CPU too."""
+    """Allow or forbid the fused attention kernels, by `is_on`. The switches govern CPUs too."""
     for kernel in ("flash", "mem_efficient", "cudnn"):
         getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(is_on)
 
 
 def configure_kernels(config: RunConfig) -> None:
+    """Set this process's threads, attention kernels and determinism from `config`."""
     if config.threads:
         torch.set_num_threads(config.threads)
     # OpenCV's pool does not survive a fork, and would only compete with torch for the cores.

@@ -27,7 +27,15 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class Performance:
-    """Each method gives back what it was given, or a faster form that computes the same."""
+    """What a run does only for speed. A loop gets it as `run.performance`.
+
+    Each method gives back what it was given, or a faster form that computes the same.
+
+    Example:
+        run.performance.compile_regions(run.performance.place(model), Block)
+        model, optimizer = run.prepare(model, optimizer)
+        step = run.performance.graph(update, optimizer)
+    """
 
     device: torch.device
     plain: bool = False
@@ -38,6 +46,7 @@ class Performance:
 
     @classmethod
     def for_run(cls, config: RunConfig, device: torch.device, precision: str) -> "Performance":
+        """What suits a run of `config` on `device`, in `precision` ("fp32", "bf16" or "fp16")."""
         is_long = (config.schedule_steps or config.steps) >= MIN_STEPS_TO_COMPILE
         # The compiler picks kernels by timing them, so its bits differ from launch to launch.
         repays = is_long and config.mode == "train" and not config.deterministic
@@ -48,18 +57,19 @@ class Performance:
     def for_use(
         cls, device: str | torch.device | None = None, compiles: bool = False
     ) -> "Performance":
-        """For a trained model, outside a run."""
+        """What suits a trained model on `device`, by default the best. `compiles` if asked."""
         device = torch.device(device or best_device())
         precision = "bf16" if has_fast_bf16(device) else "fp32"
         return cls(device, precision=precision, compiles=compiles)
 
     @property
     def uses_graphs(self) -> bool:
+        """Whether steps are replayed as CUDA graphs."""
         return self.device.type == "cuda" and not self.plain
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of products and convolutions."""
+        """The type in which matrix products and convolutions run."""
         return _DTYPES.get(self.precision, torch.float32)
 
     @property
@@ -68,11 +78,12 @@ class Performance:
         return torch.contiguous_format if self.plain or self.keeps_layout else torch.channels_last
 
     def autocast(self) -> torch.autocast:
+        """The run's mixed precision, for code outside a prepared model's `forward`."""
         dtype = _DTYPES.get(self.precision)
         return torch.autocast(self.device.type, dtype, bool(dtype), cache_enabled=False)
 
     def place(self, network: Network) -> Network:
-        """Move a network to the device, with its convolutions channels-last."""
+        """Move `network` to the device, with its convolutions channels-last."""
         if self.device.type == "cpu" and not self.plain:
             keep_freed_memory()
         network.to(self.device)
@@ -84,40 +95,52 @@ class Performance:
         return network
 
     def fuse(self, optimizer: torch.optim.Optimizer) -> None:
-        """Have Adam step all its parameters in one kernel, unless it was told how to step."""
+        """Make `optimizer` fused, if it is an Adam with `fused` and `foreach` unset."""
         is_adam = isinstance(optimizer, torch.optim.Adam)
         for group in optimizer.param_groups if is_adam and not self.plain else ():
             is_free = group["fused"] is None and group["foreach"] is None
-            if is_free and all(one.is_floating_point() for one in group["params"]):
+            if is_free and all(parameter.is_floating_point() for parameter in group["params"]):
                 group["fused"] = True
 
     def compile(self, function: Function, fixed_shapes: bool = True) -> Function:
+        """`function`, compiled if this run compiles: for `fixed_shapes`, or for varying ones."""
         if not (self.compiles and _has_compiler(self.device)):
             return function
-        # One class of block meets several shapes, and regions are too small to split for DDP.
+        # Blocks of one class share compiled code, and each of their shapes is a recompilation.
         torch._dynamo.config.recompile_limit = 64
+        # Regions are too small to gain from being split at DDP's bucket boundaries.
         torch._dynamo.config.optimize_ddp = False
         return cast(Function, torch.compile(function, dynamic=False if fixed_shapes else None))
 
     def compile_regions(self, network: nn.Module, *kinds: type, method: str = "forward") -> None:
-        """Compile each part of one of these classes in place, for training.
+        """Compile parts of a network in place, for training.
 
         Parts of one class share their code, so this takes a fraction of compiling the whole.
         Evaluation stays eager, and state-dict keys stay as they are.
+
+        Args:
+            network: The whole network.
+            *kinds: The classes of the parts to compile.
+            method: Which of their methods.
         """
         for module in network.modules() if self.compiles else ():
             if isinstance(module, kinds):
                 _compile_method(module, method, self.compile)
 
     def graph(self, step: Function, *optimizers: Any) -> Function:
-        """`step`, replayed as one CUDA graph. It takes positional arguments of fixed shapes.
+        """Replay a step as one CUDA graph, where that is possible.
 
-        A step that updates `optimizers` stays as it is on several processes and in fp16, where
-        DDP and the loss scaler decide things on the host.
+        A step that updates `optimizers` stays eager on several processes and in fp16, where DDP
+        and the loss scaler decide things on the host.
+
+        Args:
+            step: Takes positional arguments of fixed shapes. Whatever changes between calls must
+                be a tensor among them, or a learning rate.
+            *optimizers: Those that it steps.
         """
-        updated = [one for one in optimizers if one is not None]
+        updated = [optimizer for optimizer in optimizers if optimizer is not None]
         is_on_host = processes.world_size() > 1 or self.precision == "fp16"
-        is_capturable = all("capturable" in one.defaults for one in updated)
+        is_capturable = all("capturable" in optimizer.defaults for optimizer in updated)
         if not self.uses_graphs or (updated and is_on_host) or not is_capturable:
             return step
         return cast(Function, Graphed(step, updated))
@@ -125,7 +148,7 @@ class Performance:
 
 @cache
 def _has_compiler(device: torch.device) -> bool:
-    """Tried on a trifle, because a missing C compiler or an old GPU should cost only speed."""
+    """Tries a trivial function, so that a missing C compiler or an old GPU costs only speed."""
     try:
         torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
     except Exception as error:  # The toolchain's errors share no base class.

@@ -69,4 +69,4 @@ def _convolution(inputs: Tensor, weight: Tensor, outputs: Tensor, transposed: bo
 
 
 def _recurrence(inputs: Tensor, weights: Sequence[Tensor]) -> int:
-    return inputs.shape[:-1].numel() * sum(one.numel() for one in weights if one.ndim == 2)
+    return inputs.shape[:-1].numel() * sum(weight.numel() for weight in weights if weight.ndim == 2)

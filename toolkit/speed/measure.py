@@ -24,7 +24,17 @@ def measure_speed(
     parts: Mapping[str, nn.Module] | None = None,
     repeats: int | None = None,
 ) -> Speed:
-    """Inference: `model(*inputs)` in eval mode. The first tensor's length is the batch size."""
+    """Time inference: `model(*inputs)` in eval mode.
+
+    Args:
+        model: The network.
+        *inputs: Its arguments. The first tensor's length is the batch size.
+        parts: Sub-modules to time alone too, by name.
+        repeats: Timed runs. By default 5 to 100, in about two seconds.
+
+    Example:
+        print(measure_speed(model, torch.randn(8, 3, 224, 224)))
+    """
     first = tensors_in(inputs)[0]
     with evaluating(model) as network:
         return measure_step(
@@ -47,9 +57,18 @@ def measure_step(
     repeats: int | None = None,
     device: torch.device | None = None,
 ) -> Speed:
-    """Any `step()` that puts `batch_size` samples through `model` on this process.
+    """Time any step, such as a training update. It really runs, many times.
 
-    It really runs, many times. Under a launcher, every process must call it.
+    Under a launcher, every process must call it.
+
+    Args:
+        step: A function of no arguments.
+        model: Every network that it uses.
+        batch_size: How many samples it takes on this process.
+        optimizers: Those whose state counts towards the memory.
+        parts: Sub-modules to time alone too, by name.
+        repeats: Timed runs. By default 5 to 100, in about two seconds.
+        device: By default the model's.
     """
     device = device or next(model.parameters()).device
     whole = _measure(step, model, optimizers, batch_size, device, repeats)
@@ -73,22 +92,22 @@ def _measure(
     work: Work,
     model: nn.Module,
     optimizers: Sequence[torch.optim.Optimizer],
-    own_samples: int,
+    local_samples: int,
     device: torch.device,
     repeats: int | None,
 ) -> Speed:
-    # Time first: its warm-up also creates the optimiser's state and ends cuDNN's tuning.
+    # Time first: its warm-up also creates the optimiser's state and lets cuDNN pick its kernels.
     seconds = latencies(work, device, repeats)
     low, median, high = np.quantile(seconds, [0.25, 0.5, 0.75]).tolist()
     states = tensors_in([dict(optimizer.state) for optimizer in optimizers])
-    resident = sum(one.nbytes for one in (*model.parameters(), *model.buffers(), *states))
+    resident = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers(), *states))
     with graphs_paused() if device.type == "cuda" else _eager():
         memory = resident + working_memory(work, device)
     with _eager():
         macs = count_macs(work)
-    samples = sum(processes.all_gather(own_samples))
+    samples = sum(processes.all_gather(local_samples))
     return Speed(
-        parameters=sum(one.numel() for one in model.parameters()),
+        parameters=sum(tensor.numel() for tensor in model.parameters()),
         macs=round(sum(processes.all_gather(macs)) / samples),
         batch_size=samples,
         latency_ms=1000 * median,

@@ -55,8 +55,8 @@ class _Allocations(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         # Views and in-place results reuse an argument's storage.
-        known = {one.untyped_storage() for one in tensors_in((args, kwargs))}
-        for storage in {one.untyped_storage() for one in tensors_in(result)} - known:
+        known = {tensor.untyped_storage() for tensor in tensors_in((args, kwargs))}
+        for storage in {tensor.untyped_storage() for tensor in tensors_in(result)} - known:
             self.held += storage.nbytes()
             weakref.finalize(storage, self._release, storage.nbytes())
         self.peak = max(self.peak, self.held)

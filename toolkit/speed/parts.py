@@ -26,7 +26,7 @@ def isolate(part: nn.Module, whole: Callable[[], object], device: str) -> Callab
     def record(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         arguments = tree_map_only(Tensor, _leaf_copy, (args, kwargs))
         dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-        trained = [one for one in part.parameters() if one.requires_grad]
+        trained = [parameter for parameter in part.parameters() if parameter.requires_grad]
         autocast = torch.autocast(device, dtype, enabled, cache_enabled=False)
         calls.append(_Call(arguments, autocast, trained if torch.is_grad_enabled() else None))
 
@@ -45,7 +45,7 @@ def _leaf_copy(tensor: Tensor) -> Tensor:
 
 
 def _with_gradients(tree: Any) -> list[Tensor]:
-    return [one for one in tensors_in(tree) if one.requires_grad]
+    return [tensor for tensor in tensors_in(tree) if tensor.requires_grad]
 
 
 def _repeat(part: nn.Module, call: _Call) -> None:
@@ -55,5 +55,5 @@ def _repeat(part: nn.Module, call: _Call) -> None:
     sources = [*_with_gradients(call.arguments), *(call.trained or ())]
     if outputs and sources and call.trained is not None:
         # Not `backward`, which would collect in the parameters and wake DDP.
-        seeds = [torch.ones_like(one) for one in outputs]
+        seeds = [torch.ones_like(output) for output in outputs]
         torch.autograd.grad(outputs, sources, seeds, allow_unused=True)

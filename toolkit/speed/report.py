@@ -17,7 +17,7 @@ from toolkit.distributed import processes
 
 @dataclass(frozen=True)
 class Speed:
-    """Printing it gives a table."""
+    """What `measure_speed` or `measure_step` found. Printing it gives a table."""
 
     parameters: int
     macs: int
@@ -39,17 +39,20 @@ class Speed:
 
 
 def table(speeds: Mapping[str, Speed]) -> str:
+    """`speeds`, by name, as a text table."""
     rows = []
     for name, speed in speeds.items():
         rows.append([name, *_cells(speed)])
-        rows += ([f"- {part}", *_cells(one)] for part, one in speed.parts.items())
+        rows += ([f"- {part}", *_cells(measured)] for part, measured in speed.parts.items())
     headers = ["", "batch", "parameters", "MACs/sample", "median ms", "IQR ms", "samples/s"]
     alignment = ["left", *["right"] * len(headers)]
     return tabulate(rows, [*headers, "peak MiB"], colalign=alignment, disable_numparse=True)
 
 
 def _cells(speed: Speed) -> list[str]:
-    size, unit = next((one for one in ((1e9, "G"), (1e6, "M")) if speed.macs >= one[0]), (1e3, "k"))
+    size, unit = next(
+        (scale for scale in ((1e9, "G"), (1e6, "M")) if speed.macs >= scale[0]), (1e3, "k")
+    )
     return [
         str(speed.batch_size),
         f"{speed.parameters:,}",
@@ -62,14 +65,14 @@ def _cells(speed: Speed) -> list[str]:
 
 
 def plot(speeds: Mapping[str, Speed], title: str, path: Path) -> None:
-    """Bars for arithmetic, latency, throughput and memory, one row for each setting."""
+    """Write a bar chart of `speeds`, one row for each name, under `title`, to `path`."""
     from matplotlib.figure import Figure
 
     panels = {
-        "GMACs per sample": [one.macs / 1e9 for one in speeds.values()],
-        "median latency, ms": [one.latency_ms for one in speeds.values()],
-        "samples per second": [one.samples_per_second for one in speeds.values()],
-        "peak memory, MiB": [one.peak_memory_mib for one in speeds.values()],
+        "GMACs per sample": [speed.macs / 1e9 for speed in speeds.values()],
+        "median latency, ms": [speed.latency_ms for speed in speeds.values()],
+        "samples per second": [speed.samples_per_second for speed in speeds.values()],
+        "peak memory, MiB": [speed.peak_memory_mib for speed in speeds.values()],
     }
     figure = Figure(figsize=(13, 1.3 + 0.45 * len(speeds)), layout="constrained")
     figure.suptitle(title, parse_math=False)
@@ -86,6 +89,7 @@ def plot(speeds: Mapping[str, Speed], title: str, path: Path) -> None:
 
 
 def hardware(device: torch.device) -> dict[str, Any]:
+    """What a measurement on `device` was made on."""
     cpu_info = Path("/proc/cpuinfo")
     named = cpu_info.exists() and re.search(r"model name\s*: (.+)", cpu_info.read_text())
     processor = named[1] if named else platform.processor() or platform.machine()
@@ -99,6 +103,7 @@ def hardware(device: torch.device) -> dict[str, Any]:
 
 
 def versions() -> dict[str, str]:
+    """Those of Python, torch, Accelerate and CUDA."""
     libraries = {"torch": str(torch.__version__), "accelerate": accelerate.__version__}
     cuda = {"cuda": torch.version.cuda} if torch.version.cuda else {}
     return {"python": platform.python_version(), **libraries, **cuda}

@@ -65,8 +65,8 @@ def test_plain_turns_off_the_layout_and_the_fused_kernels(plain):
 
 def test_a_machine_that_cannot_compile_stays_eager(monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", Mock(side_effect=RuntimeError("no C compiler")))
-    tuning = Performance(torch.device("meta"), compiles=True)
-    assert (tuning.compile(abs), tuning.compile(len)) == (abs, len)
+    performance = Performance(torch.device("meta"), compiles=True)
+    assert (performance.compile(abs), performance.compile(len)) == (abs, len)
     assert capsys.readouterr().err.count("no C compiler") == 1
 
 
@@ -92,7 +92,7 @@ def test_a_step_that_waits_for_the_device_is_named_and_not_captured(monkeypatch,
     graphed = Graphed(step)
     with warnings.catch_warnings(action="ignore"):
         assert [graphed(torch.tensor(number)) for number in range(6)] == [*range(6)]
-    assert capsys.readouterr().err.count("test_tuning.py") == 1
+    assert capsys.readouterr().err.count("test_performance.py") == 1
 
 
 @pytest.mark.parametrize(("loading", "warnings_given"), [(1, 0), (6, 1)])
