@@ -1,2 +1,2 @@
-from .online import Sighting as Sighting
-from .online import Tracker as Tracker
+from .inference import Sighting as Sighting
+from .inference import Tracker as Tracker

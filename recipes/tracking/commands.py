@@ -16,7 +16,7 @@ _SETTINGS = [field.name for field in dataclasses.fields(TrackerConfig)]
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("track", help="follow one target through a video")
+    parser = commands.add_parser("track", help="track one target through a video")
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("video", metavar="VIDEO", type=Path, help="a file, or a folder of frames")
     parser.add_argument(
@@ -24,19 +24,21 @@ def add_commands(commands: Any) -> None:
     )
     parser.add_argument("-o", "--out", type=Path, required=True, help="a folder for the results")
     parser.add_argument("--overwrite", action="store_true", help="replace earlier results")
-    group = parser.add_argument_group("in place of the model's own settings")
+    group = parser.add_argument_group("override the model's tracker settings")
     for name in _SETTINGS:
         group.add_argument(f"--tracker.{name}", dest=name, metavar="X", default=argparse.SUPPRESS)
     parser.set_defaults(run=_track)
 
 
 def recognises(path: Path) -> bool:
-    from recipes.tracking.loading import original_weights
+    """Whether `path` is one of the original program's checkpoints."""
+    from recipes.tracking.loading import is_original_checkpoint
 
-    return path.is_file() and bool(original_weights(path))
+    return is_original_checkpoint(path)
 
 
 def export(model: "SavedModel | Path", out: Path) -> None:
+    """Write a model folder, or ONNX if `out` ends in .onnx."""
     from recipes.tracking.export import export
 
     export(model, out)
@@ -44,12 +46,12 @@ def export(model: "SavedModel | Path", out: Path) -> None:
 
 def _track(arguments: argparse.Namespace) -> None:
     from recipes.tracking import results
-    from recipes.tracking.data.annotations import typed_box
+    from recipes.tracking.data.annotations import parse_box_flag
     from recipes.tracking.data.frames import open_frames
-    from recipes.tracking.online import Tracker
+    from recipes.tracking.inference import Tracker
 
     video, out = arguments.video.expanduser(), arguments.out.expanduser()
-    box, frames = typed_box(arguments.box), open_frames(video)
-    results.check_free(out, video, arguments.overwrite)
-    changes = {name: value for name, value in vars(arguments).items() if name in _SETTINGS}
-    results.track_to_folder(Tracker.load(arguments.model, **changes), frames, box, out)
+    box, frames = parse_box_flag(arguments.box), open_frames(video)
+    results.check_output_folder(out, video, arguments.overwrite)
+    settings = {name: value for name, value in vars(arguments).items() if name in _SETTINGS}
+    results.track_to_folder(Tracker.load(arguments.model, **settings), frames, box, out)

@@ -1,11 +1,11 @@
 """The tracker's settings. The defaults are the `demo` preset."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from recipes.tracking import original_keys
+from recipes.tracking.compat import settings as original_settings
 from toolkit import RunConfig, Schedule, require
 from toolkit.config import check_at_least, check_fractions
 
@@ -15,7 +15,7 @@ Protocol = Literal["otb", "got10k", "lasot", "trackingnet"]
 
 @dataclass
 class ModelConfig:
-    """The network, and the crops that it is shown."""
+    """The network, and the size and context of its input crops."""
 
     backbone: str = "resnet10t"
     """s_tiny, s_small, or the name of a timm model."""
@@ -24,11 +24,11 @@ class ModelConfig:
     pretrained_file: str | None = None
     """The timm model's weights on this disk, in place of the download."""
     frozen: bool = False
-    """Leave the backbone as it starts, batch-norm statistics included."""
+    """Freeze the backbone's weights and batch-norm statistics."""
     stride: int = 8
     """Crop pixels per cell of the score map."""
     stages: list[int] = field(default_factory=list)
-    """The strides of the timm stages whose features are joined. By default only `stride`."""
+    """The strides of the timm stages whose features are concatenated. By default only `stride`."""
     template_size: int = 48
     """The side of a template crop, in pixels."""
     search_size: int = 96
@@ -42,17 +42,17 @@ class ModelConfig:
     score_layers: int = 2
     """The depth of the score tower."""
     correlation: Literal["dot", "cosine"] = "cosine"
-    """`dot` is the paper's. `cosine` matches like with like from the first step."""
+    """`dot` is the paper's. `cosine` has no learned encoder, so it matches from the first step."""
     output_scale: float = 1.0
     """Multiplies the heads' raw outputs."""
     dynamic_search: bool = False
-    """Pair the search region with an earlier one. Nearly doubles the cost of training."""
+    """Fuse the search crop with an earlier frame's. Nearly doubles the cost of training."""
     head_filtration: bool = True
     """Fast mixed filtration in the heads too. The earliest published files have none."""
     projector_width: int = 128
-    """The width of the projector, which only the relation losses use. 0 leaves them out."""
+    """The width of the SimSiam projector. 0 drops it, and the losses that need it."""
     predictor_width: int = 32
-    """The bottleneck of the projector's predictor."""
+    """The hidden width of the SimSiam predictor."""
 
     def check(self) -> None:
         check_at_least(1, self, "stride", "width", "score_layers", "predictor_width")
@@ -73,18 +73,18 @@ class ModelConfig:
 
 @dataclass
 class TrackerConfig:
-    """How a trained network follows a target. None of this affects training."""
+    """Inference settings. None of this affects training."""
 
     smooth: bool = True
     """Penalise jumps and changes of shape, and smooth the size. Off, the best cell wins."""
     window_influence: float = 0.38
-    """The share of a cell's rank that comes from being near the last position."""
+    """The weight of the cosine window, which favours cells near the last position."""
     penalty_k: float = 0.062
     """The strength of the penalty on changes of size and aspect ratio."""
     size_rate: float = 0.4
-    """How far a confident prediction moves the size towards its own."""
+    """How far the box's size moves towards the predicted size, at full confidence."""
     smoothing: Literal["centre", "corner"] = "centre"
-    """`corner` is the original's: it squares the rate, and holds the top-left corner."""
+    """`corner` is the original's: it squares the size's step, and fixes the top-left corner."""
     whole_pixels: bool = False
     """Truncate crops, and round and slide boxes into the frame, as the original does."""
     dynamic_update: bool = True
@@ -117,7 +117,7 @@ class PairConfig:
     shift: float = 0.28
     """Its centre moves by up to this share of its side."""
     dynamic_jitter: float = 0.1
-    """The error in the dynamic template's box, as a share of its size. In use it is predicted."""
+    """Noise on the dynamic template's box, in box sizes. It imitates a predicted box."""
 
     def check(self) -> None:
         check_fractions(self, "negatives", "scale", "shift", "dynamic_jitter")
@@ -128,14 +128,14 @@ class PairConfig:
 
 @dataclass
 class LossConfig:
-    """The weight of each term, and the cells that the terms look at."""
+    """The weight of each loss term, under its name in `losses.py`, and how targets are assigned."""
 
     score: float = 1.5
     """Cross-entropy, with the positive and the negative cells weighing half each."""
     box: float = 1.5
     """One minus the IoU, near the target's centre."""
     rival: float = 0.5
-    """Cross-entropy of the highest score outside the target. Not in the paper."""
+    """Cross-entropy of the hardest negative: the top score outside the box. Not in the paper."""
     transitive: float = 0.1
     """Draws the mixed template and the mixed search features together."""
     regulariser: float = 0.1
@@ -143,12 +143,12 @@ class LossConfig:
     absent: float = 0.05
     """Pushes the two mixed features apart in negative pairs."""
     positives: Literal["box", "centre"] = "centre"
-    """The cells that should score: all in the box, as in the paper, or its central ones."""
+    """The cells labelled positive: all in the box, as in the paper, or its central ones."""
     signed_overlap: bool = False
     """Let an intersection be negative, as the original does for cells outside the box."""
 
     def check(self) -> None:
-        check_at_least(0, self, "score", "box", "rival", "transitive", "regulariser", "absent")
+        check_at_least(0, self, *(item.name for item in fields(self) if item.type is float))
 
 
 @dataclass
@@ -173,7 +173,7 @@ class Config(RunConfig):
 
     recipe = "tracker"
     presets = Path(__file__).parent / "presets"
-    # The data's fingerprint covers the mix, so its collections may move.
+    # A resume checks the data by its fingerprint, so the paths to it may change.
     may_change = ("tracker.*", "extra_data", "extra_val_data")
 
     steps: int = 450
@@ -187,9 +187,9 @@ class Config(RunConfig):
     photo_clips: int = 12
     """How many validation clips are made from a collection of photos."""
     protocol: Protocol = "otb"
-    """Whose rules the success and precision curves follow."""
+    """The benchmark whose rules the success and precision curves follow."""
     weight_decay: float = 0.01
-    """AdamW's, on every trained parameter."""
+    """AdamW's weight decay, on every trained parameter."""
     schedule: Schedule = field(default_factory=lambda: Schedule(3e-3, warmup=30, decay="cosine"))
     model: ModelConfig = field(default_factory=ModelConfig)
     tracker: TrackerConfig = field(default_factory=TrackerConfig)
@@ -197,7 +197,7 @@ class Config(RunConfig):
     loss: LossConfig = field(default_factory=LossConfig)
 
     def translate(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        return original_keys.translate(values)
+        return original_settings.translate(values)
 
     def check(self) -> None:
         super().check()

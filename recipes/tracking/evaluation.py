@@ -1,24 +1,27 @@
-"""One pass of the tracker through whole clips, and what it amounts to."""
+"""One-pass evaluation: tracking whole clips, and summarising the results."""
 
 import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from torch import nn
 
-from recipes.tracking import drawing, metrics
-from recipes.tracking.config import Protocol
+from recipes.tracking import metrics, visualization
+from recipes.tracking.config import Config, Protocol
 from recipes.tracking.data.clips import Clip
-from recipes.tracking.online import Tracker
-from toolkit import Evaluation, SkipSample, distributed, require
+from recipes.tracking.data.sources import ValidationClips
+from recipes.tracking.inference import Tracker
+from toolkit import Evaluation, Run, SkipSample, distributed, evaluating, logger, require
+from toolkit.data import contact_sheet
 
-_THUMBNAILS = 6
+_ILLUSTRATED_CLIPS, _THUMBNAILS_PER_CLIP = 12, 6
 
 
 @dataclass
-class Attempt:
-    """The tracker's run through one clip."""
+class ClipResult:
+    """The tracker's boxes on one clip, and their scores if the clip is annotated."""
 
     name: str
     boxes: np.ndarray
@@ -29,42 +32,61 @@ class Attempt:
     thumbnails: list[np.ndarray]
 
 
-def follow(tracker: Tracker, clip: Clip, protocol: Protocol, illustrate: bool = False) -> Attempt:
-    """Start from the first box, and never reset."""
+def evaluate(model: nn.Module, clips: ValidationClips, config: Config) -> list[ClipResult]:
+    """Track the clips, shared out among the processes. Every process gets all results, in order."""
+    results = {}
+    with evaluating(model) as network:
+        tracker = Tracker(network, config.tracker, config.plain)
+        for index in range(distributed.rank(), len(clips), distributed.world_size()):
+            illustrate = index < _ILLUSTRATED_CLIPS
+            try:
+                results[index] = track_clip(tracker, clips[index], config.protocol, illustrate)
+            except SkipSample as reason:
+                logger.warning(f"{reason}; skipping its clip", extra={"all_processes": True})
+    results = {index: part[index] for part in distributed.all_gather(results) for index in part}
+    require(results, "none of the validation clips could be read")
+    return [results[index] for index in sorted(results)]
+
+
+def track_clip(tracker: Tracker, clip: Clip, protocol: Protocol, illustrate: bool) -> ClipResult:
+    """Track from the clip's first usable box to its end, without resets."""
     track, start = clip.track, clip.track.usable[0]
     count, number = len(track.boxes), -1
     predicted, seconds, thumbnails = np.zeros((count, 4)), np.zeros(count), []
-    shown = np.linspace(start, count - 1, _THUMBNAILS * illustrate).astype(int)
+    shown = np.linspace(start, count - 1, _THUMBNAILS_PER_CLIP * illustrate).astype(int)
     for number, frame in itertools.islice(enumerate(clip.frames()), start, None):
         truth, began = track.boxes[number], time.perf_counter()
         sighting = tracker.init(frame, truth) if number == start else tracker.update(frame)
         predicted[number], seconds[number] = sighting.box, time.perf_counter() - began
         if number in shown:
-            thumbnails.append(drawing.thumbnail(frame, sighting, truth))
+            thumbnails.append(visualization.thumbnail(frame, sighting, truth))
     if number < count - 1:
         raise SkipSample(f"{track.name} ends after {number + 1} of its {count} frames")
     scores = metrics.score(predicted, track, protocol)
-    return Attempt(track.name, predicted, seconds, scores, thumbnails)
+    return ClipResult(track.name, predicted, seconds, scores, thumbnails)
 
 
-def gather(own: Mapping[int, Attempt]) -> list[Attempt]:
-    """Every process's attempts, in the data's order. Every process must call it."""
-    merged = {index: one for part in distributed.all_gather(own) for index, one in part.items()}
-    require(merged, "none of the validation clips could be read")
-    return [merged[index] for index in sorted(merged)]
+def summarise(results: Sequence[ClipResult], protocol: Protocol, timed: bool = False) -> Evaluation:
+    """The metrics of each clip and of all together.
 
+    `timed` adds `fps`. Validation leaves it out, so that two equal runs log the same values.
+    """
 
-def summarise(attempts: Sequence[Attempt], protocol: Protocol, timed: bool = False) -> Evaluation:
-    """Times are left out of validations, so that two equal runs log the same values."""
-
-    def values(group: Sequence[Attempt]) -> dict[str, float]:
-        scores = [one.scores for one in group if one.scores]
+    def values(group: Sequence[ClipResult]) -> dict[str, float]:
+        scores = [clip.scores for clip in group if clip.scores]
         means = metrics.summarise(metrics.combine(scores, protocol), protocol) if scores else {}
-        seconds = np.concatenate([one.seconds for one in group])
+        seconds = np.concatenate([clip.seconds for clip in group])
         return means | ({"fps": float(np.mean(1 / seconds[seconds > 0]))} if timed else {})
 
     tasks = [
-        {"name": one.name, "frames": len(one.boxes), "protocol": protocol, **values([one])}
-        for one in attempts
+        {"name": clip.name, "frames": len(clip.boxes), "protocol": protocol, **values([clip])}
+        for clip in results
     ]
-    return Evaluation(tasks, {**values(attempts), "num_tasks_evaled": len(tasks)})
+    return Evaluation(tasks, {**values(results), "num_tasks_evaled": len(tasks)})
+
+
+def log_tracks(run: Run, name: str, results: Sequence[ClipResult]) -> None:
+    """Log one image with a row of thumbnails for each illustrated clip."""
+    if shown := [clip for clip in results if clip.thumbnails]:
+        rows, captions = [clip.thumbnails for clip in shown], [clip.name for clip in shown]
+        run.log_image(name, contact_sheet(rows, captions=captions))

@@ -1,13 +1,11 @@
-"""A model folder with its card, or the network as checked ONNX."""
+"""Exporting a trained tracker: a model folder with its card, or the network as ONNX."""
 
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
-from recipes.tracking.config import Config
 from recipes.tracking.loading import load_network
-from recipes.tracking.networks.siamabc import SiamABC, crop_sides
+from recipes.tracking.networks.siamabc import SiamABC, random_crops
 from toolkit import logger
 from toolkit.checkpoint import SavedModel, export_folder, export_onnx
 
@@ -19,7 +17,7 @@ tags: [object-tracking, video]
 
 # SiamABC tracker
 
-It follows one target through a video, from its box in the first frame. The backbone is
+It tracks one target through a video, from its box in the first frame. The backbone is
 `{model.backbone}`, with templates of {model.template_size} pixels and search regions of \
 {model.search_size}.
 
@@ -31,8 +29,8 @@ The method is from Zaveri, Patel, Gu and Doretto, WACV 2025 (arXiv:2411.18855).
 """
 
 
-class _Graph(nn.Module):
-    """Crops in, and each cell's score and distances out."""
+class _OnnxModel(nn.Module):
+    """Maps crops to each cell's score and distances, with test-time adaptation built in."""
 
     def __init__(self, network: SiamABC, adaptation: float) -> None:
         super().__init__()
@@ -44,21 +42,14 @@ class _Graph(nn.Module):
 
 
 def export(model: SavedModel | Path, out: Path) -> None:
+    """Write a model folder, or ONNX checked against PyTorch if `out` ends in .onnx."""
     network, config = load_network(model)
     if out.suffix.lower() == ".onnx":
-        graph = _Graph(network, config.tracker.adaptation)
-        examples = [_random_crops(config, seed) for seed in range(2)]
+        graph = _OnnxModel(network, config.tracker.adaptation)
+        examples = [random_crops(config.model, 1, seed) for seed in range(2)]
         difference = export_onnx(out, graph, examples, ["scores", "distances"])
         logger.info(f"wrote {out}; onnxruntime agrees with PyTorch to {difference:.1g}")
         return
     step = model.manifest["step"] if isinstance(model, SavedModel) else 0
     export_folder(out, config, {"model": network}, _CARD.format(model=config.model), step)
     logger.info(f"wrote {out}")
-
-
-def _random_crops(config: Config, seed: int) -> dict[str, Tensor]:
-    generator = torch.Generator().manual_seed(seed)
-    return {
-        name: torch.randint(256, (1, side, side, 3), generator=generator, dtype=torch.uint8)
-        for name, side in crop_sides(config.model).items()
-    }

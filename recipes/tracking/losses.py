@@ -1,4 +1,4 @@
-"""What each cell should predict, and the training losses."""
+"""The training losses, and the target of each cell of the score map."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -22,9 +22,11 @@ class Targets(NamedTuple):
     distances: Tensor
     """`[batch, 4, rows, columns]`: signed, to the left, top, right and bottom."""
     inside: Tensor
-    """`[batch, rows, columns]`, like the other two masks."""
+    """`[batch, rows, columns]`, like the other two masks: the cells inside the box."""
     central: Tensor
+    """The cells near the box's centre, relative to its size."""
     regressed: Tensor
+    """The cells whose boxes are trained."""
 
 
 def encode(boxes: Tensor, present: Tensor, cells: int, stride: int) -> Targets:
@@ -36,45 +38,58 @@ def encode(boxes: Tensor, present: Tensor, cells: int, stride: int) -> Targets:
     off_centre = ((grid * stride - corner) / sides - 0.5).abs().sum(1)
     centre_cell = (corner + sides // 2) // stride
     present = present[:, None, None]
-    return Targets(
-        distances,
-        inside=present & (distances > 0).all(1),
-        central=present & (off_centre < _CENTRAL_RADIUS),
-        regressed=present & ((grid - centre_cell).abs().sum(1) <= _REGRESSION_RADIUS),
-    )
+    inside = present & (distances > 0).all(1)
+    central = present & (off_centre < _CENTRAL_RADIUS)
+    regressed = present & ((grid - centre_cell).abs().sum(1) <= _REGRESSION_RADIUS)
+    return Targets(distances, inside, central, regressed)
 
 
 def tracking_losses(
     outputs: Mapping[str, Tensor], boxes: Tensor, present: Tensor, stride: int, config: LossConfig
 ) -> dict[str, Tensor]:
-    """The weighted terms, and their sum as `loss`."""
+    """The weighted loss terms by name, and their sum as `loss`. All of them are logged.
+
+    To add a term, put it in `terms`, and give `LossConfig` a weight of the same name.
+
+    Args:
+        outputs: What `SiamABC.forward` returns.
+        boxes: `[batch, 4]`, the target's box in the search crop's pixels.
+        present: `[batch]`, whether the search crop shows the target.
+        stride: Crop pixels per cell.
+        config: The weights, and the choice of positive cells.
+    """
     logits = outputs["logits"][:, 0]
     targets = encode(boxes, present, logits.shape[1], stride)
     positive = targets.inside if config.positives == "box" else targets.central
-    misses, false_alarms = F.softplus(-logits), F.softplus(logits)
+    positive_bce, negative_bce = F.softplus(-logits), F.softplus(logits)
     overlap = _iou(outputs["distances"], targets.distances, config.signed_overlap)
     terms = {
-        "score": (_mean(misses, positive) + _mean(false_alarms, ~positive)) / 2,
-        "box": _mean(1 - overlap, targets.regressed).abs(),
+        "score": (_masked_mean(positive_bce, positive) + _masked_mean(negative_bce, ~positive)) / 2,
+        "box": _masked_mean(1 - overlap, targets.regressed).abs(),
     }
-    if config.rival:
-        terms["rival"] = (false_alarms * ~targets.inside).amax((1, 2)).mean()
+    if config.rival:  # The hardest negative of each sample.
+        terms["rival"] = (negative_bce * ~targets.inside).amax((1, 2)).mean()
     if "projections" in outputs:
-        with_mixed, with_plain = _agreement(outputs["predictions"], outputs["projections"])
-        terms["transitive"] = _mean(1 - with_mixed, present)
-        terms["regulariser"] = _mean(1 - with_plain, present)
-        terms["absent"] = _mean(1 + with_mixed, ~present)
+        with_mixed, with_plain = _simsiam_similarity(outputs["predictions"], outputs["projections"])
+        terms["transitive"] = _masked_mean(1 - with_mixed, present)
+        terms["regulariser"] = _masked_mean(1 - with_plain, present)
+        terms["absent"] = _masked_mean(1 + with_mixed, ~present)
     weighted = {name: getattr(config, name) * term for name, term in terms.items()}
-    return {"loss": torch.stack(list(weighted.values())).sum(), **weighted}
+    return dict(loss=torch.stack(list(weighted.values())).sum(), **weighted)
 
 
-def _mean(values: Tensor, chosen: Tensor) -> Tensor:
-    """Averaged over the processes, this is the global batch's mean. Of nothing, it is 0."""
-    count = sum_over_processes(chosen.sum()).clamp(min=1)
-    return torch.where(chosen, values, 0).sum() * distributed.world_size() / count
+def _masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """The mean over `mask`, or 0 if it is empty.
+
+    It is scaled so that DDP's average over the processes is the mean over the global batch.
+    """
+    count = sum_over_processes(mask.sum()).clamp(min=1)
+    return torch.where(mask, values, 0).sum() * distributed.world_size() / count
 
 
 def _iou(predicted: Tensor, target: Tensor, signed: bool) -> Tensor:
+    """Each cell's IoU of two boxes given as distances from it, smoothed by adding 1."""
+
     def sides(distances: Tensor) -> Tensor:
         return distances[:, :2] + distances[:, 2:]
 
@@ -82,12 +97,12 @@ def _iou(predicted: Tensor, target: Tensor, signed: bool) -> Tensor:
         return sides[:, 0] * sides[:, 1]
 
     common = sides(torch.minimum(predicted, target))
-    shared = area(common if signed else common.clamp(min=0))
-    return (shared + 1) / (area(sides(predicted)) + area(sides(target)) - shared + 1)
+    intersection = area(common if signed else common.clamp(min=0))
+    return (intersection + 1) / (area(sides(predicted)) + area(sides(target)) - intersection + 1)
 
 
-def _agreement(predictions: Tensor, projections: Tensor) -> Tensor:
+def _simsiam_similarity(predictions: Tensor, projections: Tensor) -> Tensor:
     """SimSiam's symmetric cosine between the first row and each of the others."""
-    fixed = projections.detach()
-    forward = F.cosine_similarity(predictions[:1], fixed[1:], dim=-1)
-    return (forward + F.cosine_similarity(predictions[1:], fixed[:1], dim=-1)) / 2
+    targets = projections.detach()
+    forward = F.cosine_similarity(predictions[:1], targets[1:], dim=-1)
+    return (forward + F.cosine_similarity(predictions[1:], targets[:1], dim=-1)) / 2

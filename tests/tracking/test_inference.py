@@ -12,8 +12,9 @@ import torch
 from PIL import Image
 
 from recipes.cli import main
-from recipes.tracking import Tracker, boxes, crops
+from recipes.tracking import Tracker
 from recipes.tracking.config import Config
+from recipes.tracking.geometry import boxes, crops
 from recipes.tracking.loading import load_network
 from recipes.tracking.networks.siamabc import SiamABC
 from tests.tracking.footage import moving_square, write_frames, write_video
@@ -34,8 +35,8 @@ def steadyloop(*words):
 def test_it_follows_the_target_and_says_when_it_is_gone(trained):
     tracker = Tracker.load(trained)
     sightings = follow(tracker)
-    assert boxes.iou(np.array([one.box for one in sightings]), BOXES).mean() > 0.6
-    assert not any(one.lost for one in sightings)
+    assert boxes.iou(np.array([item.box for item in sightings]), BOXES).mean() > 0.6
+    assert not any(item.lost for item in sightings)
     empty = np.median(FRAMES, axis=0).astype(np.uint8)
     assert tracker.update(np.minimum(empty, 120)).lost
     assert (
@@ -50,7 +51,7 @@ def test_the_dynamic_template_changes_at_its_interval_and_never_while_lost(train
     assert updated[:36] == fixed[:36]
     assert updated[36].confidence != fixed[36].confidence
     never_sure = follow(Tracker.load(trained, update_every=1, lost_below=1), there_and_back)
-    assert [one.box for one in never_sure] == [one.box for one in fixed]
+    assert [item.box for item in never_sure] == [item.box for item in fixed]
 
 
 @pytest.mark.parametrize("change", [{"adaptation": 0}, {"smooth": False}, {"whole_pixels": True}])
@@ -124,9 +125,21 @@ def test_onnx_scores_the_target_highest(trained):
     assert [8 * column, 8 * row] == pytest.approx(centre, abs=8)
 
 
+def test_overwrite_replaces_earlier_results_and_nothing_else(trained):
+    write_video("out/clip.mp4", FRAMES[:3])
+    Path("out/boxes.txt").write_text("earlier")
+    steadyloop("track", trained, "out/clip.mp4", "--box", BOX, "-o", "out", "--overwrite")
+    assert np.loadtxt("out/boxes.txt", delimiter=",").shape == (3, 4)
+    assert Path("out/clip.mp4").exists()
+    video = Path("out/tracked.mp4").read_bytes()
+    with pytest.raises(SystemExit, match="2"):
+        steadyloop("track", trained, "out/tracked.mp4", "--box", BOX, "-o", "out", "--overwrite")
+    assert Path("out/tracked.mp4").read_bytes() == video
+
+
 def published_weights(**model):
     config = load_config(Config, "s_tiny", model={"projector_width": 0, **model})
-    return {f"module.{key}": one for key, one in SiamABC(config.model).state_dict().items()}
+    return {f"module.{key}": item for key, item in SiamABC(config.model).state_dict().items()}
 
 
 @pytest.mark.parametrize("has_filtration", [True, False])
@@ -137,7 +150,7 @@ def test_the_originals_checkpoints_load_in_both_layouts(has_filtration, capsys):
     torch.save({"epoch": 19, "state_dict": state, "optimizer": {}}, "training.pt")
     for name in ("bare.pt", "training.pt"):
         loaded = load_network(Path(name))[0].state_dict()
-        torch.testing.assert_close({f"module.{key}": one for key, one in loaded.items()}, weights)
+        torch.testing.assert_close({f"module.{key}": item for key, item in loaded.items()}, weights)
     assert ("no filtration" in capsys.readouterr().out) != has_filtration
     steadyloop("export", "bare.pt", "-o", "model")
     assert follow(Tracker.load("model"), FRAMES[:2]) == follow(Tracker.load("bare.pt"), FRAMES[:2])

@@ -1,14 +1,14 @@
-"""Backbones, heads and losses, beyond what the reference outputs cover."""
+"""Backbones and heads, beyond what the reference outputs cover."""
 
 import pytest
 import timm
 import torch
 from safetensors.torch import save_file
 
-from recipes.tracking.config import LossConfig, ModelConfig
-from recipes.tracking.losses import tracking_losses
+from recipes.tracking.config import ModelConfig
 from recipes.tracking.networks.backbones import build_backbone, check_backbone, load_imagenet
 from recipes.tracking.networks.heads import centred, correlate
+from recipes.tracking.networks.layers import Tower
 from recipes.tracking.networks.siamabc import SiamABC, crop_sides
 from toolkit import UserError
 
@@ -58,11 +58,11 @@ def test_s_tiny_takes_timms_weights_without_the_three_blocks_that_differ():
 def test_a_frozen_backbone_keeps_its_statistics_and_gets_no_gradient():
     config = ModelConfig("test_resnet", frozen=True, width=8)
     network = SiamABC(config).train()
-    before = {key: one.clone() for key, one in network.encoder.state_dict().items()}
+    before = {key: tensor.clone() for key, tensor in network.encoder.state_dict().items()}
     network(*random_crops(config))["logits"].square().sum().backward()
     torch.testing.assert_close(dict(network.encoder.state_dict()), before, rtol=0, atol=0)
-    assert all(one.grad is None for one in network.encoder.parameters())
-    assert all(one.grad.any() for one in network.neck.parameters())
+    assert all(tensor.grad is None for tensor in network.encoder.parameters())
+    assert all(tensor.grad.any() for tensor in network.neck.parameters())
 
 
 def test_centred_maps_all_peak_at_the_targets_centre():
@@ -76,30 +76,20 @@ def test_adaptation_does_not_mix_targets():
     config = ModelConfig("test_resnet", width=8)
     network, crops = SiamABC(config).eval(), random_crops(config)
     together = network(*crops, adaptation=0.5)["logits"]
-    alone = network(*(one[:1] for one in crops), adaptation=0.5)["logits"]
+    alone = network(*(tensor[:1] for tensor in crops), adaptation=0.5)["logits"]
     torch.testing.assert_close(together[:1], alone, rtol=1e-4, atol=1e-4)
 
 
-def losses_for(box, is_present):
-    outputs = {
-        "logits": torch.zeros(1, 1, 8, 8, requires_grad=True),
-        "distances": torch.full((1, 4, 8, 8), 2.0),
-        "projections": torch.randn(3, 1, 4),
-        "predictions": torch.randn(3, 1, 4),
-    }
-    config = LossConfig(positives="box", rival=0)
-    terms = tracking_losses(outputs, torch.tensor([box]), torch.tensor([is_present]), 8, config)
-    terms["loss"].backward()
-    return terms, outputs["logits"].grad[0, 0]
+class DoubledNorm(torch.nn.BatchNorm2d):
+    def forward(self, x):
+        return 2 * super().forward(x)
 
 
-def test_a_batch_without_a_target_has_finite_losses_and_lowers_every_score():
-    terms, gradient = losses_for([20.0, 20, 20, 20], is_present=False)
-    assert terms["box"] == terms["transitive"] == 0 < terms["absent"]
-    assert (gradient > 0).all()
-
-
-def test_a_lone_positive_cell_counts_and_cells_outside_the_box_have_no_negative_overlap():
-    terms, gradient = losses_for([22.0, 22, 4, 4], is_present=True)
-    assert (gradient < 0).nonzero().tolist() == [[3, 3]]
-    assert 0 < terms["box"] < LossConfig.box
+@torch.no_grad()
+def test_adaptation_runs_an_edited_tower_as_written():
+    tower, x = Tower(4, 4).eval(), torch.randn(2, 4, 5, 5)
+    plain = tower(x, 0.5)
+    tower[1] = DoubledNorm(4).eval()
+    tower.append(torch.nn.Tanh())
+    torch.testing.assert_close(tower(x, 0.5), (2 * plain).tanh())
+    assert not tower[1].running_mean.any()

@@ -7,12 +7,13 @@ import pytest
 import torch
 from torch import nn
 
-from recipes.tracking import boxes, crops, decoding, metrics
+from recipes.tracking import metrics
 from recipes.tracking.config import Config, TrackerConfig
+from recipes.tracking.geometry import boxes, crops, decoding
 from recipes.tracking.losses import encode, tracking_losses
 from recipes.tracking.networks.layers import adapted_norm, adapted_statistics
 from recipes.tracking.networks.siamabc import SiamABC, crop_sides
-from recipes.tracking.tuning import freeze
+from recipes.tracking.performance import optimize_for_inference
 from tests import references
 from toolkit import load_config
 from toolkit.checkpoint.weights import with_prefix
@@ -28,7 +29,7 @@ def group(name):
 
 
 def arrays(name):
-    return [{key: one.numpy() for key, one in side.items()} for side in group(name)]
+    return [{key: tensor.numpy() for key, tensor in side.items()} for side in group(name)]
 
 
 @pytest.mark.parametrize("preset", ["s_tiny", "s_small"])
@@ -56,16 +57,19 @@ def test_the_published_networks(preset):
     assert_close(taps["encoder"][:, ::kept], wanted["tap/backbone_template"])
     assert_close(network.mix((first, latest))[0][:, ::8], wanted["tap/mixed_template"])
 
-    tuned = freeze(network, Performance(torch.device("cpu")))
-    (template,), (earlier,) = tuned.mix(tuned.embed(*inputs[:2])), tuned.embed(inputs[3])
-    logits, distances = tuned.respond(template, earlier, inputs[2], 0.1)
+    optimized = optimize_for_inference(network, Performance(torch.device("cpu")))
+    (template,), (earlier,) = (
+        optimized.mix(optimized.embed(*inputs[:2])),
+        optimized.embed(inputs[3]),
+    )
+    logits, distances = optimized.track(template, earlier, inputs[2], 0.1)
     assert_close(logits, wanted["output/cls_tta"])
     assert_close(distances, wanted["output/box_tta"])
 
 
 def test_box_targets():
-    given, wanted = group("encode")
-    targets = encode(given["boxes"].float(), torch.ones(6, dtype=torch.bool), 16, 16)
+    inputs, wanted = group("encode")
+    targets = encode(inputs["boxes"].float(), torch.ones(6, dtype=torch.bool), 16, 16)
     assert_close(targets.distances, wanted["distances"])
     assert torch.equal(targets.inside, wanted["labels"][:, 0].bool())
     assert torch.equal(targets.regressed, wanted["weights"].bool())
@@ -73,9 +77,9 @@ def test_box_targets():
 
 @pytest.mark.parametrize("case", ["loss_present", "loss_mixed"])
 def test_losses(case):
-    given, (presence, wanted) = group("loss")[0], group(case)
+    inputs, (presence, wanted) = group("loss")[0], group(case)
     names = {"logits": "cls", "distances": "box", "projections": "z", "predictions": "p"}
-    outputs = {ours: given[theirs] for ours, theirs in names.items()}
+    outputs = {name: inputs[original] for name, original in names.items()}
     config = load_config(Config, "s_tiny", loss={"signed_overlap": True}).loss
     truth = group("encode")[0]["boxes"].float()
     terms = tracking_losses(outputs, truth, presence["presence"].bool(), 16, config)
@@ -84,9 +88,9 @@ def test_losses(case):
 
 
 def test_decoding():
-    given, wanted = arrays("decode")
+    inputs, wanted = arrays("decode")
     for index, (row, column) in enumerate(wanted["cells"]):
-        scores, candidates = given["cls"][index, 0], decoding.cell_boxes(given["box"][index], 16)
+        scores, candidates = inputs["cls"][index, 0], decoding.cell_boxes(inputs["box"][index], 16)
         box, score = decoding.choose_box(scores, candidates, None, TrackerConfig(smooth=False))
         assert_close(box, wanted["boxes"][index])
         assert score == scores[row, column]
@@ -94,24 +98,24 @@ def test_decoding():
 
 @pytest.mark.parametrize("kind", ["plain", "smooth"])
 def test_a_tracker_step(kind):
-    maps, (given, wanted) = group("decode")[0], arrays("step")
+    maps, (inputs, wanted) = group("decode")[0], arrays("step")
     config = TrackerConfig(smooth=kind == "smooth", size_rate=0.765, smoothing="corner")
-    for index, previous in enumerate(given["previous"]):
+    for index, previous in enumerate(inputs["previous"]):
         scores = maps["cls"][index, 0].sigmoid().numpy()
         candidates = decoding.cell_boxes(maps["box"][index].numpy(), 16)
         box, score = decoding.choose_box(scores, candidates, np.full(2, 51.2), config)
         assert_close(box, wanted[f"{kind}_crop_box"][index])
         assert score == pytest.approx(wanted[f"{kind}_score"][index])
         box = boxes.to_frame(box, boxes.with_context(previous, 2), 256)
-        placed = decoding.place_in_frame(box, tuple(given["frame_size"]), whole_pixels=True)
+        placed = decoding.place_in_frame(box, tuple(inputs["frame_size"]), whole_pixels=True)
         assert placed.tolist() == wanted[f"{kind}_frame_box"][index].tolist()
 
 
 @torch.no_grad()
 def test_adaptation():
-    given, wanted = group("tta")
-    frames, norm = given.pop("x"), nn.BatchNorm2d(8)
-    norm.load_state_dict(given, strict=False)
+    inputs, wanted = group("tta")
+    frames, norm = inputs.pop("x"), nn.BatchNorm2d(8)
+    norm.load_state_dict(inputs, strict=False)
     assert_close(torch.stack([adapted_norm(norm, x, 0.1) for x in frames]), wanted["anchored"])
     # The original's unused variant is the same blend, written back after each frame.
     for x, expected in zip(frames, wanted["continuous"], strict=True):
@@ -123,10 +127,10 @@ def test_adaptation():
 
 @pytest.mark.parametrize(("name", "context", "side"), [("template", 0.2, 128), ("search", 2, 256)])
 def test_crops(name, context, side):
-    given, wanted = arrays("crop")
-    frame, region = given["frame"], np.trunc(boxes.with_context(given["box"], context))
+    inputs, wanted = arrays("crop")
+    frame, region = inputs["frame"], np.trunc(boxes.with_context(inputs["box"], context))
     assert region.tolist() == wanted[f"{name}_context"].tolist()
-    assert_close(boxes.to_crop(given["box"], region, side), wanted[f"{name}_box"])
+    assert_close(boxes.to_crop(inputs["box"], region, side), wanted[f"{name}_box"])
     fill = crops.mean_colour(frame)
     assert np.array_equal(crops.crop_whole_pixels(frame, region, (side, side), fill), wanted[name])
     # The fractional crop differs only at the rim, where it sees the pixels beyond the region.
@@ -135,10 +139,10 @@ def test_crops(name, context, side):
 
 
 def test_frame_metrics():
-    given, wanted = arrays("metric")
-    pair, size = (given["predicted"], given["truth"]), tuple(given["frame_size"])
+    inputs, wanted = arrays("metric")
+    pair, size = (inputs["predicted"], inputs["truth"]), tuple(inputs["frame_size"])
     assert_close(boxes.iou(*pair), wanted["iou"])
-    assert_close(boxes.iou(*(boxes.slid_inside(one, size) for one in pair)), wanted["iou_bounded"])
+    assert_close(boxes.iou(*(boxes.slid_inside(box, size) for box in pair)), wanted["iou_bounded"])
     pixels, sizes = metrics.centre_errors(*pair)
     assert_close(pixels, wanted["centre_error"])
     assert_close(sizes, wanted["normalised_error"])

@@ -47,9 +47,9 @@ def test_two_processes_train_and_score_as_one_does():
     # Without learning, rounding cannot grow, and both runs meet the same weights at every step.
     data = {"data": write_clips("clips"), "val_data": "clips", "pairs.negatives": 0.4}
     for count in (1, 2):
-        tracker(f"on{count}", count, steps=3, **data, **{"schedule.rate": 0}).succeeded()
-    for one, two in zip(metrics("on1"), metrics("on2"), strict=True):
-        assert two == pytest.approx(one, rel=1e-3, abs=1e-4)
+        tracker(f"on{count}", count, steps=3, **data, **{"lr": 0}).succeeded()
+    for alone, shared in zip(metrics("on1"), metrics("on2"), strict=True):
+        assert shared == pytest.approx(alone, rel=1e-3, abs=1e-4)
     assert [task["name"] for task in results("on2")[0]["tasks"]] == ["a", "b", "c"]
 
 

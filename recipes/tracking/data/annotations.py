@@ -6,27 +6,26 @@ from pathlib import Path
 
 import numpy as np
 
-from recipes.tracking import boxes
+from recipes.tracking.geometry import boxes
 from toolkit import UserError, files, require
 
 MAX_BYTES = 64 << 20
 NO_BOX = np.full(4, np.nan)
 _THREE_NUMBERS = re.compile(r"(?:\d[,;\s]+[-.\d]+)[,;\s]+[-.\d]")
+_COLUMN_NAMES = re.compile(r"\W*((x\w*|y\w*|w|h|width|height|left|top|right|bottom)\W*){4}")
 _BOX_HEADER = re.compile(r"\W*(x\w*|left)\W+(y\w*|top)\W+w(idth)?\W+h(eight)?\W*")
 
 
-def parse_numbers(text: str) -> list[float]:
-    """Numbers between commas, semicolons, tabs or spaces. Raises `ValueError`."""
-    text = re.sub(r"[\"'\[\]()]", "", text).replace("−", "-").strip()
-    wide = re.split(r"[;\s]+", text.strip(";"))
-    has_decimal_commas = len(wide) > 2 and not any(re.search("^,|,$|,.*,", one) for one in wide)
-    fields = wide if has_decimal_commas else re.split(r"[,;\s]+", text.strip(",; \t"))
-    return [float(field.replace(",", ".")) for field in fields]
-
-
 def parse_box(text: str) -> np.ndarray:
-    """`x, y, width, height`, or the upright box around a polygon's corners."""
-    values = np.array(parse_numbers(text))
+    """`x, y, width, height`, or the axis-aligned box around a polygon's four corners.
+
+    Commas, semicolons, tabs or spaces separate the numbers. Other text raises `ValueError`.
+    """
+    text = re.sub(r"[\"'\[\]()]", "", text).replace("−", "-").strip()
+    parts = re.split(r"[;\s]+", text.strip(";"))
+    has_decimal_commas = len(parts) > 2 and not any(re.search("^,|,$|,.*,", part) for part in parts)
+    fields = parts if has_decimal_commas else re.split(r"[,;\s]+", text.strip(",; \t"))
+    values = np.array([float(field.replace(",", ".")) for field in fields])
     if len(values) not in (4, 8):
         raise ValueError(text)
     if not np.isfinite(values).all():
@@ -34,7 +33,8 @@ def parse_box(text: str) -> np.ndarray:
     return values if len(values) == 4 else boxes.enclosing(values.reshape(-1, 2))
 
 
-def typed_box(text: str) -> np.ndarray:
+def parse_box_flag(text: str) -> np.ndarray:
+    """The value of `--box`."""
     try:
         return parse_box(text)
     except ValueError:
@@ -66,13 +66,13 @@ def read_boxes(path: Path, frame_count: int) -> np.ndarray:
 
 
 def _is_title(line: str) -> bool:
-    """Words, but not a damaged box, nor the names of other columns: corners, or another order."""
+    """Whether a line is a title or an `x,y,w,h` header, which can be skipped.
+
+    A damaged box is not. Nor is a header that names corners, or the columns in another order.
+    """
     line = line.lower()
-    names_columns = re.fullmatch(
-        r"\W*((x\w*|y\w*|w|h|width|height|left|top|right|bottom)\W*){4}", line
-    )
     is_words = re.search(r"[^\W\d]", line) and not _THREE_NUMBERS.search(line)
-    return bool(is_words and (not names_columns or _BOX_HEADER.fullmatch(line)))
+    return bool(is_words and (not _COLUMN_NAMES.fullmatch(line) or _BOX_HEADER.fullmatch(line)))
 
 
 def read_flags(path: Path, count: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Changes of colour and of image quality. None of them moves a box."""
+"""Photometric augmentations: colour, blur, noise and weather. None of them moves a box."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,34 +7,34 @@ import numpy as np
 from einops import rearrange
 from numpy.random import Generator
 
-Change = Callable[[np.ndarray, Generator], np.ndarray]
+Augmentation = Callable[[np.ndarray, Generator], np.ndarray]
 _LEVELS = np.linspace(0, 1, 256)
 _SEPIA = np.array([[0.393, 0.769, 0.189], [0.349, 0.686, 0.168], [0.272, 0.534, 0.131]])
 
 
 def augment(crops: Sequence[np.ndarray], rng: Generator) -> list[np.ndarray]:
-    """One change of colour for all of a sample's crops, and then each one's own flaws."""
+    """Apply one colour change to all of a sample's crops, then degrade each independently."""
     shared_seed = rng.integers(2**63)
     recoloured = [_apply(_SHARED, crop, np.random.default_rng(shared_seed)) for crop in crops]
     return [_apply(_SEPARATE, crop, rng) for crop in recoloured]
 
 
 def _apply(
-    groups: Sequence[tuple[float, Sequence[Change]]], image: np.ndarray, rng: Generator
+    groups: Sequence[tuple[float, Sequence[Augmentation]]], image: np.ndarray, rng: Generator
 ) -> np.ndarray:
-    for chance, changes in groups:
-        if rng.random() < chance:
-            image = changes[int(rng.integers(len(changes)))](image, rng)
+    for probability, choices in groups:
+        if rng.random() < probability:
+            image = choices[int(rng.integers(len(choices)))](image, rng)
     return image
 
 
-def _bytes(values: np.ndarray) -> np.ndarray:
+def _to_uint8(values: np.ndarray) -> np.ndarray:
     return values.round().clip(0, 255).astype(np.uint8)
 
 
-def _curve(image: np.ndarray, levels: np.ndarray) -> np.ndarray:
+def _map_levels(image: np.ndarray, levels: np.ndarray) -> np.ndarray:
     """Map the 256 levels to new ones between 0 and 1: `[256]`, or `[256, 3]` by channel."""
-    return cv2.LUT(image, _bytes(255 * levels).reshape(256, 1, -1))
+    return cv2.LUT(image, _to_uint8(255 * levels).reshape(256, 1, -1))
 
 
 def _grey(image: np.ndarray, rng: Generator) -> np.ndarray:
@@ -52,7 +52,7 @@ def _local_contrast(image: np.ndarray, rng: Generator) -> np.ndarray:
 
 
 def _brightness_and_contrast(image: np.ndarray, rng: Generator) -> np.ndarray:
-    return _curve(image, _LEVELS * rng.uniform(0.8, 1.2) + rng.uniform(-0.2, 0.2))
+    return _map_levels(image, _LEVELS * rng.uniform(0.8, 1.2) + rng.uniform(-0.2, 0.2))
 
 
 def _emboss(image: np.ndarray, rng: Generator) -> np.ndarray:
@@ -63,12 +63,12 @@ def _emboss(image: np.ndarray, rng: Generator) -> np.ndarray:
 
 
 def _gamma(image: np.ndarray, rng: Generator) -> np.ndarray:
-    return _curve(image, _LEVELS ** rng.uniform(0.8, 1.2))
+    return _map_levels(image, _LEVELS ** rng.uniform(0.8, 1.2))
 
 
 def _hsv(image: np.ndarray, hue: float, gains: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     levels = np.column_stack([(_LEVELS + hue) % 1, _LEVELS[:, None] * gains + offsets])
-    changed = _curve(cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL), levels)
+    changed = _map_levels(cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL), levels)
     return cv2.cvtColor(changed, cv2.COLOR_HSV2RGB_FULL)
 
 
@@ -78,12 +78,12 @@ def _hsv_shift(image: np.ndarray, rng: Generator) -> np.ndarray:
 
 
 def _colour_jitter(image: np.ndarray, rng: Generator) -> np.ndarray:
-    image = _curve(image, 0.5 + (_LEVELS - 0.5) * rng.uniform(0.8, 1.2))
+    image = _map_levels(image, 0.5 + (_LEVELS - 0.5) * rng.uniform(0.8, 1.2))
     return _hsv(image, rng.uniform(-0.2, 0.2), rng.uniform(0.8, 1.2, 2), np.zeros(2))
 
 
 def _rgb_shift(image: np.ndarray, rng: Generator) -> np.ndarray:
-    return _curve(image, _LEVELS[:, None] + rng.uniform(-20, 20, 3) / 255)
+    return _map_levels(image, _LEVELS[:, None] + rng.uniform(-20, 20, 3) / 255)
 
 
 def _equalise(image: np.ndarray, rng: Generator) -> np.ndarray:
@@ -93,7 +93,7 @@ def _equalise(image: np.ndarray, rng: Generator) -> np.ndarray:
 def _tone_curve(image: np.ndarray, rng: Generator) -> np.ndarray:
     low, high = rng.normal([0.25, 0.75], 0.1).clip(0, 1)
     rest = 1 - _LEVELS
-    return _curve(image, 3 * rest * _LEVELS * (rest * low + _LEVELS * high) + _LEVELS**3)
+    return _map_levels(image, 3 * rest * _LEVELS * (rest * low + _LEVELS * high) + _LEVELS**3)
 
 
 def _kernel_side(image: np.ndarray, rng: Generator) -> int:
@@ -129,12 +129,13 @@ def _glass_blur(image: np.ndarray, rng: Generator) -> np.ndarray:
 
 
 def _noise(image: np.ndarray, rng: Generator) -> np.ndarray:
-    return _bytes(image + rng.uniform(10, 35) ** 0.5 * rng.standard_normal(image.shape, np.float32))
+    deviation = rng.uniform(10, 35) ** 0.5
+    return _to_uint8(image + deviation * rng.standard_normal(image.shape, np.float32))
 
 
 def _sensor_noise(image: np.ndarray, rng: Generator) -> np.ndarray:
     grain = rng.standard_normal((*image.shape[:2], 1), np.float32)
-    return _bytes(image + rng.uniform(0.1, 0.5) * np.sqrt(image, dtype=np.float32) * grain)
+    return _to_uint8(image + rng.uniform(0.1, 0.5) * np.sqrt(image, dtype=np.float32) * grain)
 
 
 def _jpeg(image: np.ndarray, rng: Generator) -> np.ndarray:
@@ -143,14 +144,14 @@ def _jpeg(image: np.ndarray, rng: Generator) -> np.ndarray:
 
 
 def _gain(image: np.ndarray, rng: Generator) -> np.ndarray:
-    return _curve(image, _LEVELS * rng.uniform(0.9, 1.1))
+    return _map_levels(image, _LEVELS * rng.uniform(0.9, 1.1))
 
 
 def _rain(image: np.ndarray, rng: Generator) -> np.ndarray:
     starts = rng.integers(len(image), size=(image.size // 1800, 1, 2))
     streaks = starts + np.array([[0, 0], [rng.integers(-10, 11), 20]]) * len(image) // 256
     wet = cv2.polylines(image.copy(), list(streaks.astype(np.int32)), False, (200, 200, 200))
-    return _curve(cv2.blur(wet, (3, 3)), 0.7 * _LEVELS)
+    return _map_levels(cv2.blur(wet, (3, 3)), 0.7 * _LEVELS)
 
 
 def _shadow(image: np.ndarray, rng: Generator) -> np.ndarray:
@@ -162,7 +163,7 @@ def _half_resolution(image: np.ndarray, rng: Generator) -> np.ndarray:
     return cv2.resize(image[::2, ::2], image.shape[1::-1], interpolation=cv2.INTER_NEAREST)
 
 
-# Each group applies with its probability, and then one of its members does.
+# Each group is applied with its probability, as one of its members chosen at random.
 _COLOURS = (
     *(_local_contrast, _brightness_and_contrast, _emboss, _gamma, _hsv_shift),
     *(_rgb_shift, _equalise, _colour_jitter, _tone_curve),

@@ -9,19 +9,18 @@ from typing import Protocol
 import numpy as np
 from PIL import Image
 
-from recipes.tracking import boxes, crops
-from recipes.tracking.boxes import Size
 from recipes.tracking.data.frames import Frames
+from recipes.tracking.geometry import Size, boxes, crops
 from toolkit.data import open_image, to_rgb
 
 
 @dataclass
 class Track:
-    """What is known about one target."""
+    """One target's annotations."""
 
     name: str
     sequence: str
-    """What it was seen in. Tracks that share this stay on one side of a split."""
+    """The video or image that it is in. Tracks that share this stay on one side of a split."""
     size: Size
     boxes: np.ndarray
     """`[frames, 4]` as annotated, and NaN where they are not."""
@@ -35,6 +34,8 @@ class Track:
 
 
 class Clip(Protocol):
+    """A track with its pixels: whole frames for evaluation, and crops for training."""
+
     track: Track
 
     def frames(self) -> Iterator[np.ndarray]: ...
@@ -44,7 +45,7 @@ class Clip(Protocol):
 
 @dataclass
 class Recording:
-    """A clip on disk."""
+    """An annotated video or image sequence on disk."""
 
     track: Track
     source: Frames
@@ -58,7 +59,7 @@ class Recording:
         if number not in self._decoded:
             self._decoded = {number: open_image(self.source.file_of(number, self.cache))}
         frame = self._decoded[number]
-        # Turning a whole frame into an array would take as long again as decoding it.
+        # Convert only the part that is needed: the whole frame would take as long as decoding it.
         part = boxes.kept_usable(region.round() + np.array([-2, -2, 4, 4]), frame.size).astype(int)
         pixels = to_rgb(frame.crop((*part[:2], *(part[:2] + part[2:]))))
         fill = crops.mean_colour(to_rgb(frame.resize((16, 16), Image.Resampling.NEAREST)))

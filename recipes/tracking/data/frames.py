@@ -1,4 +1,4 @@
-"""The frames of a video file or of a folder of pictures, in order or by number."""
+"""The frames of a video file or of a folder of images, in order or by number."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -19,14 +19,15 @@ VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv", ".ogv"),
     *(".ts", ".mts", ".3gp"),
 )
-# By content. FFmpeg would otherwise follow a disguised playlist to other files and hosts.
+# The containers that FFmpeg may detect. Without this list, a playlist named like a video would
+# make it open other files and hosts.
 _FORMATS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,asf,flv,ogg,gif,h264,hevc"
 _CACHE_QUALITY = 95
 _DEFAULT_RATE = 30
 
 
 def names_in(folder: Path, suffixes: Sequence[str]) -> list[str]:
-    """A folder's own files with these suffixes, with 9.jpg before 10.jpg."""
+    """The files directly in `folder` with these suffixes, with 9.jpg before 10.jpg."""
 
     def by_number(name: str) -> list[Any]:
         parts = re.split(r"([0-9]+)", name.lower())
@@ -37,10 +38,11 @@ def names_in(folder: Path, suffixes: Sequence[str]) -> list[str]:
 
 
 @dataclass
-class Pictures:
-    """Frames that are files of their own."""
+class ImageSequence:
+    """Frames stored as one image file each."""
 
-    folder: Path
+    path: Path
+    """Their folder."""
     names: Sequence[str]
     rate = _DEFAULT_RATE
 
@@ -48,15 +50,15 @@ class Pictures:
         return len(self.names)
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        return (read_rgb(self.folder / name) for name in self.names)
+        return (read_rgb(self.path / name) for name in self.names)
 
     def file_of(self, number: int, cache: Path) -> Path:
-        return self.folder / self.names[number]
+        return self.path / self.names[number]
 
 
 @dataclass
 class Video:
-    """Frames in one file, upright. A damaged file raises `SkipSample`."""
+    """Frames in a video file, rotated as its metadata says. A damaged file raises `SkipSample`."""
 
     path: Path
 
@@ -74,42 +76,43 @@ class Video:
             return float(container.streams.video[0].average_rate or _DEFAULT_RATE)
 
     def file_of(self, number: int, cache: Path) -> Path:
-        """A JPEG in `cache`, decoded from the keyframe before it if need be.
+        """The frame as a JPEG in `cache`.
 
-        The frames on the way are kept too.
+        On a miss it is decoded from the previous keyframe, and the frames between are cached too.
         """
         status = self.path.stat()
         key = files.digest([self.path.resolve(), status.st_size, status.st_mtime_ns])
         folder = cache / "frames" / key
         wanted = folder / f"{number}.jpg"
         if not wanted.exists():
-            for passed, frame in self._leading_to(number):
-                _store(frame, folder / f"{passed}.jpg")
+            for index, frame in self._decode_up_to(number):
+                _cache_frame(frame, folder / f"{index}.jpg")
         if not wanted.exists():
             raise SkipSample(f"{self.path} has no readable frame {number}")
         return wanted
 
-    def _leading_to(self, number: int) -> Iterator[tuple[int, av.VideoFrame]]:
+    def _decode_up_to(self, number: int) -> Iterator[tuple[int, av.VideoFrame]]:
         stamps = self._timestamps
         with self._open() as container:
             # Other containers have no index, or no reliable timestamps, to seek by.
             if container.format.name.startswith(("mov", "matroska")) and None not in stamps:
                 numbers = {stamp: index for index, stamp in enumerate(sorted(stamps))}
                 container.seek(sorted(stamps)[number], stream=container.streams.video[0])
-                frames: Any = ((numbers.get(one.pts), one) for one in container.decode(video=0))
+                decoded = container.decode(video=0)
+                frames: Any = ((numbers.get(frame.pts), frame) for frame in decoded)
             else:
                 frames = enumerate(container.decode(video=0))
-            for passed, frame in frames:
-                if passed is not None:
-                    yield passed, frame
-                    if passed >= number:
+            for index, frame in frames:
+                if index is not None:
+                    yield index, frame
+                    if index >= number:
                         return
 
     @cached_property
     def _timestamps(self) -> list[Any]:
-        """From the packets alone, none of which is decoded."""
+        """Each frame's timestamp, read from the packets without decoding them."""
         with self._open() as container:
-            return [one.pts for one in container.demux(video=0) if one.size and not one.is_discard]
+            return [p.pts for p in container.demux(video=0) if p.size and not p.is_discard]
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
@@ -118,15 +121,15 @@ class Video:
             with av.open(f"file:{self.path}", container_options=options) as container:
                 if not container.streams.video:
                     raise SkipSample(f"{self.path} holds no video")
-                # No threads, here or in converting: a forked worker that frees an inherited frame
-                # would wait for them for ever.
+                # One thread, here and in `_upright`. FFmpeg's threads do not survive a fork, and a
+                # loader worker that freed an inherited frame would wait for them for ever.
                 container.streams.video[0].thread_count = 1
                 yield container
         except av.FFmpegError as error:
             raise SkipSample(f"{self.path} cannot be read as a video: {error.strerror}") from None
 
 
-Frames = Pictures | Video
+Frames = ImageSequence | Video
 
 
 def open_frames(path: Path) -> Frames:
@@ -134,17 +137,24 @@ def open_frames(path: Path) -> Frames:
     return frames_in(path) if path.is_dir() else Video(path)
 
 
+def first_frame(frames: Frames, name: str) -> np.ndarray:
+    for frame in frames:
+        return frame
+    raise UserError(f"{name} has no frame that can be read")
+
+
 def frames_in(folder: Path) -> Frames:
-    """The one video in a folder, or else its pictures, or those of one of its sub-folders."""
+    """The one video in a folder, or else its images, or those of one of its sub-folders."""
     if videos := names_in(folder, VIDEO_SUFFIXES):
         require(len(videos) == 1, f"{folder} should hold one video, but has {', '.join(videos)}")
         return Video(folder / videos[0])
     inner = [path for path in sorted(folder.iterdir()) if path.is_dir()]
     usual = [path for path in inner if path.name.lower() in ("img", "imgs", "color", "frames")]
-    found = [Pictures(one, names_in(one, IMAGE_SUFFIXES)) for one in (folder, *(usual or inner))]
-    pictures = max(found, key=len)
-    require(len(pictures), f"{folder} holds no video and no frames")
-    return pictures
+    places = [folder, *(usual or inner)]
+    found = [ImageSequence(path, names_in(path, IMAGE_SUFFIXES)) for path in places]
+    images = max(found, key=len)
+    require(len(images), f"{folder} holds no video and no frames")
+    return images
 
 
 def _upright(frame: av.VideoFrame) -> np.ndarray:
@@ -152,7 +162,7 @@ def _upright(frame: av.VideoFrame) -> np.ndarray:
     return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
 
 
-def _store(frame: av.VideoFrame, path: Path) -> None:
+def _cache_frame(frame: av.VideoFrame, path: Path) -> None:
     if path.exists():
         return
     try:

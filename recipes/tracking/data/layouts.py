@@ -1,4 +1,4 @@
-"""Finding annotated sequences in folders, as the benchmarks and as people lay them out."""
+"""Finding annotated sequences in folders: the benchmarks' layouts, and users' own clips."""
 
 import os
 import re
@@ -8,14 +8,14 @@ from typing import Literal
 
 import numpy as np
 
-from recipes.tracking import crops
 from recipes.tracking.data import annotations
 from recipes.tracking.data.clips import Track
-from recipes.tracking.data.frames import Frames, Pictures, frames_in
-from toolkit import UserError, files, logger, require
+from recipes.tracking.data.frames import Frames, ImageSequence, first_frame, frames_in
+from recipes.tracking.geometry import crops
+from toolkit import files, logger, require
 
 Split = Literal["train", "val"]
-Found = tuple[Track, Frames]
+Annotated = tuple[Track, Frames]
 
 # OTB numbers the files of a sequence that has several targets.
 _TRUTH = re.compile(r"ground_?truth(?:_rect)?(\.\d+)?\.txt", re.IGNORECASE)
@@ -27,7 +27,7 @@ _ABSENCE_FLAGS = ("absence.label", "full_occlusion.txt", "out_of_view.txt")
 _LATE_STARTS = {("David", 770, 471): 299}
 
 
-def find_sequences(root: Path, split: Split) -> Iterator[Found]:
+def find_sequences(root: Path, split: Split) -> Iterator[Annotated]:
     """Every annotated target under `root`. A benchmark's own split and lists are respected."""
     listed = _listed(root / _SPLIT_LISTS[split])
     visited = set()
@@ -45,7 +45,7 @@ def find_sequences(root: Path, split: Split) -> Iterator[Found]:
             folders.clear()
             yield from _trackingnet_chunk(folder, root, split)
         else:
-            folders[:] = _worth_entering(folder, folders, split)
+            folders[:] = _folders_to_search(folder, folders, split)
 
 
 def _relative(folder: Path, root: Path) -> str:
@@ -57,15 +57,11 @@ def _listed(path: Path) -> set[str]:
     return {line.strip() for line in lines} - {""}
 
 
-def _worth_entering(folder: Path, children: list[str], split: Split) -> list[str]:
+def _folders_to_search(folder: Path, children: list[str], split: Split) -> list[str]:
     children = sorted(name for name in children if not name.startswith((".", "__MACOSX")))
-    # A clip, or one of LaSOT's many classes, may be called "train" too.
-    splits = [
-        name
-        for name in children
-        if _ANY_SPLIT.fullmatch(name)
-        and not any(_TRUTH.fullmatch(path.name) for path in (folder / name).iterdir())
-    ]
+    # A clip, or one of LaSOT's classes, may be called "train" too. So folders count as splits only
+    # if they hold no ground truth themselves, and make up at least half of the sub-folders.
+    splits = [name for name in children if _is_split(folder / name)]
     for prefix in _SPLIT_FOLDERS[split] if 2 * len(splits) >= len(children) else ():
         if chosen := [name for name in splits if name.lower().startswith(prefix)]:
             return chosen
@@ -73,7 +69,12 @@ def _worth_entering(folder: Path, children: list[str], split: Split) -> list[str
     return [name for name in children if name in listed] or children
 
 
-def _sequence(folder: Path, truths: list[re.Match], name: str, split: Split) -> Iterator[Found]:
+def _is_split(folder: Path) -> bool:
+    is_named_so = bool(_ANY_SPLIT.fullmatch(folder.name))
+    return is_named_so and not any(_TRUTH.fullmatch(path.name) for path in folder.iterdir())
+
+
+def _sequence(folder: Path, truths: list[re.Match], name: str, split: Split) -> Iterator[Annotated]:
     frames = frames_in(folder)
     for truth in truths:
         # OTB's Human4 has an empty file for a target that was withdrawn.
@@ -81,7 +82,7 @@ def _sequence(folder: Path, truths: list[re.Match], name: str, split: Split) -> 
             yield _annotated(name + (truth[1] or ""), name, frames, folder / truth[0], split)
 
 
-def _trackingnet_chunk(chunk: Path, root: Path, split: Split) -> Iterator[Found]:
+def _trackingnet_chunk(chunk: Path, root: Path, split: Split) -> Iterator[Annotated]:
     missing = []
     for truth in files.list_files(chunk / "anno", [".txt"]):
         folder, name = (chunk / part / Path(truth).stem for part in ("frames", ""))
@@ -94,33 +95,34 @@ def _trackingnet_chunk(chunk: Path, root: Path, split: Split) -> Iterator[Found]
         logger.warning(f"{len(missing)} sequences of {chunk} have no frames, such as {missing[0]}")
 
 
-def _annotated(name: str, sequence: str, frames: Frames, truth: Path, split: Split) -> Found:
-    given = annotations.read_boxes(truth, len(frames))
-    require(len(given), f"{truth} holds no boxes")
-    first = next(iter(frames), None)
-    if first is None:
-        raise UserError(f"the video beside {truth} has no frame that can be read")
-    skipped = _LATE_STARTS.get((truth.parent.name, len(frames), len(given)))
-    if skipped and isinstance(frames, Pictures):
-        frames = Pictures(frames.folder, frames.names[skipped:])
-    count = min(len(given), len(frames))
+def _annotated(name: str, sequence: str, frames: Frames, truth: Path, split: Split) -> Annotated:
+    """Pair a ground-truth file with its frames, reconciling their lengths."""
+    boxes = annotations.read_boxes(truth, len(frames))
+    require(len(boxes), f"{truth} holds no boxes")
+    size = crops.size_of(first_frame(frames, f"the video beside {truth}"))
+    skipped = _LATE_STARTS.get((truth.parent.name, len(frames), len(boxes)))
+    if skipped and isinstance(frames, ImageSequence):
+        frames = ImageSequence(frames.path, frames.names[skipped:])
+    count = min(len(boxes), len(frames))
     absent = _absent(truth.parent, count)
-    if len(given) == 1 and split == "val":
+    if len(boxes) == 1 and split == "val":
         # A test set that is scored by a server gives the first box alone.
-        given = np.vstack([given, np.tile(annotations.NO_BOX, (len(frames) - 1, 1))])
+        boxes = np.vstack([boxes, np.tile(annotations.NO_BOX, (len(frames) - 1, 1))])
         count, absent = len(frames), np.zeros(len(frames), bool)
-    elif len(given) != len(frames):
+    elif len(boxes) != len(frames):
         logger.warning(
-            f"{truth} has {len(given)} boxes for {len(frames)} frames; using the first {count}"
+            f"{truth} has {len(boxes)} boxes for {len(frames)} frames; using the first {count}"
         )
-    return Track(name, sequence, crops.size_of(first), given[:count], absent), frames
+    return Track(name, sequence, size, boxes[:count], absent), frames
 
 
 def _absent(folder: Path, count: int) -> np.ndarray:
+    """The frames that GOT-10k's or LaSOT's flag files mark as hidden or out of view."""
     absent = np.zeros(count, bool)
     for name in _ABSENCE_FLAGS:
         if (folder / name).is_file():
             absent |= annotations.read_flags(folder / name, count) > 0
+    # GOT-10k grades how much of the target is visible, from 0 (none) to 8.
     if (folder / "cover.label").is_file():
         absent |= annotations.read_flags(folder / "cover.label", count) == 0
     return absent

@@ -5,21 +5,21 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from recipes.tracking import boxes
 from recipes.tracking.config import Config
 from recipes.tracking.data.augment import augment
 from recipes.tracking.data.clips import Clip, Track
 from recipes.tracking.data.sources import Mix
+from recipes.tracking.geometry import boxes
 from toolkit import Draw
 
 
 class Pairs:
-    """The loader's transform. It draws from the mix by weight, so the item is of no account."""
+    """The loader's transform. It ignores the loader's item, and draws from the mix by weight."""
 
     def __init__(self, mix: Mix, config: Config) -> None:
         self._mix, self._model, self._config = mix, config.model, config.pairs
         self.epoch = range(sum(len(collection) for collection, _ in mix))
-        """The loader's samples: an epoch is as long as the mix has tracks and photos."""
+        """What the loader iterates over: an epoch has a sample for each track and photo."""
 
     def __call__(self, _: object, draw: Draw) -> dict[str, Any]:
         rng = draw.rng
@@ -54,7 +54,7 @@ class Pairs:
     def _without_target(
         self, clip: Clip, frame: int, region: np.ndarray, rng: Generator
     ) -> tuple[Clip, int, np.ndarray]:
-        """Another sequence's target, or the same frame just beside this one."""
+        """A negative search region: in another sequence, or in this frame beside the target."""
         if rng.random() < 0.5:
             other, _ = self._draw_clip(rng)
             if other.track.sequence != clip.track.sequence:
@@ -84,7 +84,7 @@ class Pairs:
 
 
 def draw_frames(track: Track, frame_gap: int, rng: Generator) -> tuple[int, int, int]:
-    """The template's frame, the dynamic crops' and the search's, in order of time."""
+    """Frame numbers for the template, the dynamic crops and the search crop, in time order."""
     usable = track.usable
     corners, sides = track.boxes[usable, :2], track.boxes[usable, 2:]
     # A template should show the whole target, which a box that touches the edge may not.

@@ -1,5 +1,6 @@
 """A collection of annotated clips, indexed in a table and read where they lie."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,17 +10,17 @@ import datasets
 import numpy as np
 
 from recipes.tracking.data.clips import Clip, Recording, Track
-from recipes.tracking.data.frames import Frames, Pictures, Video
-from recipes.tracking.data.layouts import Found
+from recipes.tracking.data.frames import Frames, ImageSequence, Video
+from recipes.tracking.data.layouts import Annotated
 from recipes.tracking.data.scenes import Panned
 from toolkit import files, logger, require
 
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 50
+_HELD_OUT_SHARE, _MAX_HELD_OUT = 0.1, 50
 
 
 @dataclass(frozen=True)
 class Recordings:
-    """A row for each track. Loader workers share the table, where they would copy lists."""
+    """An Arrow table with a row for each track. Loader workers share it without copying."""
 
     table: datasets.Dataset
     fingerprint: str
@@ -30,13 +31,11 @@ class Recordings:
 
     def clip(self, index: int, rng: np.random.Generator) -> Recording:
         row = self.table[index]
-        given, absent = (
-            np.frombuffer(row["boxes"]).reshape(-1, 4),
-            np.frombuffer(row["absent"], bool),
-        )
-        track = Track(row["name"], row["sequence"], tuple(row["size"]), given, absent)
+        boxes = np.frombuffer(row["boxes"]).reshape(-1, 4)
+        absent = np.frombuffer(row["absent"], bool)
+        track = Track(row["name"], row["sequence"], tuple(row["size"]), boxes, absent)
         path = Path(row["path"])
-        frames = Pictures(path, row["pictures"].split("\0")) if row["pictures"] else Video(path)
+        frames = ImageSequence(path, row["images"].split("\0")) if row["images"] else Video(path)
         return Recording(track, frames, self.cache)
 
     def validation_clip(self, index: int, rng: np.random.Generator) -> Clip:
@@ -47,7 +46,7 @@ class Recordings:
         """A stable split into (training, validation), by sequence."""
         sequences = self.table["sequence"][:]
         distinct = list(dict.fromkeys(sequences))
-        _, chosen = files.hold_out(distinct, _HELD_OUT_SHARE, _MOST_HELD_OUT)
+        _, chosen = files.hold_out(distinct, _HELD_OUT_SHARE, _MAX_HELD_OUT)
         held = {distinct[index] for index in chosen}
         is_held = np.array([sequence in held for sequence in sequences])
         return self._select(np.flatnonzero(~is_held)), self._select(np.flatnonzero(is_held))
@@ -57,28 +56,27 @@ class Recordings:
         return Recordings(table, files.digest([self.fingerprint, *indices]), self.cache)
 
 
-def index_recordings(found: Iterable[Found], source: str, cache: Path) -> Recordings | None:
+def index_recordings(found: Iterable[Annotated], source: str, cache: Path) -> Recordings | None:
     """Count and report what `source` holds, and leave out tracks that cannot be used."""
     rows, identities, frame_count = [], [], 0
-    faults: dict[str, int] = {}
+    unusable_counts: Counter[str] = Counter()
     for track, frames in found:
         is_first_box_only = np.isnan(track.boxes[1:]).all() and len(track.usable)
         unusable = len(track.boxes) - len(track.usable) - track.absent.sum()
         if unusable and not is_first_box_only:
-            faults[track.name] = unusable
+            unusable_counts[track.name] = unusable
         if len(track.usable):
             rows.append(_row(track, frames))
             identities.append(files.digest([track.name, rows[-1]["boxes"], *_file_sizes(frames)]))
             frame_count += len(track.usable)
-    if faults:
-        worst = sorted(faults, key=faults.__getitem__, reverse=True)
-        shown = ", ".join(f"{faults[name]} in {name}" for name in worst[:5])
+    if unusable_counts:
+        worst = ", ".join(f"{count} in {name}" for name, count in unusable_counts.most_common(5))
         logger.warning(
-            f"{source}: leaving out {sum(faults.values())} boxes that are empty, NaN or outside "
-            f"the frame ({shown}{', ...' * (len(worst) > 5)})"
+            f"{source}: leaving out {unusable_counts.total()} boxes that are empty, NaN or outside "
+            f"the frame ({worst}{', ...' * (len(unusable_counts) > 5)})"
         )
     if not rows:
-        require(not faults, f"{source} holds no usable box")
+        require(not unusable_counts, f"{source} holds no usable box")
         return None
     logger.info(f"{source}: {len(rows):,} tracks, {frame_count:,} boxes")
     return Recordings(datasets.Dataset.from_list(rows), files.digest(identities), cache)
@@ -92,14 +90,14 @@ def _row(track: Track, frames: Frames) -> dict[str, Any]:
         # Packed, so that fetching a long track's row makes no Python object for each frame.
         "boxes": track.boxes.astype(float).tobytes(),
         "absent": track.absent.tobytes(),
-        "path": str((frames.path if isinstance(frames, Video) else frames.folder).absolute()),
-        "pictures": "" if isinstance(frames, Video) else "\0".join(frames.names),
+        "path": str(frames.path.absolute()),
+        "images": "" if isinstance(frames, Video) else "\0".join(frames.names),
     }
 
 
 def _file_sizes(frames: Frames) -> Sequence[int]:
-    """Of a video, or of a sequence's first and last picture: a benchmark has millions."""
+    """For the fingerprint. Of an image sequence only the ends count: a benchmark has millions."""
     if isinstance(frames, Video):
         return [frames.path.stat().st_size]
-    ends = [frames.folder / name for name in (frames.names[0], frames.names[-1])]
+    ends = [frames.path / name for name in (frames.names[0], frames.names[-1])]
     return [len(frames), *(path.stat().st_size for path in ends if path.exists())]

@@ -1,28 +1,19 @@
-"""Clips made from still pictures. Any crop of any frame is drawn directly, at its own size."""
+"""Synthetic clips made from still images. A crop is rendered directly, without its frame."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from recipes.tracking import boxes, crops
-from recipes.tracking.boxes import Size
+from recipes.tracking.data import sprites
 from recipes.tracking.data.clips import Clip, Track
-from recipes.tracking.data.sprites import (
-    FRAME_COUNT,
-    Sprite,
-    Texture,
-    affine,
-    cut_out,
-    log_uniform,
-    moving_pose,
-    wander,
-)
+from recipes.tracking.data.sprites import FRAME_COUNT, Sprite, Texture, log_uniform, random_paths
+from recipes.tracking.geometry import Size, boxes, crops
 
 FRAME_SIZE = (400, 300)
 _TARGET_SIDES = (14, 110)
 _IN_PLACE_SHARE = 0.25
-_MOST_NEIGHBOURS = 4
+_MAX_DISTRACTORS = 4
 
 
 @dataclass
@@ -38,10 +29,11 @@ class Scene:
         return (self.crop(number, whole, FRAME_SIZE) for number in range(FRAME_COUNT))
 
     def crop(self, number: int, region: np.ndarray, size: Size) -> np.ndarray:
-        # Never finer than the frame's pixels, so that small targets blur as recorded ones do.
+        # Render at no more than the frame's resolution, so that an enlarged small target is as
+        # blurred as in real video.
         width, height = np.clip(region[2:].round().astype(int), 1, size).tolist()
         scale = (width, height) / region[2:]
-        view = affine(scale, shift=-region[:2] * scale)
+        view = sprites.affine(scale, shift=-region[:2] * scale)
         canvas = np.empty((height, width, 3), np.uint8)
         for layer in self.layers:
             layer.paint(canvas, number, view)
@@ -54,48 +46,48 @@ class Scene:
 
 
 def make_scene(
-    name: str, photo: np.ndarray, other_photo: Callable[[], np.ndarray], rng: np.random.Generator
+    name: str, image: np.ndarray, other_image: Callable[[], np.ndarray], rng: np.random.Generator
 ) -> Scene:
-    """The target comes from `photo`: cut out and pasted, or followed where it stands."""
+    """The target comes from `image`: cut out and pasted, or followed where it stands."""
     aspect = np.exp(rng.normal(-0.15, 0.45))
     sides = log_uniform(rng, *_TARGET_SIDES) * aspect ** np.array([0.5, -0.5])
     reach = np.minimum(rng.uniform(0.5, 3) * sides.mean(), 0.35 * np.array(FRAME_SIZE))
-    path = np.array(FRAME_SIZE) / 2 + reach * wander(rng, 2, pace=rng.uniform(0.1, 0.4))
-    texture = Texture.choose(photo, sides, rng)
+    path = np.array(FRAME_SIZE) / 2 + reach * random_paths(rng, 2, pace=rng.uniform(0.1, 0.4))
+    texture = Texture.choose(image, sides, rng)
     if rng.random() < _IN_PLACE_SHARE:
-        pose = moving_pose(path, sides, rng, agility=0.5)
-        target = cut_out([texture], pose, rng, is_rigid=True)
+        pose = sprites.moving_pose(path, sides, rng, agility=0.5)
+        target = sprites.cut_out([texture], pose, rng, is_rigid=True)
         behind, front = [Sprite([texture], pose)], []
     else:
         others = [
-            Texture.choose(photo if rng.random() < 0.7 else other_photo(), sides, rng)
+            Texture.choose(image if rng.random() < 0.7 else other_image(), sides, rng)
             for _ in range(rng.choice([0, 0, 1, 2, 3]))
         ]
-        target = cut_out([texture, *others], moving_pose(path, sides, rng), rng)
-        behind, front = [_backdrop(photo if rng.random() < 0.3 else other_photo(), rng)], [target]
+        target = sprites.cut_out([texture, *others], sprites.moving_pose(path, sides, rng), rng)
+        behind, front = [_backdrop(image if rng.random() < 0.3 else other_image(), rng)], [target]
 
-    for _ in range(rng.integers(_MOST_NEIGHBOURS + 1)):
-        # Look-alikes force a close comparison, and keep a pasted edge from giving the target away.
+    for _ in range(rng.integers(_MAX_DISTRACTORS + 1)):
+        # Distractors, some of them look-alikes, so that a pasted edge does not identify the target.
         if rng.random() < 0.4:
-            textures = [one.nearby(rng) for one in target.textures]
+            textures = [patch.nearby(rng) for patch in target.textures]
         else:
-            textures = [Texture.choose(photo if rng.random() < 0.5 else other_photo(), sides, rng)]
+            textures = [Texture.choose(image if rng.random() < 0.5 else other_image(), sides, rng)]
         heading = rng.uniform(0, 2 * np.pi)
         offset = rng.uniform(0.9, 2) * np.array([np.cos(heading), np.sin(heading)])
-        route = path + sides * (offset + 0.8 * wander(rng, 2, pace=0.15))
-        pose = moving_pose(route, sides * log_uniform(rng, 0.6, 1.3, 2), rng)
-        (front if rng.random() < 0.3 else behind).append(cut_out(textures, pose, rng))
+        route = path + sides * (offset + 0.8 * random_paths(rng, 2, pace=0.15))
+        pose = sprites.moving_pose(route, sides * log_uniform(rng, 0.6, 1.3, 2), rng)
+        (front if rng.random() < 0.3 else behind).append(sprites.cut_out(textures, pose, rng))
 
     track = Track(name, name, FRAME_SIZE, target.boxes(), np.zeros(FRAME_COUNT, bool))
     return Scene(track, behind + front)
 
 
-def _backdrop(photo: np.ndarray, rng: np.random.Generator) -> Sprite:
-    size = np.array(crops.size_of(photo), float)
-    path = np.array(FRAME_SIZE) * (0.5 + rng.uniform(0, 0.3) * wander(rng, 2, pace=0.1))
+def _backdrop(image: np.ndarray, rng: np.random.Generator) -> Sprite:
+    size = np.array(crops.size_of(image), float)
+    path = np.array(FRAME_SIZE) * (0.5 + rng.uniform(0, 0.3) * random_paths(rng, 2, pace=0.1))
     sides = size * (FRAME_SIZE / size).max() * log_uniform(rng, 0.7, 2)
-    texture = Texture(photo, size * rng.uniform(0.25, 0.75, 2), size)
-    return Sprite([texture], moving_pose(path, sides, rng, agility=0.1))
+    texture = Texture(image, size * rng.uniform(0.25, 0.75, 2), size)
+    return Sprite([texture], sprites.moving_pose(path, sides, rng, agility=0.1))
 
 
 class Panned:
@@ -103,8 +95,8 @@ class Panned:
 
     def __init__(self, still: Clip, rng: np.random.Generator) -> None:
         self._still, track = still, still.track
-        middle = np.array(track.size) / 2 + track.boxes[0, 2:] / 2 * wander(rng, 2, pace=0.2)
-        self._views = boxes.from_centre(middle, track.size * np.exp(0.2 * wander(rng, 1)))
+        middle = np.array(track.size) / 2 + track.boxes[0, 2:] / 2 * random_paths(rng, 2, pace=0.2)
+        self._views = boxes.from_centre(middle, track.size * np.exp(0.2 * random_paths(rng, 1)))
         seen = boxes.to_crop(track.boxes, self._views, track.size)
         self.track = Track(track.name, track.sequence, track.size, seen, np.zeros(len(seen), bool))
 
@@ -112,6 +104,5 @@ class Panned:
         return (self._still.crop(0, view, self.track.size) for view in self._views)
 
     def crop(self, number: int, region: np.ndarray, size: Size) -> np.ndarray:
-        return self._still.crop(
-            0, boxes.to_frame(region, self._views[number], self.track.size), size
-        )
+        region = boxes.to_frame(region, self._views[number], self.track.size)
+        return self._still.crop(0, region, size)

@@ -1,5 +1,6 @@
 """From the paths in a config to the training mix and the validation clips."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from recipes.tracking.config import Config, Source
 from recipes.tracking.data import layouts, tables
 from recipes.tracking.data.clips import Clip
 from recipes.tracking.data.frames import VIDEO_SUFFIXES
-from recipes.tracking.data.layouts import Found, Split
+from recipes.tracking.data.layouts import Annotated, Split
 from recipes.tracking.data.photo_clips import PhotoClips
 from recipes.tracking.data.recordings import Recordings, index_recordings
 from toolkit import UserError, files, logger, require
@@ -19,13 +20,13 @@ Mix = list[tuple[Collection, Source]]
 
 
 class ValidationClips:
-    """Indexable clips, the same for any seed."""
+    """The validation clips by index. They do not depend on the run's seed."""
 
     def __init__(self, collections: Iterable[Collection], photo_clips: int) -> None:
         self._entries = [
-            (one, number)
-            for one in collections
-            for number in range(photo_clips if isinstance(one, PhotoClips) else len(one))
+            (clips, number)
+            for clips in collections
+            for number in range(photo_clips if isinstance(clips, PhotoClips) else len(clips))
         ]
 
     def __len__(self) -> int:
@@ -33,9 +34,9 @@ class ValidationClips:
 
     def __getitem__(self, index: int) -> Clip:
         collection, number = self._entries[index]
-        lap, row = divmod(number, len(collection))
+        repeat, row = divmod(number, len(collection))
         clip = collection.validation_clip(row, rng_for(0, "validation", number))
-        clip.track.name += f"#{lap + 1}" if lap else ""
+        clip.track.name += f"#{repeat + 1}" if repeat else ""
         return clip
 
 
@@ -47,20 +48,21 @@ class Data:
 
 
 def open_data(config: Config) -> Data:
-    """Without validation data of its own, a stable part of each collection is held out."""
-    given = [path for path in (config.val_data, *config.extra_val_data) if path]
-    validation = [open_collection(path, "val", config.cache) for path in given]
+    """Open the training mix. Without validation data, hold out a fixed part of each collection."""
+    val_paths = [path for path in (config.val_data, *config.extra_val_data) if path]
+    validation = [open_collection(path, "val", config.cache) for path in val_paths]
     sources = [Source(config.data), *config.extra_data] if config.data else config.extra_data
     training: Mix = []
-    for source in [] if given and config.mode == "test" else sources or [Source()]:
+    for source in [] if val_paths and config.mode == "test" else sources or [Source()]:
         collection = open_collection(source.path, "train", config.cache)
-        if not given:
+        if not val_paths:
             collection, held_out = collection.hold_out()
             validation.append(held_out)
         training.append((collection, source))
+    mix = [(clips.fingerprint, source.weight, source.frame_gap) for clips, source in training]
     fingerprints = {
-        "data": files.digest((one.fingerprint, how.weight, how.frame_gap) for one, how in training),
-        "val_data": files.digest(one.fingerprint for one in validation),
+        "data": files.digest(mix),
+        "val_data": files.digest(clips.fingerprint for clips in validation),
     }
     return Data(training, ValidationClips(validation, config.photo_clips), fingerprints)
 
@@ -86,22 +88,19 @@ def open_collection(source: str, split: Split, cache: Path) -> Collection:
     return PhotoClips(photos)
 
 
-def _annotated(path: Path, split: Split) -> Iterable[Found]:
+def _annotated(path: Path, split: Split) -> Iterable[Annotated]:
     if path.is_dir():
         coco = tables.coco_file(path, split)
         return tables.read_coco(coco) if coco else layouts.find_sequences(path, split)
-    reader = {".csv": tables.read_csv, ".tsv": tables.read_csv, ".json": tables.read_coco}
-    return reader[path.suffix.lower()](path) if path.suffix.lower() in reader else ()
+    readers = {".csv": tables.read_csv, ".tsv": tables.read_csv, ".json": tables.read_coco}
+    return readers[path.suffix.lower()](path) if path.suffix.lower() in readers else ()
 
 
 def _check_meant_as_photos(folder: Path) -> None:
-    """Or misnamed annotations would silently turn a video's frames into unrelated photos."""
+    """Refuse misnamed annotations, which would silently turn a video's frames into photos."""
     videos = files.list_files(folder, VIDEO_SUFFIXES)
-    strays = [
-        name
-        for name in files.list_files(folder, [".txt", ".csv", ".json"])
-        if any(word in name.lower() for word in ("truth", "gt.", "anno", "boxes"))
-    ]
+    texts = files.list_files(folder, [".txt", ".csv", ".json"])
+    strays = [name for name in texts if re.search(r"truth|gt\.|anno|boxes", name.lower())]
     if strays or (videos and not files.list_files(folder, IMAGE_SUFFIXES)):
         raise UserError(
             f"{folder} holds {(strays or videos)[0]}, but no folder with a groundtruth.txt. Give "

@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 from einops import rearrange
 
-from recipes.tracking import boxes, crops
+from recipes.tracking.geometry import boxes, crops
 
 FRAME_COUNT = 40
 _CORNERS = 16
@@ -22,7 +22,7 @@ def log_uniform(rng: np.random.Generator, low: float, high: float, size: Any = N
     return np.exp(rng.uniform(np.log(low), np.log(high), size))
 
 
-def wander(rng: np.random.Generator, count: int, pace: float = 0.15) -> np.ndarray:
+def random_paths(rng: np.random.Generator, count: int, pace: float = 0.15) -> np.ndarray:
     """`[frames, count]` smooth paths between −1 and 1. `pace` is in radians per frame."""
     paces, phases = pace * rng.uniform(0.3, 1.7, (2, count)), rng.uniform(0, 2 * np.pi, (2, count))
     return np.sin(np.arange(FRAME_COUNT)[:, None, None] * paces + phases).mean(axis=1)
@@ -41,8 +41,8 @@ def affine(scale: np.ndarray, angle: Any = 0.0, shift: Any = 0.0) -> np.ndarray:
 def moving_pose(
     path: np.ndarray, sides: np.ndarray, rng: np.random.Generator, agility: float = 1.0
 ) -> np.ndarray:
-    """`[frames, 3, 3]`: along `path`, growing, stretching and turning. A few turn a long way."""
-    growth, stretch, turn = agility * wander(rng, 3, pace=0.1).T
+    """`[frames, 3, 3]` poses along `path`, with smooth random scale, stretch and rotation."""
+    growth, stretch, turn = agility * random_paths(rng, 3, pace=0.1).T
     change = 0.5 * growth[:, None] + rng.uniform(0, 0.3) * stretch[:, None] * [1, -1]
     return affine(sides * np.exp(change), log_uniform(rng, 0.1, 1.5) * turn, path)
 
@@ -51,30 +51,30 @@ def moving_pose(
 class Texture:
     """A patch of a photo. A negative width mirrors it."""
 
-    photo: np.ndarray
+    image: np.ndarray
     centre: np.ndarray
     sides: np.ndarray
 
     @classmethod
-    def choose(cls, photo: np.ndarray, shape: np.ndarray, rng: np.random.Generator) -> "Texture":
-        """The liveliest of a few patches, since a piece of sky cannot be followed."""
-        size = np.array(crops.size_of(photo))
+    def choose(cls, image: np.ndarray, shape: np.ndarray, rng: np.random.Generator) -> "Texture":
+        """The highest-contrast of three random patches, since a flat one cannot be tracked."""
+        size = np.array(crops.size_of(image))
         sides = shape * min(log_uniform(rng, 0.7, 2.2), (size / shape).min())
         corners = rng.random((3, 2)) * np.maximum(size - sides, 0)
         width, height = np.ceil(sides).astype(int)
-        patches = [photo[y : y + height : 3, x : x + width : 3] for x, y in corners.astype(int)]
+        patches = [image[y : y + height : 3, x : x + width : 3] for x, y in corners.astype(int)]
         best = np.argmax([cv2.meanStdDev(patch)[1].sum() for patch in patches])
-        return cls(photo, corners[best] + sides / 2, sides * [rng.choice([-1, 1]), 1])
+        return cls(image, corners[best] + sides / 2, sides * [rng.choice([-1, 1]), 1])
 
     def nearby(self, rng: np.random.Generator) -> "Texture":
         """A look-alike: an overlapping patch."""
         offset = rng.uniform(0.25, 0.7, 2) * rng.choice([-1, 1], 2)
-        return Texture(self.photo, self.centre + offset * self.sides, self.sides)
+        return Texture(self.image, self.centre + offset * self.sides, self.sides)
 
 
 @dataclass
 class Sprite:
-    """Parts with a texture each. With no outlines, one texture that fills the view."""
+    """A moving object with a texture for each part. Without outlines, a backdrop."""
 
     textures: list[Texture]
     pose: np.ndarray
@@ -86,23 +86,23 @@ class Sprite:
     def boxes(self) -> np.ndarray:
         assert self.outlines is not None
         points = rearrange(self.outlines, "frame part corner xy -> frame (part corner) xy")
-        return boxes.enclosing(_apply(self.pose, points))
+        return boxes.enclosing(_transform_points(self.pose, points))
 
     def paint(self, canvas: np.ndarray, frame: int, view: np.ndarray) -> None:
-        """Draw on a canvas whose pixels `view` maps the frame's to."""
+        """Draw one frame of the sprite on `canvas`. `view` maps frame pixels to canvas pixels."""
         to_canvas, size = view @ self.pose[frame], crops.size_of(canvas)
         from_canvas = np.linalg.inv(to_canvas)
         if self.outlines is None or self.drift is None:
             canvas[:] = _sample(self.textures[0], 0.0, from_canvas, np.zeros(2), size)
             return
-        polygons = _apply(to_canvas, self.outlines[frame])
+        polygons = _transform_points(to_canvas, self.outlines[frame])
         lows = np.maximum(polygons.min(axis=1) - 1, 0).astype(int)
         highs = np.minimum(polygons.max(axis=1) + 2, size).astype(int)
         for part in np.flatnonzero((highs > lows).all(axis=1)):
             low, high, drift = lows[part], highs[part], self.drift[frame, part]
             under = canvas[low[1] : high[1], low[0] : high[0]]
             over = _sample(self.textures[part], drift[:2], from_canvas, low, crops.size_of(under))
-            alpha = _coverage(polygons[part] - low, under.shape[:2])
+            alpha = _soft_mask(polygons[part] - low, under.shape[:2])
             lit = cv2.convertScaleAbs(over, alpha=drift[2])
             under[:] = cv2.blendLinear(lit, under, alpha, 1 - alpha)
 
@@ -114,7 +114,7 @@ def cut_out(
     parts, looseness = len(textures), 0.0 if is_rigid else rng.uniform(0.1, 1)
 
     def sway(*shape: int, pace: float) -> np.ndarray:
-        return looseness * wander(rng, int(np.prod(shape)), pace).reshape(FRAME_COUNT, *shape)
+        return looseness * random_paths(rng, int(np.prod(shape)), pace).reshape(FRAME_COUNT, *shape)
 
     angles = np.linspace(0, 2 * np.pi, _CORNERS, endpoint=False)
     circle = np.stack([np.cos(angles), np.sin(angles)], axis=-1)
@@ -138,23 +138,23 @@ def cut_out(
     return Sprite(textures, pose, outlines, np.concatenate([slide, brightness], axis=-1))
 
 
-def _apply(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
+def _transform_points(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
     return points @ matrix[..., :2, :2].mT + matrix[..., None, :2, 2]
 
 
 def _sample(
     texture: Texture, slide: Any, from_canvas: np.ndarray, corner: np.ndarray, size: boxes.Size
 ) -> np.ndarray:
-    to_photo = texture.sides[:, None] * from_canvas[:2]
+    """The texture as seen in the canvas's rectangle of `size` at `corner`."""
+    to_image = texture.sides[:, None] * from_canvas[:2]
     # OpenCV counts from the centres of pixels, and boxes from their edges.
-    to_photo[:, 2] += (
-        to_photo[:, :2] @ (corner + 0.5) + texture.centre + slide * texture.sides - 0.5
-    )
+    first_pixel = to_image[:, :2] @ (corner + 0.5)
+    to_image[:, 2] += first_pixel + texture.centre + slide * texture.sides - 0.5
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    return cv2.warpAffine(texture.photo, to_photo, size, flags=flags, borderMode=cv2.BORDER_REFLECT)
+    return cv2.warpAffine(texture.image, to_image, size, flags=flags, borderMode=cv2.BORDER_REFLECT)
 
 
-def _coverage(polygon: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def _soft_mask(polygon: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     mask = np.zeros(shape, np.uint8)
     corners = ((polygon - 0.5) * 2**_SUBPIXEL_BITS).round().astype(np.int32)
     cv2.fillPoly(mask, [corners], 1, shift=_SUBPIXEL_BITS)

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recipes.tracking import crops
 from recipes.tracking.data import annotations
 from recipes.tracking.data.clips import Track
-from recipes.tracking.data.frames import Pictures
-from recipes.tracking.data.layouts import Found, Split
+from recipes.tracking.data.frames import ImageSequence
+from recipes.tracking.data.layouts import Annotated, Split
+from recipes.tracking.geometry import crops
 from toolkit import UserError, files, logger, require
 
 _CSV_COLUMNS = ("track_id", "frame_index", "img_path", "bbox")
@@ -26,42 +26,36 @@ def coco_file(root: Path, split: Split) -> Path | None:
     return max(root.glob(f"annotations/instances_{split}*.json"), default=None)
 
 
-def read_coco(path: Path) -> Iterator[Found]:
+def read_coco(path: Path) -> Iterator[Annotated]:
     """Each object that is not a crowd, as a track of one frame."""
     content = files.read_json(path)
     try:
-        pictures = {picture["id"]: picture for picture in content["images"]}
-        objects = [
-            (pictures[one["image_id"]], np.array(one["bbox"] or annotations.NO_BOX, float))
-            for one in content["annotations"]
-            if not int(one.get("iscrowd") or 0)
-        ]
-        stills = [
-            (str(picture["file_name"]), (int(picture["width"]), int(picture["height"])), box)
-            for picture, box in objects
-        ]
-        rows = np.array([box for *_, box in stills]).reshape(len(stills), 1, 4)
+        images = {image["id"]: image for image in content["images"]}
+        objects = [item for item in content["annotations"] if not int(item.get("iscrowd") or 0)]
+        shown_in = [images[item["image_id"]] for item in objects]
+        names = [str(image["file_name"]) for image in shown_in]
+        sizes = [(int(image["width"]), int(image["height"])) for image in shown_in]
+        rows = np.array([item["bbox"] or annotations.NO_BOX for item in objects], float)
+        rows = rows.reshape(len(objects), 1, 4)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} is not in COCO's format: {error!r}") from None
-    require(stills, f"{path} holds no boxes")
+    require(objects, f"{path} holds no boxes")
     beside = path.absolute().parent
     places = [beside.parent / path.stem.removeprefix("instances_"), beside / "images", beside]
-    folder = _folder_of([name for name, *_ in stills], [*places, beside.parent / "images"], path)
-    for number, ((name, size, _), row) in enumerate(zip(stills, rows, strict=True)):
-        yield (
-            Track(f"{name}#{number}", name, size, row, np.zeros(1, bool)),
-            Pictures(folder, [name]),
-        )
+    folder = _folder_of(names, [*places, beside.parent / "images"], path)
+    for number, (name, size, row) in enumerate(zip(names, sizes, rows, strict=True)):
+        track = Track(f"{name}#{number}", name, size, row, np.zeros(1, bool))
+        yield track, ImageSequence(folder, [name])
 
 
 class _Row(NamedTuple):
     frame: float
-    picture: str
+    image: str
     box: np.ndarray
     is_present: bool
 
 
-def read_csv(path: Path) -> Iterator[Found]:
+def read_csv(path: Path) -> Iterator[Annotated]:
     """The original's format: a row for each object in each frame. Cells are parsed, never run."""
     tracks: dict[tuple[str, str], list[_Row]] = defaultdict(list)
     for line, cells in _records(path):
@@ -74,23 +68,23 @@ def read_csv(path: Path) -> Iterator[Found]:
             ) from None
     require(tracks, f"{path} has no rows")
     here = path.absolute().parent
-    firsts = [rows[0].picture for rows in tracks.values()]
+    firsts = [rows[0].image for rows in tracks.values()]
     folder = _folder_of(firsts, [here, here.parent, Path.cwd()], path)
     for (sequence, target), rows in tracks.items():
-        _, names, given, present = zip(*sorted(rows, key=lambda row: row.frame), strict=True)
-        frames, name = Pictures(folder, names), f"{sequence}-{target}".strip("-")
+        _, names, boxes, present = zip(*sorted(rows, key=lambda row: row.frame), strict=True)
+        frames, name = ImageSequence(folder, names), f"{sequence}-{target}".strip("-")
         size = crops.size_of(next(iter(frames)))
-        yield Track(name, sequence or name, size, np.array(given), ~np.array(present)), frames
+        yield Track(name, sequence or name, size, np.array(boxes), ~np.array(present)), frames
 
 
 def _records(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row under the header: its line number, and its cells by column name."""
     text = files.read_text(path)
     header = re.search(r"^.*img.?path.*$", text, re.IGNORECASE | re.MULTILINE)
     columns = header[0] if header else ""
     options: dict = {"delimiter": max(",;\t|", key=columns.count), "skipinitialspace": True}
-    names = [
-        re.sub(r"\W+", "_", one.strip().lower()) for one in next(csv.reader([columns], **options))
-    ]
+    titles = next(csv.reader([columns], **options))
+    names = [re.sub(r"\W+", "_", title.strip().lower()) for title in titles]
     missing = [name for name in _CSV_COLUMNS if name not in names]
     if missing or not header:
         raise UserError(f"{path} needs a header with the columns {', '.join(missing)}")
@@ -113,11 +107,11 @@ def _parse_row(cells: dict[str, str]) -> _Row:
 
 
 def _folder_of(names: list[str], candidates: list[Path], table: Path) -> Path:
-    """The folder that a table's picture names start from."""
+    """The folder that a table's image names start from."""
     sample = names[:: max(len(names) // 100, 1)]
-    folder = min(candidates, key=lambda one: sum(not (one / name).is_file() for name in sample))
+    folder = min(candidates, key=lambda base: sum(not (base / name).is_file() for name in sample))
     missing = [name for name in sample if not (folder / name).is_file()]
-    require(len(missing) < len(sample), f"{table} names pictures that do not exist: {names[0]}")
+    require(len(missing) < len(sample), f"{table} names images that do not exist: {names[0]}")
     if missing:
-        logger.warning(f"{table} names some pictures that do not exist, such as {missing[0]}")
+        logger.warning(f"{table} names some images that do not exist, such as {missing[0]}")
     return folder

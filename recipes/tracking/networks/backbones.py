@@ -15,7 +15,8 @@ from toolkit import UserError, require
 from toolkit.checkpoint import read_weights_file
 
 _IMAGENET_MODELS = {"s_tiny": "fbnetc_100.rmsp_in1k", "s_small": "resnet50.a1_in1k"}
-# Transformers must be told to take more than one input size, and each family has its own word.
+_RESNET_LAYERS = ("conv1", "bn1", "act1", "maxpool", "layer1", "layer2", "layer3")
+# Transformers must be told to take more than one input size. Each family has its own option.
 _SIZE_OPTIONS: tuple[dict[str, Any], ...] = (
     {},
     {"dynamic_img_size": True, "dynamic_img_pad": True},
@@ -24,24 +25,20 @@ _SIZE_OPTIONS: tuple[dict[str, Any], ...] = (
 
 
 class ResNet50(nn.Sequential):
-    """Up to stride 16: S-Small's backbone."""
+    """ResNet-50 up to stride 16: S-Small's backbone."""
 
     channels = 1024
 
     def __init__(self) -> None:
-        super().__init__(*self._layers(timm.create_model("resnet50")))
+        super().__init__(*map(timm.create_model("resnet50").get_submodule, _RESNET_LAYERS))
 
-    def copy(self, source: nn.Module) -> None:
-        self.load_state_dict(nn.Sequential(*self._layers(source)).state_dict())
-
-    @staticmethod
-    def _layers(resnet: nn.Module) -> list[nn.Module]:
-        names = ("conv1", "bn1", "act1", "maxpool", "layer1", "layer2", "layer3")
-        return [resnet.get_submodule(name) for name in names]
+    def load_timm(self, source: nn.Module) -> None:
+        for layer, name in zip(self, _RESNET_LAYERS, strict=True):
+            layer.load_state_dict(source.get_submodule(name).state_dict())
 
 
 class TimmBackbone(nn.Module):
-    """The chosen stages of a timm model, each resized to the score map's grid, and joined."""
+    """The chosen stages of a timm model, each resized to the score map's grid and concatenated."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -54,14 +51,11 @@ class TimmBackbone(nn.Module):
         grid = (x.shape[2] // self.stride, x.shape[3] // self.stride)
         maps = self.body(x)
         if getattr(self.body, "output_fmt", None) == "NHWC":
-            maps = [rearrange(one, "b h w c -> b c h w") for one in maps]
-        resized = [
-            one if one.shape[2:] == grid else F.interpolate(one, grid, mode="bilinear")
-            for one in maps
-        ]
-        return torch.cat(resized, dim=1)
+            maps = [rearrange(y, "b h w c -> b c h w") for y in maps]
+        maps = [y if y.shape[2:] == grid else F.interpolate(y, grid, mode="bilinear") for y in maps]
+        return torch.cat(maps, dim=1)
 
-    def copy(self, source: nn.Module) -> None:
+    def load_timm(self, source: nn.Module) -> None:
         self.body.load_state_dict(source.state_dict())
 
 
@@ -75,13 +69,14 @@ def check_backbone(config: ModelConfig) -> None:
 
 
 def build_backbone(config: ModelConfig) -> Backbone:
-    """With random weights: nothing is downloaded."""
+    """The backbone with random weights. Nothing is downloaded."""
     if config.backbone == "s_tiny":
         return FBNet()
     return ResNet50() if config.backbone == "s_small" else TimmBackbone(config)
 
 
 def load_imagenet(backbone: Backbone, config: ModelConfig) -> None:
+    """Load timm's pretrained weights, from `config.pretrained_file` or else from the Hub."""
     name = _timm_name(config)
     options = dict(backbone.options) if isinstance(backbone, TimmBackbone) else {}
     if config.pretrained_file:
@@ -95,11 +90,11 @@ def load_imagenet(backbone: Backbone, config: ModelConfig) -> None:
             f"{config.pretrained_file or 'the Hub'} ({type(error).__name__}). Name a file of them "
             "with --model.pretrained_file, or start without: --model.pretrained false"
         ) from None
-    backbone.copy(source)
+    backbone.load_timm(source)
 
 
 def _timm_options(config: ModelConfig) -> dict[str, Any]:
-    """What makes timm's model yield the chosen stages, for crops of both sizes."""
+    """The `timm.create_model` arguments that yield the chosen stages for both crop sizes."""
     name = _timm_name(config)
     require(
         timm.is_model(name),

@@ -1,6 +1,7 @@
 """Correlating the template with the search region, and reading scores and boxes from that."""
 
 import math
+from collections import OrderedDict
 
 import torch
 from einops import einsum, rearrange
@@ -11,7 +12,7 @@ from recipes.tracking.config import ModelConfig
 from recipes.tracking.networks.layers import MixedFiltration, Tower, separable
 
 _BOX_LAYERS = 4
-# Brings cosines to about the spread of the normalised features that they are joined with.
+# Scales cosines to about the spread of the batch-normalised features concatenated with them.
 _COSINE_GAIN = 4.0
 
 
@@ -30,16 +31,13 @@ def centred(maps: Tensor) -> Tensor:
     return padded.flatten(2).gather(2, sources).view(maps.shape)
 
 
-class _Encode(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.matrix11_s = Tower(width, width, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.matrix11_s(x)
+def _encoder(width: int) -> nn.Module:
+    return nn.Sequential(OrderedDict(matrix11_s=Tower(width, width, bias=False)))
 
 
 class _Merge(nn.Module):
+    """Fuses the correlation maps with the search features."""
+
     def __init__(self, maps: int, config: ModelConfig) -> None:
         super().__init__()
         self.enc = Tower(maps + config.width, config.width)
@@ -59,7 +57,7 @@ class Heads(nn.Module):
         if self.is_cosine:
             maps *= 2
         else:
-            self.cls_encode, self.reg_encode = _Encode(width), _Encode(width)
+            self.cls_encode, self.reg_encode = _encoder(width), _encoder(width)
         self.cls_dw, self.reg_dw = _Merge(maps, config), _Merge(maps, config)
         self.cls_tower = Tower(width, width, config.score_layers)
         self.bbox_tower = Tower(width, width, _BOX_LAYERS)

@@ -1,4 +1,4 @@
-"""Fast mixed filtration, separable convolutions, and batch norm that adapts to a frame."""
+"""Fast mixed filtration, separable convolutions, and test-time adaptation of batch norm."""
 
 from collections import OrderedDict
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from einops import einsum, rearrange
 from torch import Tensor, nn
+from torch.func import functional_call
 
 
 class MixedFiltration(nn.Module):
-    """Gates each value by its channel and by its position, from one shared projection."""
+    """The paper's fast mixed filtration: channel and spatial attention on shared values."""
 
     def __init__(self, channels: int, reduction: int) -> None:
         super().__init__()
@@ -25,7 +26,7 @@ class MixedFiltration(nn.Module):
         over_positions = self.ch_wq(x).flatten(1).softmax(1)
         summary = einsum(values, over_positions, "b c p, b p -> b c")
         channel_gate = self.ln(self.ch_wz(summary[..., None, None]).flatten(1)).sigmoid()
-        # The projection is linear, so averaging first gives the same for far less work.
+        # The paper pools after `sp_wq`. That layer is linear, so pooling first is equal and faster.
         over_channels = self.sp_wq(x.mean((2, 3), keepdim=True)).flatten(1).softmax(1)
         spatial_gate = einsum(values, over_channels, "b c p, b c -> b p").sigmoid()
         spatial_gate = rearrange(spatial_gate, "b (h w) -> b 1 h w", h=x.shape[2])
@@ -52,15 +53,14 @@ class Tower(nn.Sequential):
             self.extend([separable(channels, outputs, bias), nn.BatchNorm2d(outputs), nn.ReLU()])
 
     def forward(self, x: Tensor, adaptation: float = 0.0) -> Tensor:
-        layers = list(self)
-        for convolve, norm, activate in zip(layers[::3], layers[1::3], layers[2::3], strict=True):
-            x = convolve(x)
-            x = activate(adapted_norm(norm, x, adaptation) if adaptation else norm(x))
+        for layer in self:
+            adapts = adaptation and isinstance(layer, nn.BatchNorm2d)
+            x = adapted_norm(layer, x, adaptation) if adapts else layer(x)
         return x
 
 
 def adapted_statistics(norm: Any, x: Tensor, share: float) -> tuple[Tensor, Tensor]:
-    """The stored mean and variance, moved towards each sample's own. Both `[batch, channels]`."""
+    """Each sample's mean and variance, weighted by `share` against the running ones."""
     # By hand, because `torch.var_mean` is ten times slower on a CPU.
     mean = x.mean((2, 3), dtype=norm.running_mean.dtype)
     variance = (x - mean[..., None, None]).square().sum((2, 3)) / (x.shape[2] * x.shape[3] - 1)
@@ -68,7 +68,11 @@ def adapted_statistics(norm: Any, x: Tensor, share: float) -> tuple[Tensor, Tens
 
 
 def adapted_norm(norm: Any, x: Tensor, share: float) -> Tensor:
-    """Dynamic test-time adaptation. What `norm` has stored stays as it is."""
+    """The paper's dynamic test-time adaptation. The layer's running statistics do not change."""
     mean, variance = adapted_statistics(norm, x, share)
+    if type(norm) is not nn.BatchNorm2d or not norm.affine:
+        # The formula below is only the plain layer's, so call this one with each sample's values.
+        buffers = [{"running_mean": mean[i], "running_var": variance[i]} for i in range(len(x))]
+        return torch.cat([functional_call(norm, buffers[i], x[i : i + 1]) for i in range(len(x))])
     scale = norm.weight * torch.rsqrt(variance + norm.eps)
     return x * scale[..., None, None] + (norm.bias - mean * scale)[..., None, None]

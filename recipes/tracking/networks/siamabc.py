@@ -25,8 +25,21 @@ def crop_sides(config: ModelConfig) -> dict[str, int]:
     return templates | dict.fromkeys(searches, config.search_size)
 
 
+def random_crops(config: ModelConfig, count: int, seed: int = 0) -> dict[str, Tensor]:
+    """A batch of noise for each input, to export or time the network with."""
+    generator = torch.Generator().manual_seed(seed)
+    return {
+        name: torch.randint(256, (count, side, side, 3), generator=generator, dtype=torch.uint8)
+        for name, side in crop_sides(config).items()
+    }
+
+
 class SiamABC(nn.Module):
-    """Takes square uint8 RGB crops, `[batch, height, width, 3]`."""
+    """A Siamese network over square uint8 RGB crops, `[batch, height, width, 3]`.
+
+    Training calls `forward`. Tracking calls `embed`, `mix` and `track`, so as to embed each
+    template once. A change to how `forward` joins the parts belongs in `track` too.
+    """
 
     mean: Tensor
     std: Tensor
@@ -52,30 +65,34 @@ class SiamABC(nn.Module):
 
     def embed(self, *crops: Tensor) -> list[Tensor]:
         """The features of each batch of crops."""
-        standardised = [(one.float() - self.mean) / self.std for one in crops]
-        # In the default layout. A convolution takes on that of its weights.
+        standardised = [(crop.float() - self.mean) / self.std for crop in crops]
+        # Contiguous, so that the weights' memory format alone decides whether convolutions run
+        # channels-last.
         maps = [self.encoder(rearrange(x, "b h w c -> b c h w").contiguous()) for x in standardised]
-        return self._through(self.neck, maps)
+        return self._apply_neck(self.neck, maps)
 
     def mix(self, *pairs: Sequence[Tensor]) -> list[Tensor]:
         """Fuse each (template, dynamic template) or (dynamic search, search) pair of features."""
         maps = [self.polarized_self_attention(torch.cat(list(pair), dim=1)) for pair in pairs]
-        return self._through(self.attention_neck, maps)
+        return self._apply_neck(self.attention_neck, maps)
 
-    def _through(self, neck: nn.Module, maps: list[Tensor]) -> list[Tensor]:
+    def _apply_neck(self, neck: nn.Module, maps: list[Tensor]) -> list[Tensor]:
         if not self.training or self.config.correlation == "dot":
-            return [neck(one) for one in maps]
-        # A cosine compares the maps directly, so they must share their batch statistics.
-        cells, shapes = pack([rearrange(one, "b c h w -> b h w c") for one in maps], "b * c")
+            return [neck(features) for features in maps]
+        # Cosine correlation compares the maps directly, so batch norm must see them as one batch.
+        cells, shapes = pack([rearrange(x, "b c h w -> b h w c") for x in maps], "b * c")
         cells = rearrange(neck(rearrange(cells, "b (n w) c -> b c n w", w=1)), "b c n 1 -> b n c")
-        return [rearrange(one, "b h w c -> b c h w") for one in unpack(cells, shapes, "b * c")]
+        return [rearrange(x, "b h w c -> b c h w") for x in unpack(cells, shapes, "b * c")]
 
-    def respond(
-        self, mixed_template: Tensor, earlier: Tensor | None, search: Tensor, adaptation: float
+    def track(
+        self, mixed_template: Tensor, dynamic: Tensor | None, search: Tensor, adaptation: float
     ) -> tuple[Tensor, Tensor]:
-        """One frame's logits and distances, from its crop and the features that are known."""
+        """One frame's logits and distances, from its search crop and cached features.
+
+        `dynamic` is the embedded dynamic search crop, if the model has one.
+        """
         (current,) = self.embed(search)
-        (mixed,) = self.mix((current if earlier is None else earlier, current))
+        (mixed,) = self.mix((current if dynamic is None else dynamic, current))
         return self.connect_model(mixed_template, mixed, current, adaptation)
 
     def forward(
@@ -97,7 +114,7 @@ class SiamABC(nn.Module):
         logits, distances = self.connect_model(mixed_template, mixed_search, current, adaptation)
         outputs = {"logits": logits, "distances": distances}
         if self.config.projector_width:
-            rows = [self.classifier(_pool(one)) for one in (mixed_template, mixed_search, current)]
+            rows = [self.classifier(_pool(x)) for x in (mixed_template, mixed_search, current)]
             outputs["projections"] = torch.stack(rows)
             outputs["predictions"] = torch.stack([self.predictor(row) for row in rows])
         return outputs

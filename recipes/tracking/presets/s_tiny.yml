@@ -1,4 +1,4 @@
-# The paper's S-Tiny: 20 epochs of 1.35 million samples, the rate halved every third epoch.
+# The paper's S-Tiny: 20 epochs of 1.35 million samples, the learning rate halved every third epoch.
 steps: 843750
 batch_size: 32
 save_every: 5000

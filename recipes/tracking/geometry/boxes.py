@@ -2,13 +2,13 @@
 
 import numpy as np
 
-Size = tuple[int, int]
-"""A picture's width and height."""
+from recipes.tracking.geometry import Size
+
 MIN_SIDE = 3
 
 
-def from_centre(middle: np.ndarray, sides: np.ndarray) -> np.ndarray:
-    return np.concatenate([middle - sides / 2, sides], axis=-1)
+def from_centre(centre: np.ndarray, sides: np.ndarray) -> np.ndarray:
+    return np.concatenate([centre - sides / 2, sides], axis=-1)
 
 
 def centre(box: np.ndarray) -> np.ndarray:
@@ -16,7 +16,7 @@ def centre(box: np.ndarray) -> np.ndarray:
 
 
 def enclosing(points: np.ndarray) -> np.ndarray:
-    """The upright box around `[..., count, 2]` points."""
+    """The axis-aligned box around `[..., count, 2]` points."""
     low = points.min(axis=-2)
     return np.concatenate([low, points.max(axis=-2) - low], axis=-1)
 
@@ -28,7 +28,7 @@ def with_context(box: np.ndarray, margin: float) -> np.ndarray:
 
 
 def to_crop(box: np.ndarray, region: np.ndarray, size: int | Size) -> np.ndarray:
-    """A box of the frame, as seen in `region` resized to `size`."""
+    """Map a box from frame pixels to those of a crop: `region`, resized to `size`."""
     scale = np.divide(size, region[..., 2:])
     return np.concatenate([(box[..., :2] - region[..., :2]) * scale, box[..., 2:] * scale], axis=-1)
 
@@ -55,19 +55,19 @@ def is_usable(box: np.ndarray, frame: Size) -> np.ndarray:
 
 
 def slid_inside(box: np.ndarray, frame: Size) -> np.ndarray:
-    """The corner moved into the frame, and then the sides cut to fit, as benchmarks clamp."""
+    """Clamp as the benchmarks do: move the corner into the frame, then cut the sides to fit."""
     corner = np.clip(box[..., :2], 0, frame)
     return np.concatenate([corner, np.clip(box[..., 2:], 0, frame - corner)], axis=-1)
 
 
 def kept_usable(box: np.ndarray, frame: Size) -> np.ndarray:
-    """The visible part, grown inwards if it is thinner than `MIN_SIDE`."""
+    """The part of a box inside the frame, widened if need be to `MIN_SIDE` pixels a side."""
     part = visible_part(box, frame)
     sides = np.maximum(part[..., 2:], MIN_SIDE)
     return np.concatenate([np.minimum(part[..., :2], frame - sides), sides], axis=-1)
 
 
 def iou(box: np.ndarray, other: np.ndarray) -> np.ndarray:
-    shared = intersection(box, other)[..., 2:].prod(axis=-1)
-    union = box[..., 2:].prod(axis=-1) + other[..., 2:].prod(axis=-1) - shared
-    return np.clip(shared / (union + np.finfo(float).eps), 0, 1)
+    overlap = intersection(box, other)[..., 2:].prod(axis=-1)
+    union = box[..., 2:].prod(axis=-1) + other[..., 2:].prod(axis=-1) - overlap
+    return np.clip(overlap / (union + np.finfo(float).eps), 0, 1)

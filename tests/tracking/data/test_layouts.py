@@ -99,11 +99,11 @@ def test_trackingnet():
 
 def test_coco():
     write_frames("coco/train2017", FRAMES[:3], "{}.jpg", first=0)
-    pictures = [{"id": n, "file_name": f"{n}.jpg", "width": 96, "height": 64} for n in range(3)]
+    images = [{"id": n, "file_name": f"{n}.jpg", "width": 96, "height": 64} for n in range(3)]
     objects = [{"image_id": n, "bbox": BOXES[n].tolist(), "iscrowd": n == 1} for n in range(3)]
     path = Path("coco/annotations/instances_train2017.json")
     path.parent.mkdir()
-    path.write_text(json.dumps({"images": pictures, "annotations": objects}))
+    path.write_text(json.dumps({"images": images, "annotations": objects}))
     assert list(clips_in("coco")) == list(clips_in(str(path))) == ["0.jpg#0", "2.jpg#1"]
     panned = open_data(load_config(Config, data="coco")).validation[0]
     assert panned.track.boxes.std(axis=0).all()

@@ -1,11 +1,10 @@
-"""From one frame's score map to one box."""
+"""Decoding one frame's score map and distances into the target's box."""
 
 import numpy as np
 from einops import rearrange
 
-from recipes.tracking import boxes
-from recipes.tracking.boxes import Size
 from recipes.tracking.config import TrackerConfig
+from recipes.tracking.geometry import Size, boxes
 
 
 def cell_boxes(distances: np.ndarray, stride: int) -> np.ndarray:
@@ -18,29 +17,35 @@ def cell_boxes(distances: np.ndarray, stride: int) -> np.ndarray:
 def choose_box(
     scores: np.ndarray, candidates: np.ndarray, last_sides: np.ndarray, config: TrackerConfig
 ) -> tuple[np.ndarray, float]:
-    """The winning cell's box and its unpenalised score. Sizes are in crop pixels."""
+    """The best cell's box and its raw score. Sizes are in crop pixels.
+
+    With `config.smooth`, cells are ranked after SiamRPN's scale penalty and cosine window, and the
+    size moves only part of the way from `last_sides` to the predicted one.
+    """
     if not config.smooth:
         best = np.unravel_index(scores.argmax(), scores.shape)
         return candidates[best], float(scores[best])
 
-    change = _change(candidates[..., 2:], last_sides)
+    change = _shape_change(candidates[..., 2:], last_sides)
     penalised = scores * np.exp(-config.penalty_k * (change - 1))
     window = np.outer(*map(np.hanning, scores.shape))
     ranks = (1 - config.window_influence) * penalised + config.window_influence * window
     best = np.unravel_index(ranks.argmax(), ranks.shape)
-    box, rate = candidates[best], config.size_rate * penalised[best]
+    box, size_rate = candidates[best], config.size_rate * penalised[best]
+    resize = box[2:] - last_sides
     if config.smoothing == "corner":
-        box = np.concatenate([box[:2], last_sides + rate**2 * (box[2:] - last_sides)])
+        box = np.concatenate([box[:2], last_sides + size_rate**2 * resize])
     else:
-        box = boxes.from_centre(boxes.centre(box), last_sides + rate * (box[2:] - last_sides))
+        box = boxes.from_centre(boxes.centre(box), last_sides + size_rate * resize)
     return box, float(scores[best])
 
 
 def place_in_frame(box: np.ndarray, frame: Size, whole_pixels: bool) -> np.ndarray:
+    """Keep a box inside the frame, and large enough to crop."""
     return boxes.kept_usable(boxes.slid_inside(box.round(), frame) if whole_pixels else box, frame)
 
 
-def _change(sides: np.ndarray, last: np.ndarray) -> np.ndarray:
+def _shape_change(sides: np.ndarray, last: np.ndarray) -> np.ndarray:
     """The factor by which the scale differs, times that of the aspect ratio. 1 for no change."""
 
     def shape(sides: np.ndarray) -> np.ndarray:

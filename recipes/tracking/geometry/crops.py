@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from recipes.tracking.boxes import Size
+from recipes.tracking.geometry import Size
 
 Colour = tuple[float, ...]
 _MAX_OVERSAMPLED_SIDE = 384
@@ -20,7 +20,10 @@ def mean_colour(frame: np.ndarray) -> Colour:
 def crop(
     frame: np.ndarray, region: np.ndarray, size: Size, fill: Colour | None = None
 ) -> np.ndarray:
-    """The region may be fractional, and of any extent: the cost depends on `size` alone."""
+    """Resize `region` of the frame to `size`, padding with `fill` or the frame's mean colour.
+
+    The region may be fractional and of any extent: the cost depends on `size` alone.
+    """
     if fill is None:
         leaves_frame = (region[:2] < 0).any() or (region[:2] + region[2:] > size_of(frame)).any()
         fill = mean_colour(frame[::8, ::8] if leaves_frame else frame[:1, :1])
@@ -37,7 +40,7 @@ def crop(
 def crop_whole_pixels(
     frame: np.ndarray, region: np.ndarray, size: Size, fill: Colour
 ) -> np.ndarray:
-    """The original's crop, to the bit: pad a region of whole pixels, then resize it."""
+    """The original SiamABC's crop, bit for bit: pad an integer region, then resize it."""
     x, y, width, height = region.astype(int)
     padded = np.full((height, width, 3), fill, np.uint8)
     part = frame[max(y, 0) : y + height, max(x, 0) : x + width]

@@ -1,4 +1,4 @@
-"""The original project's config keys, rewritten as ours."""
+"""Translating the original program's config keys into this recipe's settings."""
 
 from collections.abc import Mapping
 from fnmatch import fnmatch
@@ -25,7 +25,7 @@ _RENAMED = {
     "batch_size.train": "batch_size",
     "num_workers": "workers",
 }
-# The original ignores these too, or they follow here from other settings or from the launcher.
+# Accepted with a warning: the original ignores them too, or other settings or the launcher decide.
 _UNUSED = (
     *("optimizer.*", "scheduler.*", "lr", "early_stopping", "save_top_k", "*conv_block"),
     *("*frame_offset", "*template_image_shift", "*template_image_scale", "tracker.score_size"),
@@ -36,26 +36,26 @@ _SAMPLES_PER_EPOCH, _BATCH_SIZE, _SEARCH_SIZE = 1_350_000, 32, 256
 
 
 def translate(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Dotted settings. What is not one of the original's keys passes through."""
-    given = dict(flatten(values))
-    theirs = {key.lower(): value for key, value in given.items()}
-    ours: dict[str, Any] = {}
+    """Flatten `values` to dotted keys, and translate the original's. Others pass through."""
+    flat = dict(flatten(values))
+    original = {key.lower(): value for key, value in flat.items()}
+    translated: dict[str, Any] = {}
     unused = []
-    for key, value in given.items():
+    for key, value in flat.items():
         name = key.lower()
         is_lightning_precision = name == "precision" and str(value) in ("16", "32")
         if is_lightning_precision or any(fnmatch(name, pattern) for pattern in _UNUSED):
             unused.append(key)
         else:
-            ours |= _translate_one(key, value, theirs)
-    if str(theirs.get("tracker.windowing", "cosine")).lower() != "cosine":
-        ours["tracker.window_influence"] = 0  # A flat window ranks all cells alike.
+            translated |= _translate_key(key, value, original)
+    if str(original.get("tracker.windowing", "cosine")).lower() != "cosine":
+        translated["tracker.window_influence"] = 0  # A flat window ranks all cells alike.
     if unused:
         logger.warning(f"these settings of the original have no effect: {', '.join(unused)}")
-    return ours
+    return translated
 
 
-def _translate_one(key: str, value: Any, theirs: Mapping[str, Any]) -> dict[str, Any]:
+def _translate_key(key: str, value: Any, original: Mapping[str, Any]) -> dict[str, Any]:
     match key.lower():
         case "model.model_size":
             require(str(value).lower() in _BACKBONES, f"{key} must be S or M, not {value!r}")
@@ -68,16 +68,16 @@ def _translate_one(key: str, value: Any, theirs: Mapping[str, Any]) -> dict[str,
         case "tracker.search_context":
             return {"model.search_context": value, "pairs.context": 2 * _number(key, value)}
         case "sizes.search_image_shift":
-            side = _number("instance_size", theirs.get("tracker.instance_size", _SEARCH_SIZE))
+            side = _number("instance_size", original.get("tracker.instance_size", _SEARCH_SIZE))
             return {"pairs.shift": _number(key, value) / max(side, 1)}
         case "train.datasets":
             return _training_mix(value)
         case "val.datasets":
-            return {"extra_val_data": [one["root_dir"] for one in _entries(key, value, "root_dir")]}
+            return {"extra_val_data": [row["root_dir"] for row in _entries(key, value, "root_dir")]}
         case "max_epochs":
-            mix = _training_mix(theirs.get("train.datasets", []))["extra_data"]
+            mix = _training_mix(original.get("train.datasets", []))["extra_data"]
             epoch = sum(source["weight"] for source in mix) or _SAMPLES_PER_EPOCH
-            batch_size = theirs.get("batch_size.train", theirs.get("batch_size", _BATCH_SIZE))
+            batch_size = original.get("batch_size.train", original.get("batch_size", _BATCH_SIZE))
             samples = _number(key, value) * epoch
             return {"steps": int(samples / max(_number("batch_size", batch_size), 1))}
         case name:
@@ -86,22 +86,19 @@ def _translate_one(key: str, value: Any, theirs: Mapping[str, Any]) -> dict[str,
 
 def _training_mix(datasets: Any) -> dict[str, Any]:
     entries = _entries("train.datasets", datasets, "sampling.data_path")
-    mix = [
-        {
-            "path": entry["sampling.data_path"],
-            "weight": _number("num_samples", entry.get("sampling.num_samples", 1)),
-        }
-        for entry in entries
-    ]
+    paths = [entry["sampling.data_path"] for entry in entries]
+    weights = [_number("num_samples", entry.get("sampling.num_samples", 1)) for entry in entries]
+    mix = [{"path": path, "weight": weight} for path, weight in zip(paths, weights, strict=True)]
     key = "sampling.negative_ratio"
     ratios = [_number(key, entry[key]) for entry in entries if key in entry]
     return {"extra_data": mix} | ({"pairs.negatives": max(ratios)} if ratios else {})
 
 
 def _entries(key: str, value: Any, needed: str) -> list[dict[str, Any]]:
+    """A list of datasets as flat, lower-case mappings, each of which has the key `needed`."""
     problem = f"{key} must be a list, each entry with a {needed}"
-    require(isinstance(value, list) and all(isinstance(one, Mapping) for one in value), problem)
-    entries = [{name.lower(): item for name, item in flatten(one)} for one in value]
+    require(isinstance(value, list) and all(isinstance(row, Mapping) for row in value), problem)
+    entries = [{name.lower(): item for name, item in flatten(entry)} for entry in value]
     require(all(needed in entry for entry in entries), problem)
     return entries
 

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recipes.tracking import boxes
 from recipes.tracking.config import Config
 from recipes.tracking.data import augment, pairs
 from recipes.tracking.data.clips import Track
 from recipes.tracking.data.scenes import make_scene
 from recipes.tracking.data.sources import open_data
+from recipes.tracking.geometry import boxes
 from tests.tracking.footage import moving_square, write_boxes, write_clips, write_frames
 from toolkit import Draw, load_config
 
@@ -49,7 +49,7 @@ def test_collections_are_mixed_by_weight_not_by_size(plain_samples):
     write_boxes("dark/only/groundtruth.txt", truth)
     extra = [{"path": "dark", "weight": 3}]
     samples = plain_samples(200, data=write_clips("bright"), extra_data=extra)
-    assert np.mean([one["template"].max() < 100 for one in samples]) == pytest.approx(
+    assert np.mean([sample["template"].max() < 100 for sample in samples]) == pytest.approx(
         0.75, abs=0.08
     )
 
@@ -69,9 +69,9 @@ def test_a_scenes_box_fits_its_target_in_any_crop(seed):
     scene = make_scene("scene", photo, lambda: photo, rng)
     box = scene.track.boxes[7]
     assert len(scene.track.usable) == len(scene.track.boxes)
-    targets = [one for one in scene.layers[1:] if (one.boxes()[7] == box).all()]
+    targets = [layer for layer in scene.layers[1:] if (layer.boxes()[7] == box).all()]
     for target in targets:  # None, if the target is a part of the backdrop.
-        scene.layers[0].textures[0].photo, scene.layers[1:] = np.zeros_like(photo), [target]
+        scene.layers[0].textures[0].image, scene.layers[1:] = np.zeros_like(photo), [target]
         seen = boxes.visible_part(box, scene.track.size)
         if (seen == box).all():
             region = boxes.with_context(box, 0.01)
@@ -79,7 +79,7 @@ def test_a_scenes_box_fits_its_target_in_any_crop(seed):
             assert boxes.iou(boxes.enclosing(painted), boxes.to_crop(box, region, 128)) > 0.8
 
 
-def test_every_augmentation_changes_the_picture_and_leaves_the_target_in_place():
+def test_every_augmentation_changes_the_image_and_leaves_the_target_in_place():
     frame = moving_square(1)[0][0, :, :64].copy()
     original = frame.copy()
     for _, changes in (*augment._SHARED, *augment._SEPARATE):

@@ -1,0 +1,1 @@
+"""The config keys and checkpoints of the original SiamABC program."""

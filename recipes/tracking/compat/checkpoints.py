@@ -1,0 +1,27 @@
+"""Reading the original program's checkpoints, whose keys are this network's."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from toolkit import logger
+from toolkit.checkpoint import Weights, read_weights_file
+
+
+def read_weights(path: Path) -> Weights:
+    """From a bare state dict or a training checkpoint. Empty if they are another network's."""
+    content = read_weights_file(path)
+    state = content["state_dict"] if isinstance(content.get("state_dict"), dict) else content
+    tensors = {str(key): value for key, value in state.items() if isinstance(value, Tensor)}
+    weights = {key.removeprefix("module."): tensor for key, tensor in tensors.items()}
+    return weights if any(key.startswith("connect_model.") for key in weights) else {}
+
+
+def infer_architecture(weights: Weights, path: Path) -> tuple[str, dict[str, int]]:
+    """The preset and the `model` settings that fit these weights, which come without a config."""
+    has_filtration = any("_dw.att." in key for key in weights)
+    if not has_filtration:
+        logger.info(f"{path} has no filtration in its heads, so model.head_filtration is false")
+    depth = sum("cls_tower" in key and key.endswith("running_mean") for key in weights)
+    preset = "s_tiny" if any(".xif" in key for key in weights) else "s_small"
+    return preset, {"head_filtration": has_filtration, "score_layers": max(depth, 1)}
