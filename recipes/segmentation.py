@@ -6,29 +6,23 @@ accelerate launch recipes/segmentation.py --data Task04_Hippocampus/ -c hippocam
 
 import recipes.quick_help  # noqa: F401
 
-import dataclasses
-
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from recipes.volumes import pictures
 from recipes.volumes.config import Config
-from recipes.volumes.data.cases import Cases
 from recipes.volumes.data.crops import Crops
-from recipes.volumes.data.nifti import Scan
 from recipes.volumes.data.splits import open_splits
-from recipes.volumes.loading import build_network, initialise, with_tested_model
-from recipes.volumes.metrics import score_case
-from recipes.volumes.optimizer import build_optimizer, group_rates
-from recipes.volumes.segmenter import Segmenter
-from recipes.volumes.targets import Targets, segmentation_losses
-from recipes.volumes.tuning import tune
+from recipes.volumes.data.targets import Targets
+from recipes.volumes.evaluation import evaluate
+from recipes.volumes.loading import build_network, load_pretrained, with_tested_model
+from recipes.volumes.losses import segmentation_losses
+from recipes.volumes.networks.layer_decay import parameter_groups
+from recipes.volumes.performance import optimize
 from toolkit import (
-    Evaluation,
     Run,
-    evaluating,
     launch,
+    logger,
     mean_losses,
     micro_batches,
     set_learning_rate,
@@ -38,6 +32,10 @@ from toolkit import (
 __all__ = ["Config", "train"]
 
 
+def build_optimizer(model: nn.Module, config: Config) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(parameter_groups(model, config), betas=(0.9, 0.95))
+
+
 def update(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
@@ -45,55 +43,47 @@ def update(
     accelerator: Accelerator,
     config: Config,
 ) -> dict[str, Tensor]:
+    """One optimiser step on the Dice and cross-entropy losses. Returns their means."""
     targets, losses = Targets(config), []
-    for part in micro_batches(batch, accelerator, model):
-        logits = model(part["image"], **part["noise"])
-        losses.append(segmentation_losses(logits, targets.encode(part["classes"]), config))
+    for micro_batch in micro_batches(batch, accelerator, model):
+        logits = model(micro_batch["image"], **micro_batch["noise"])
+        target = targets.encode(micro_batch["classes"])
+        losses.append(segmentation_losses(logits, target, config))
         accelerator.backward(losses[-1]["loss"])
     step_optimizer(optimizer, accelerator)
     return mean_losses(losses)
 
 
-def evaluate(model: nn.Module, cases: Cases, run: Run[Config], split: str) -> Evaluation:
-    """Score whole scans on their own grids, and picture the first."""
-    config, targets, records = run.config, Targets(run.config), {}
-    with evaluating(model) as network:
-        segmenter = Segmenter(network, config, dataclasses.replace(run.performance, compiles=False))
-        for (index,), (case,) in run.evaluation_batches(cases, collate=list):
-            scan, truth = Scan.open(case.pair.image), Scan.open(case.pair.label).labels()
-            predicted = segmenter.labels(scan, case.volume)
-            scores = score_case(
-                predicted, truth, scan.spacing, targets.structures, config.key_labels
-            )
-            records[index] = {"name": case.name, **scores}
-            if index == 0:
-                picture = pictures.prediction_picture(scan, truth, predicted, config)
-                run.log_image(f"{split}/prediction", picture)
-            if index == 0 and config.model.is_sparse:
-                run.log_image(
-                    f"{split}/policy", pictures.policy_picture(network, case.volume, config)
-                )
-    return Evaluation.gather(records)
-
-
 def train(config: Config) -> None:
+    """Train or resume a run, then test its best checkpoint.
+
+    Args:
+        config: The settings. With `mode="test"`, only the test runs.
+
+    Example:
+        >>> train(load_config(Config, "hippocampus", data="Task04_Hippocampus"))
+    """
     data = open_splits(with_tested_model(config))
     best = "key_dice" if config.key_labels else "dice"
     with Run(data.config, data=data.fingerprints, best=best) as run:
         config, model = run.config, build_network(run.config)
         if run.is_fresh:
-            initialise(model, config)
+            load_pretrained(model, config)
         data.fill_cache()
-        model, optimizer = run.prepare(tune(model, run.performance), build_optimizer(model, config))
+        model = optimize(model, run.performance)
+        model, optimizer = run.prepare(model, build_optimizer(model, config))
         clock = run.resume(model=model, optimizer=optimizer)
+        if not run.finished:
+            logger.info(f"peak learning rate: {config.schedule.lr:g}")
 
         step = run.performance.graph(update, optimizer)
         for batch in run.batches(data.training, Crops(config)):
-            rate = config.schedule(clock.step, run.schedule_steps)
-            set_learning_rate(optimizer, *group_rates(optimizer, rate))
+            lr = config.schedule(clock.step, run.schedule_steps)
+            group_lrs = [lr * group["rate_scale"] for group in optimizer.param_groups]
+            set_learning_rate(optimizer, *group_lrs)
             losses = step(model, optimizer, batch, run.accelerator, config)
             clock.tick()
-            run.log(losses, lr=rate)
+            run.log(losses, lr=lr)
             if run.validation_due:
                 run.report("val", evaluate(model, data.validation, run, "val"))
             run.save_if_due()

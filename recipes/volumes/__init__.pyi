@@ -1,2 +1,2 @@
 from .config import Config as Config
-from .segmenter import Segmenter as Segmenter
+from .inference import Segmenter as Segmenter

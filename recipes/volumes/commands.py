@@ -1,10 +1,10 @@
 """`steadyloop segment`, and this recipe's part of `steadyloop export`."""
 
 import argparse
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from recipes.volumes.extra import has_extra, require_extra
 from toolkit import UserError, files, logger, require
 from toolkit.config import MODEL_HELP
 
@@ -19,38 +19,31 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("scan", metavar="SCAN", type=Path, help="a NIfTI file, or a folder of them")
     parser.add_argument("-o", "--out", type=Path, required=True, help="NAME.nii.gz, or a folder")
-    parser.add_argument(
-        "-c", "--config", help="for a checkpoint of the original project: a preset or its YAML"
-    )
+    parser.add_argument("-c", "--config", help="the preset or YAML file of an original checkpoint")
     parser.add_argument("--overwrite", action="store_true", help="replace existing label maps")
-    parser.add_argument(
-        "--compile", action="store_true", help="compile first, which hundreds of scans repay"
-    )
+    parser.add_argument("--compile", action="store_true", help="faster for hundreds of scans")
     parser.set_defaults(run=_segment)
 
 
 def recognises(path: Path) -> bool:
-    if not (path.is_file() and has_extra()):
+    """Whether `path` is one of the original project's checkpoints."""
+    if not (find_spec("monai") and find_spec("nibabel")):
         return False
-    from recipes.volumes.original_weights import is_segmenter, read_original
+    from recipes.volumes.loading import is_original_checkpoint
 
-    return is_segmenter(read_original(path))
+    return is_original_checkpoint(path)
 
 
 def export(model: "SavedModel | Path", out: Path) -> None:
-    require_extra()
-    from recipes.volumes.export import export_network
-    from recipes.volumes.loading import load_network
+    from recipes.volumes.export import export
 
-    step = 0 if isinstance(model, Path) else model.manifest["step"]
-    export_network(*load_network(model), out, step)
+    export(model, out)
 
 
 def _segment(arguments: argparse.Namespace) -> None:
-    require_extra()
     from recipes.volumes.data.nifti import Scan
     from recipes.volumes.data.preprocessing import require_fit
-    from recipes.volumes.segmenter import Segmenter
+    from recipes.volumes.inference import Segmenter
 
     jobs = _jobs(arguments.scan.expanduser(), arguments.out.expanduser(), arguments.overwrite)
     scans = [Scan.open(path) for path in jobs]
@@ -60,7 +53,7 @@ def _segment(arguments: argparse.Namespace) -> None:
     for scan, out in zip(scans, jobs.values(), strict=True):
         try:
             with files.atomic(out) as partial:
-                partial.touch()  # So that a folder that cannot be written is met before the work.
+                partial.touch()  # Fail on an unwritable folder before inference, not after.
                 segmenter(scan.nifti).to_filename(partial)
         except OSError as error:
             raise UserError(f"cannot write {out}: {error.strerror}") from None
@@ -68,7 +61,7 @@ def _segment(arguments: argparse.Namespace) -> None:
 
 
 def _jobs(source: Path, out: Path, overwrite: bool) -> dict[Path, Path]:
-    """Where each scan's label map goes."""
+    """Map each scan's path to its label map's. Refuses to replace an input."""
     from recipes.volumes.data.nifti import SUFFIXES
 
     names_a_file = out.name.lower().endswith(SUFFIXES)

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from recipes.volumes import original_settings
+from recipes.volumes.compat.settings import translate_original_keys
 from toolkit import RunConfig, Schedule, require
 from toolkit.config import check_at_least, check_fractions
 
@@ -16,6 +16,8 @@ MAX_WINDOW_VOXELS = 256**3
 
 @dataclass
 class ModelConfig:
+    """The architecture: encoder, token pruning, token completion and decoder."""
+
     window: tuple[int, int, int] = (32, 32, 32)
     """The network's input in voxels, along the right, anterior and superior axes."""
     width: int = 48
@@ -24,19 +26,19 @@ class ModelConfig:
     """Transformer blocks in the encoder."""
     heads: int = 4
     drop_path: float = 0.0
-    """The chance that the last block skips a branch in training. It rises from 0 at the first."""
+    """The stochastic depth rate of the last block. It rises linearly from 0 at the first."""
     prune_ratio: float = 0.5
     """The share of the remaining tokens that each stage removes. 0 is the dense UNETR baseline."""
     prune_after: tuple[int, ...] = (0, 1, 2)
     """The blocks, counted from 0, that a pruning stage follows."""
     temperature: float = 1.0
-    """Of the softmax whose gradient trains the score networks."""
+    """The temperature of the straight-through softmax that trains the score networks."""
     gumbel_noise: bool = True
     """Perturb the scores in training, so that every token is sometimes kept."""
     share_scorer: bool = False
     """Use one score network for all stages."""
     completion_width: int = 48
-    """Channels per token while the pruned and surviving tokens are put together again."""
+    """Channels per token in the completion network, which restores the full token grid."""
     completion_depth: int = 1
     completion_heads: int = 4
     decoder: Literal["patch8", "patch8_pooled", "patch16"] = "patch8"
@@ -90,13 +92,18 @@ class ModelConfig:
         return 16 if self.decoder == "patch16" else 8
 
     @property
+    def decoder_levels(self) -> int:
+        """How many token maps the decoder takes."""
+        return 3 if self.decoder == "patch8" else 4
+
+    @property
     def grid(self) -> tuple[int, ...]:
         return tuple(side // self.patch for side in self.window)
 
     @property
     def token_counts(self) -> list[int]:
         """The patch tokens at the start, and after each pruning stage."""
-        # As a fraction, because 1000 × (1 − 0.9) is just under 100 in floating point.
+        # An exact fraction, because 1000 × (1 − 0.9) is just under 100 in floating point.
         share = 1 - Fraction(str(self.prune_ratio))
         counts = [math.prod(self.grid)]
         for _ in self.prune_after if self.is_sparse else ():
@@ -106,6 +113,8 @@ class ModelConfig:
 
 @dataclass
 class Preprocessing:
+    """What is done to every scan, in training and in inference."""
+
     spacing: tuple[float, float, float] | None = None
     """Scans are resampled to this voxel size in millimetres. By default the data's median."""
     normalise: Literal["zscore", "nonzero", "range"] = "zscore"
@@ -125,23 +134,25 @@ class Preprocessing:
 
 @dataclass
 class Augmentation:
+    """How training crops are drawn and perturbed."""
+
     foreground: float = 0.5
-    """The chance that a crop is centred on a labelled voxel."""
+    """The probability that a crop is centred on a labelled voxel."""
     flip_axes: tuple[int, ...] = (0, 1, 2)
     """0 is left to right. Leave it out if the labels tell left from right."""
     flip: float = 0.5
-    """The chance of a flip along each of `flip_axes`."""
+    """The probability of a flip along each of `flip_axes`."""
     quarter_turn: float = 0.0
-    """The chance of one to three quarter turns in the axial plane."""
+    """The probability of a rotation by 90, 180 or 270 degrees in the axial plane."""
     warp: float = 0.0
-    """The chance of a rotation, zoom and move, within the next three limits."""
+    """The probability of a random rotation, zoom and translation, within the `warp_*` limits."""
     warp_degrees: float = 15.0
     warp_zoom: float = 0.15
     warp_voxels: float = 3.0
     gain: float = 0.1
-    """The chance that intensities are multiplied by 1 ± `intensity`."""
+    """The probability that intensities are multiplied by 1 ± `intensity`."""
     offset: float = 0.1
-    """The chance that ± `intensity` is added to them."""
+    """The probability that ± `intensity` is added to them."""
     intensity: float = 0.1
 
     def check(self) -> None:
@@ -153,12 +164,14 @@ class Augmentation:
 
 @dataclass
 class Inference:
+    """Sliding-window inference over a whole scan."""
+
     overlap: float = 0.5
     """The share of a window that the next one covers again."""
     blend: Literal["uniform", "gaussian"] = "gaussian"
-    """How overlapping windows' logits are averaged. `gaussian` trusts their centres more."""
+    """How overlapping windows' logits are averaged. `gaussian` weights their centres more."""
     mirror_axes: tuple[int, ...] = ()
-    """Also average over the flips along these axes. Each one doubles the time."""
+    """Test-time augmentation: average over flips along these axes. Each doubles the time."""
     batch_size: int = 4
     """Windows per forward pass."""
 
@@ -170,11 +183,18 @@ class Inference:
 
 @dataclass
 class Config(RunConfig):
-    """Train a token-sparse 3-D segmenter. Without --data it learns from generated phantoms."""
+    """Train a token-sparse 3-D segmenter. Without --data it learns from generated phantoms.
+
+    --lr X is the original project's base learning rate, and is scaled by the batch: it needs
+    --batch_size beside it, and sets schedule.lr to X * batch_size / 256. Give --schedule.lr to
+    set the learning rate itself.
+    """
 
     recipe = "segmentation"
     presets = Path(__file__).parent / "presets"
     may_change = ("inference.*",)
+    # Unlike in the other recipes, `lr` is no alias of `schedule.lr`: `translate` scales it.
+    key_aliases: ClassVar[dict[str, str]] = {}
 
     steps: int = 300
     batch_size: int = 2
@@ -191,7 +211,7 @@ class Config(RunConfig):
     fold: int | None = None
     """Validate on this fifth (0 to 4) of the training list."""
     fold_seed: int = 12345
-    """Shuffles the training list before it is dealt into folds."""
+    """Shuffles the training list before it is split into folds."""
     init_encoder: str | None = None
     """Start the encoder alone from these weights."""
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -201,7 +221,7 @@ class Config(RunConfig):
     schedule: Schedule = field(default_factory=lambda: Schedule(1e-2, warmup=20, decay="cosine"))
     weight_decay: float = 0.05
     layer_decay: float = 0.75
-    """Each encoder block learns at this share of the next one's rate."""
+    """Layer-wise decay: each encoder block's learning rate is this times the next block's."""
     cross_entropy: float = 1.0
     """The weight of the cross-entropy beside the Dice loss."""
 
@@ -225,4 +245,4 @@ class Config(RunConfig):
         return words + [f"fold{self.fold}"] * (self.fold is not None)
 
     def translate(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        return original_settings.translate(values, self)
+        return translate_original_keys(values, self)

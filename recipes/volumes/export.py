@@ -1,13 +1,14 @@
-"""A model folder with its card, or the network as checked ONNX."""
+"""Exporting a model as a folder with a model card, or as ONNX that is checked against PyTorch."""
 
 from pathlib import Path
 
 import torch
 
 from recipes.volumes.config import Config
+from recipes.volumes.loading import load_network
 from recipes.volumes.networks.network import Network
 from toolkit import logger
-from toolkit.checkpoint import export_folder, export_onnx
+from toolkit.checkpoint import SavedModel, export_folder, export_onnx
 
 _CARD = """\
 ---
@@ -31,17 +32,17 @@ IPMI 2023. This model is for research, and is not a medical device.
 """
 
 
+def export(model: SavedModel | Path, out: Path) -> None:
+    """Export a saved model, or one of the original's checkpoints."""
+    step = model.manifest["step"] if isinstance(model, SavedModel) else 0
+    export_network(*load_network(model), out, step)
+
+
 def export_network(network: Network, config: Config, out: Path, step: int = 0) -> None:
+    """Write ONNX if `out` ends in .onnx, and otherwise a model folder."""
     if out.suffix.lower() == ".onnx":
-        generator = torch.Generator().manual_seed(0)
-        examples = [
-            {
-                "image": torch.randn(
-                    batch, config.channels, *config.model.window, generator=generator
-                )
-            }
-            for batch in (2, 1)
-        ]
+        generator, shape = torch.Generator().manual_seed(0), (config.channels, *config.model.window)
+        examples = [{"image": torch.randn(batch, *shape, generator=generator)} for batch in (2, 1)]
         shapes = {"image": {0: torch.export.Dim.DYNAMIC}}
         difference = export_onnx(out, network, examples, ["logits"], shapes)
         logger.info(f"wrote {out}; onnxruntime agrees with PyTorch to {difference:.1g}")

@@ -1,13 +1,15 @@
-"""Networks with weights: from our own models, or from the original's checkpoints."""
+"""Building the network, and loading this recipe's models or the original's checkpoints."""
 
 import dataclasses
 from pathlib import Path
 
-from recipes.volumes import original_weights
+import torch
+
+from recipes.volumes.compat import checkpoints
 from recipes.volumes.config import Config
+from recipes.volumes.data.targets import Targets
 from recipes.volumes.networks.network import Network
-from recipes.volumes.targets import Targets
-from toolkit import logger, require
+from toolkit import UserError, load_config, logger, require
 from toolkit.checkpoint import (
     SavedModel,
     Weights,
@@ -17,7 +19,7 @@ from toolkit.checkpoint import (
     with_prefix,
 )
 
-# What decides a model's predictions, beside its weights.
+# The settings that decide a model's predictions, beside its weights.
 _MODEL_KEYS = ("channels", "labels", "regions", "model", "preprocessing")
 
 
@@ -25,65 +27,77 @@ def build_network(config: Config) -> Network:
     return Network(config.model, config.channels, Targets(config).outputs)
 
 
+def is_original_checkpoint(path: Path) -> bool:
+    return path.is_file() and checkpoints.is_segmenter(checkpoints.read_original(path))
+
+
 def load_network(model: SavedModel | Path, config: Config | None = None) -> tuple[Network, Config]:
-    """`config` is for the original's checkpoints. Our own models bring theirs."""
+    """A trained network and its settings. Only the original's checkpoints use `config`."""
     if isinstance(model, SavedModel):
-        config = model.config(Config)
-        weights, source = model.weights("model"), model.folder
+        config, weights, source = model.config(Config), model.weights("model"), model.folder
     else:
-        weights, source = original_weights.read_original(model), model
-        require(original_weights.is_segmenter(weights), f"{model} is not a segmentation model")
-        config = config or original_weights.published_config(weights, model)
-        config = original_weights.as_trained(config)
-        weights = original_weights.without_unused(weights, config.model)
+        weights, source = checkpoints.read_original(model), model
+        require(checkpoints.is_segmenter(weights), f"{model} is not a segmentation model")
+        config = checkpoints.with_original_regions(config or matching_preset(weights, model))
+        weights = checkpoints.without_unused(weights, config.model.share_scorer)
     network = build_network(config)
     load_weights(network, weights, source)
     return network, config
 
 
+def matching_preset(weights: Weights, path: Path) -> Config:
+    """The preset of the paper's model that has exactly the shapes of the checkpoint at `path`."""
+    used = checkpoints.without_unused(weights, share_scorer=False)
+    shapes = {key: tensor.shape for key, tensor in used.items()}
+    for name in ("btcv", "btcv_dense", "brats", "brats_dense"):
+        config = load_config(Config, name)
+        with torch.device("meta"):
+            expected = build_network(config).state_dict()
+        if shapes == {key: tensor.shape for key, tensor in expected.items()}:
+            logger.warning(f"{path} holds no settings, so the paper's {name} preset is assumed")
+            return config
+    raise UserError(
+        f"{path} holds no settings and is none of the paper's models; "
+        "give the YAML file that it was trained with to `segment -c` or to Segmenter.load"
+    )
+
+
 def with_tested_model(config: Config) -> Config:
-    """A test of `init`'s weights takes that model's settings, as a test of a run does."""
-    if not (model := tested_init(config)):
-        return config
-    if not isinstance(model, SavedModel):
-        return original_weights.as_trained(config)
-    saved = model.config(Config)
-    return dataclasses.replace(config, **{key: getattr(saved, key) for key in _MODEL_KEYS})
+    """When `--init` names the model to test, replace the model's settings with its saved ones."""
+    if isinstance(model := tested_init(config), SavedModel):
+        saved = model.config(Config)
+        return dataclasses.replace(config, **{key: getattr(saved, key) for key in _MODEL_KEYS})
+    return checkpoints.with_original_regions(config) if model else config
 
 
-def initialise(network: Network, config: Config) -> None:
+def load_pretrained(network: Network, config: Config) -> None:
     """Apply `init_encoder` and `init`. Only layers whose size the data decides may differ."""
-    own = network.state_dict()
     if config.init_encoder:
-        weights = _read(config.init_encoder, config)
-        # A plain vision transformer has no prefix, no pruning parts, and a head of its own.
+        weights, initial = _read(config.init_encoder, config), network.encoder.state_dict()
+        # A plain vision transformer has no `encoder.` prefix, no pruning layers, and an extra head.
         weights = with_prefix(weights, "encoder.") or weights
-        encoder = with_prefix(own, "encoder.")
-        pruning = {key: one for key, one in encoder.items() if key.startswith(("scorers", "exit"))}
-        weights = pruning | {key: one for key, one in weights.items() if key in encoder}
-        weights = _keep_resized(weights, encoder, ("patch_embed.", "pos_embed"))
+        pruning = {key: initial[key] for key in initial if key.startswith(("scorers", "exit"))}
+        weights = pruning | {key: weights[key] for key in weights if key in initial}
+        weights = _reset_resized(weights, initial, ("patch_embed.", "pos_embed"))
         load_weights(network.encoder, weights, config.init_encoder)
     if config.init:
         weights = _read(config.init, config)
         if config.mode == "train":
-            weights = _keep_resized(weights, own, ("decoder.out.",))
+            weights = _reset_resized(weights, network.state_dict(), ("decoder.out.",))
         load_weights(network, weights, config.init)
 
 
 def _read(name: str, config: Config) -> Weights:
     model = find_model(name)
     if isinstance(model, SavedModel):
-        model.config(Config)  # Refuses another recipe's.
+        model.config(Config)  # Raises for a model of another recipe.
         return model.weights("model")
-    return original_weights.without_unused(original_weights.read_original(model), config.model)
+    return checkpoints.without_unused(checkpoints.read_original(model), config.model.share_scorer)
 
 
-def _keep_resized(weights: Weights, own: Weights, prefixes: tuple[str, ...]) -> Weights:
-    resized = [
-        key
-        for key, tensor in own.items()
-        if key.startswith(prefixes) and weights.get(key, tensor).shape != tensor.shape
-    ]
-    if resized:
+def _reset_resized(weights: Weights, initial: Weights, prefixes: tuple[str, ...]) -> Weights:
+    """Replace each tensor under `prefixes` whose shape does not fit with its `initial` value."""
+    allowed = [key for key in initial if key.startswith(prefixes) and key in weights]
+    if resized := [key for key in allowed if weights[key].shape != initial[key].shape]:
         logger.info(f"starting afresh, because the sizes differ: {', '.join(resized)}")
-    return weights | {key: own[key] for key in resized}
+    return weights | {key: initial[key] for key in resized}

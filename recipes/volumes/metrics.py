@@ -1,4 +1,4 @@
-"""Dice and the 95th-percentile Hausdorff distance of one case, on its own grid."""
+"""Dice and the 95th-percentile Hausdorff distance of one case, at the scan's resolution."""
 
 import math
 import statistics
@@ -21,7 +21,8 @@ def hd95(predicted: np.ndarray, truth: np.ndarray, spacing: Sequence[float]) -> 
     if not predicted.any():
         return math.hypot(*np.multiply(truth.shape, spacing))
     found, real = (torch.from_numpy(mask)[None, None] for mask in (predicted, truth))
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # MONAI's, to itself.
+    # MONAI calls one of its own deprecated arguments.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
         distance = compute_hausdorff_distance(
             found, real, include_background=True, percentile=95, spacing=[*map(float, spacing)]
         )
@@ -35,7 +36,10 @@ def score_case(
     structures: Mapping[str, Sequence[int]],
     key_labels: Collection[int] = (),
 ) -> dict[str, Any]:
-    """Scores per structure and their means. A structure that the truth lacks has no scores."""
+    """Scores per structure and their means. A structure that the truth lacks has no scores.
+
+    A structure is `missed` if only the truth has it, and `invented` if only the prediction does.
+    """
     dices: dict[str, float] = {}
     distances: dict[str, float] = {}
     missed, invented = [], []
@@ -49,17 +53,13 @@ def score_case(
 
     record: dict[str, Any] = {"dice": _mean(dices.values()), "hd95": _mean(distances.values())}
     if key_labels:
-        record["key_dice"] = _mean(
-            [dices[one] for one in dices if structures[one][0] in key_labels]
-        )
+        key_names = [name for name in dices if structures[name][0] in key_labels]
+        record["key_dice"] = _mean([dices[name] for name in key_names])
     for metric, scores in (("dice", dices), ("hd95", distances)):
         record |= {f"{metric}/{name}": scores.get(name) for name in structures}
-    return record | {
-        "missed": len(missed),
-        "invented": len(invented),
-        "missed_structures": missed,
-        "invented_structures": invented,
-    }
+    for kind, names in (("missed", missed), ("invented", invented)):
+        record |= {kind: len(names), f"{kind}_structures": names}
+    return record
 
 
 def _mean(values: Collection[float]) -> float | None:

@@ -1,7 +1,7 @@
 """Sliding-window inference that never holds the logits of a whole scan.
 
 Windows advance along the first axis. Once a row of them is done, the planes that no later window
-touches are final, and are turned into labels on the scan's own grid straight away.
+touches are final, and are turned into labels at the scan's resolution straight away.
 """
 
 import itertools
@@ -14,49 +14,43 @@ from torch import Tensor
 from recipes.volumes.config import Inference
 from recipes.volumes.data.grid import Grid, cut, sample_axis
 from recipes.volumes.data.preprocessing import Volume
-from recipes.volumes.tuning import Predict
+from recipes.volumes.performance import Predict
 
-_PLANES_AT_ONCE = 8
+_PLANES_PER_CHUNK = 8
 
 
 def window_starts(side: int, window: int, overlap: float) -> list[int]:
-    """The last window ends at the edge. An axis shorter than the window sits in its middle."""
+    """Window offsets along one axis. The last ends at the edge, and a short axis is centred."""
     if side <= window:
         return [-((window - side) // 2)]
     return [*range(0, side - window, max(int(window * (1 - overlap)), 1)), side - window]
 
 
 def logit_slabs(
-    predict: Predict,
-    volume: Volume,
-    window: Sequence[int],
-    settings: Inference,
-    device: torch.device,
+    predict: Predict, volume: Volume, window: Sequence[int], config: Inference, device: torch.device
 ) -> Iterator[Tensor]:
     """The averaged logits `[outputs, planes, y, z]`, in consecutive slabs."""
     shape = volume.image.shape[1:]
-    rows, *others = (
-        window_starts(side, length, settings.overlap)
-        for side, length in zip(shape, window, strict=True)
-    )
-    mode = "gaussian" if settings.blend == "gaussian" else "constant"
+    axes = list(zip(shape, window, strict=True))
+    rows, *others = (window_starts(side, length, config.overlap) for side, length in axes)
+    mode = "gaussian" if config.blend == "gaussian" else "constant"
     weight = compute_importance_map(tuple(window), mode, device=device)
-    padded = [max(side, length) for side, length in zip(shape, window, strict=True)]
+    padded = [max(side, length) for side, length in axes]
     corners = list(itertools.product(*others))
     top, left = corners[0]
     # The weighted logits, with the sum of the weights as a last channel.
     total: Tensor | None = None
 
     for row, next_row in zip(rows, [*rows[1:], shape[0]], strict=True):
-        for first in range(0, len(corners), settings.batch_size):
-            batch = corners[first : first + settings.batch_size]
-            windows = [cut(volume.image, (row, *at), window, volume.background) for at in batch]
-            logits = _mirrored(predict, torch.stack(windows).to(device), settings.mirror_axes)
+        for first in range(0, len(corners), config.batch_size):
+            batch = corners[first : first + config.batch_size]
+            windows = [cut(volume.image, (row, *yz), window, volume.background) for yz in batch]
+            logits = _mirrored(predict, torch.stack(windows).to(device), config.mirror_axes)
             if total is None:
                 total = logits.new_zeros(logits.shape[1] + 1, window[0], *padded[1:])
-            for (y, z), one in zip(batch, logits, strict=True):
+            for (y, z), window_logits in zip(batch, logits, strict=True):
                 place = total.narrow(2, y - top, window[1]).narrow(3, z - left, window[2])
-                place[:-1] += one * weight
+                place[:-1] += window_logits * weight
                 place[-1] += weight
         assert total is not None
         done = total[:, max(-row, 0) : next_row - row]
@@ -67,6 +61,7 @@ def logit_slabs(
 
 
 def _mirrored(predict: Predict, windows: Tensor, axes: Sequence[int]) -> Tensor:
+    """The mean logits over every combination of flips along `axes`."""
     choices = itertools.product(*([[], [axis + 2]] for axis in set(axes)))
     flips = [list(itertools.chain(*choice)) for choice in choices]
     total = predict(windows).float()
@@ -78,7 +73,7 @@ def _mirrored(predict: Predict, windows: Tensor, axes: Sequence[int]) -> Tensor:
 def classes_on_scan(
     slabs: Iterator[Tensor], decode: Callable[[Tensor], Tensor], volume: Volume, grid: Grid
 ) -> Tensor:
-    """Interpolate the logits at the scan's own voxels, and decode them. Cropped borders get 0."""
+    """Interpolate the logits back to the scan's grid, and decode them. Cropped borders get 0."""
     inside, positions = [], []
     for axis, span in enumerate(volume.box):
         wanted, last = grid.scan_positions(axis) - span.start, span.stop - span.start - 1
@@ -92,7 +87,7 @@ def classes_on_scan(
         # A voxel may lie between the last plane of one slab and the first of the next.
         slab = slab if previous is None else torch.cat([previous, slab], 1)
         ready, remaining = remaining[remaining <= end - 1], remaining[remaining > end - 1]
-        for chunk in ready.split(_PLANES_AT_ONCE):
+        for chunk in ready.split(_PLANES_PER_CHUNK):
             logits = sample_axis(slab, 1, chunk - (end - slab.shape[1]))
             for dim, along in enumerate(across, 2):
                 logits = sample_axis(logits, dim, along)

@@ -14,9 +14,9 @@ from recipes.volumes import Config
 from recipes.volumes.config import Inference
 from recipes.volumes.data.grid import Grid, cut, sample_axis
 from recipes.volumes.data.preprocessing import Volume
+from recipes.volumes.data.targets import Targets
 from recipes.volumes.metrics import score_case
 from recipes.volumes.sliding_window import classes_on_scan, logit_slabs
-from recipes.volumes.targets import Targets
 from tests import references
 from toolkit import load_config
 
@@ -40,7 +40,7 @@ def test_resampling_matches_the_original():
     saved = references.tensors("segmentation/pipeline")
     volume = saved["input/resample_volume"].float()
     volume = volume.view(1, *volume.shape[-3:])
-    resampled = Grid.between(volume.shape[1:], (0.8, 0.9, 3), (1.5, 1.5, 2)).resample(volume)
+    resampled = Grid(volume.shape[1:], (1.5 / 0.8, 1.5 / 0.9, 2 / 3)).resample(volume)
     torch.testing.assert_close(resampled[0], saved["output/resampled"].squeeze(), atol=2e-5, rtol=0)
 
 
@@ -58,7 +58,9 @@ def test_the_sliding_window_matches_the_original():
 
 @pytest.mark.reference
 def test_scores_match_the_original_and_count_what_it_skipped():
-    saved = {key: one.squeeze() for key, one in references.tensors("segmentation/pipeline").items()}
+    saved = {
+        key: value.squeeze() for key, value in references.tensors("segmentation/pipeline").items()
+    }
     truth, predicted = saved["input/label"].numpy(), saved["input/prediction"].numpy()
     record = score_case(predicted, truth, (1, 1, 1), {str(n): [n] for n in range(1, 7)}, [1, 2])
     dices, distances = saved["output/dice"].tolist(), saved["output/hd95"].tolist()
@@ -94,7 +96,7 @@ def test_slabs_are_one_window_thick_and_add_up_to_the_whole_answer(shape, overla
 def test_mirroring_averages_each_flip_turned_back():
     image, ramp = random_volume(1, 4, 4, 4), torch.arange(4.0).view(4, 1, 1)
     settings = Inference(mirror_axes=(0, 2))
-    (slab,) = logit_slabs(lambda one: one + ramp, volume_of(image), (4, 4, 4), settings, CPU)
+    (slab,) = logit_slabs(lambda x: x + ramp, volume_of(image), (4, 4, 4), settings, CPU)
     torch.testing.assert_close(slab, image + 1.5)
 
 

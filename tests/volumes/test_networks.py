@@ -10,13 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recipes.volumes import Config
+from recipes.volumes.compat.checkpoints import renamed, without_unused
 from recipes.volumes.config import ModelConfig
+from recipes.volumes.losses import segmentation_losses
 from recipes.volumes.networks.completion import sincos_table
+from recipes.volumes.networks.layer_decay import parameter_groups
 from recipes.volumes.networks.network import Network, draw_noise
-from recipes.volumes.optimizer import build_optimizer, group_rates
-from recipes.volumes.original_weights import renamed, without_unused
-from recipes.volumes.targets import segmentation_losses
-from recipes.volumes.tuning import predictor
+from recipes.volumes.performance import predictor
 from tests import references
 from toolkit import load_config
 from toolkit.checkpoint.weights import load_weights
@@ -50,8 +50,10 @@ def original(name, **changes):
     config, channels, outputs, _ = MODELS[name]
     with torch.device("meta"):
         network = Network(dataclasses.replace(config, **changes), channels, outputs)
-    weights = {renamed(key): one for key, one in references.weights(f"segmentation/{name}").items()}
-    load_weights(network.to_empty(device="cpu"), without_unused(weights, config), name)
+    weights = {
+        renamed(key): value for key, value in references.weights(f"segmentation/{name}").items()
+    }
+    load_weights(network.to_empty(device="cpu"), without_unused(weights, config.share_scorer), name)
     return network
 
 
@@ -114,7 +116,7 @@ def test_the_loss_and_its_gradients_match_the_original():
     assert taps["encoder"][-1].patches.sort().values.tolist() == saved["tap/kept_2"].tolist()
     assert losses["loss"].item() == pytest.approx(saved["output/loss"].item(), abs=1e-5)
     assert losses["dice_loss"].item() == pytest.approx(saved["output/dice_term"].item(), abs=1e-5)
-    gradients = {key[9:]: one for key, one in saved.items() if key.startswith("tap/grad/")}
+    gradients = {key[9:]: value for key, value in saved.items() if key.startswith("tap/grad/")}
     assert gradients
     for key, expected in gradients.items():
         actual = network.get_parameter(renamed(key)).grad.float()
@@ -122,9 +124,14 @@ def test_the_loss_and_its_gradients_match_the_original():
 
 
 @pytest.mark.reference
-def test_the_tuned_predictor_matches_the_original():
-    saved, tuning = references.tensors("segmentation/tiny_sparse"), Performance(torch.device("cpu"))
-    logits = predictor(tuning.place(original("tiny_sparse")).eval(), tuning)(image_of(saved))
+def test_the_optimized_predictor_matches_the_original():
+    saved, performance = (
+        references.tensors("segmentation/tiny_sparse"),
+        Performance(torch.device("cpu")),
+    )
+    logits = predictor(performance.place(original("tiny_sparse")).eval(), performance)(
+        image_of(saved)
+    )
     stride = MODELS["tiny_sparse"][3]
     assert_close(logits[..., 1::stride, 1::stride, 1::stride], saved["output/logits"])
 
@@ -132,7 +139,10 @@ def test_the_tuned_predictor_matches_the_original():
 @pytest.mark.reference
 def test_the_position_table_matches_the_original():
     expected = references.tensors("segmentation/pipeline")["output/sincos_table"]
-    torch.testing.assert_close(sincos_table((2, 3, 4), 36), expected.view(1, 25, 36))
+    # Each axis has a third of the channels, whose first takes one value per position.
+    width = expected.shape[-1]
+    grid = [len(channel.unique()) for channel in expected[0, 1:, :: width // 3].T]
+    torch.testing.assert_close(sincos_table(grid, width), expected)
 
 
 def test_token_counts_are_exact_and_never_zero():
@@ -155,7 +165,7 @@ def test_a_training_pass_needs_no_values_from_the_device(ratio):
     noise = draw_noise(config, np.random.default_rng(0))
     with torch.device("meta"):
         network = Network(config, 1, 3)
-        noise = {name: one[None].to("meta") for name, one in noise.items()}
+        noise = {name: value[None].to("meta") for name, value in noise.items()}
         logits = network(torch.empty(1, 1, 32, 32, 32), **noise)
         segmentation_losses(logits, torch.empty_like(logits), Config())["loss"].backward()
     assert all(parameter.grad is not None for parameter in network.parameters())
@@ -168,12 +178,11 @@ def test_stochastic_depth_rises_over_the_blocks_and_keeps_the_mean():
     assert scales.mean((0, 2)) == pytest.approx([1] * 4, abs=0.03)
 
 
-def test_rates_fall_towards_the_input_and_embeddings_do_not_decay():
+def test_learning_rates_fall_towards_the_input_and_embeddings_do_not_decay():
     network = Network(ModelConfig(), 1, 3)
-    optimizer = build_optimizer(network, Config())
     settings = {
-        parameter: (rate, group["weight_decay"])
-        for group, rate in zip(optimizer.param_groups, group_rates(optimizer, 1), strict=True)
+        parameter: (group["rate_scale"], group["weight_decay"])
+        for group in parameter_groups(network, Config())
         for parameter in group["params"]
     }
     assert {
@@ -183,4 +192,4 @@ def test_rates_fall_towards_the_input_and_embeddings_do_not_decay():
         "encoder.blocks.3.mlp.0.weight": (0.75, 0.05),
         "encoder.scorers.0.in_mlp.1.weight": (1, 0.05),
         "completion.blocks.0.mlp.0.weight": (1, 0.05),
-    }.items() <= {name: settings[one] for name, one in network.named_parameters()}.items()
+    }.items() <= {name: settings[value] for name, value in network.named_parameters()}.items()

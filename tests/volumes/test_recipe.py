@@ -41,12 +41,12 @@ def trained(tmp_path_factory):
     root = tmp_path_factory.mktemp("trained")
     data = two_folders(root / "data", 6, values=(0, 2, 100), spacing=SPACING, axes="LSP")
     places = {"data": data, "path": str(root / "run"), "cache_dir": str(root / "cache")}
-    settings = {"model.features": 4, "schedule.rate": 0.03, "steps": 120, "validate_every": 60}
+    settings = {"model.features": 4, "schedule.lr": 0.03, "steps": 120, "validate_every": 60}
     train(load_config(Config, **TINY | settings | places))
     return root / "run"
 
 
-def test_it_learns_and_leaves_scores_and_pictures(trained):
+def test_it_learns_and_leaves_scores_and_images(trained):
     (result,) = results(trained)
     assert result["dice/label_2"] > 0.8
     assert result["hd95/label_2"] < 6
@@ -147,7 +147,7 @@ def test_a_dense_model_learns_regions_from_several_modalities_in_small_scans():
         image, labels = small_phantom(number)
         save(f"data/images/{number}.nii", np.stack([image, labels * 1e6], -1)[:, :, 4:14])
         save(f"data/labels/{number}.nii", labels[:, :, 4:14])
-    settings = {"model.prune_ratio": 0, "model.features": 4, "schedule.rate": 0.02, "steps": 200}
+    settings = {"model.prune_ratio": 0, "model.features": 4, "schedule.lr": 0.02, "steps": 200}
     regions = {"whole": [1, 2], "core": [2]}
     train(load_config(Config, data="data", regions=regions, path="run", **TINY | settings))
     (result,) = results("run")

@@ -1,8 +1,13 @@
 """From NIfTI files on disk to training crops."""
 
-from recipes.volumes.extra import require_extra
-from toolkit import exit_on_user_error
+from importlib.util import find_spec
 
-# The recipe's script reaches MONAI and nibabel through here first, before `launch` can speak.
+from toolkit import exit_on_user_error, require
+
+# The script and the commands import this package before anything that needs MONAI or nibabel,
+# so a missing extra gives one message instead of an ImportError.
 with exit_on_user_error():
-    require_extra()
+    require(
+        find_spec("monai") and find_spec("nibabel"),
+        "3-D scans need the `segmentation` extra: pip install '.[segmentation]'",
+    )

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import datasets
 import numpy as np
 import safetensors.torch
 import torch
@@ -15,7 +14,7 @@ from recipes.volumes.config import Config
 from recipes.volumes.data.nifti import Scan
 from recipes.volumes.data.preprocessing import Volume, grid_for, preprocess
 from recipes.volumes.data.sources import Pair
-from recipes.volumes.targets import Targets
+from recipes.volumes.data.targets import Targets
 from toolkit import UserError, distributed, files, is_main_process
 
 _CACHE_VERSION = 1
@@ -24,58 +23,50 @@ _MAX_CENTRES = 20_000
 
 @dataclass(frozen=True)
 class Case:
+    """A preprocessed scan with its labels."""
+
     pair: Pair
     volume: Volume
     classes: Tensor
     """uint8 `[1, x, y, z]`: each voxel's index into `Targets.values`."""
     labelled: Tensor
-    """`[count, 3]`: an even sample of the labelled voxels, to centre crops on."""
+    """`[count, 3]`: a uniform sample of the labelled voxels, to centre crops on."""
     unlabelled: Tensor
-    """Likewise, of the other voxels that are not empty space."""
-
-    @property
-    def name(self) -> str:
-        return self.pair.name
+    """The same for background voxels, leaving out empty space."""
 
 
 class Cases:
-    """Indexable `Case`s, read through a `datasets.Dataset` of paths."""
+    """A map-style dataset of `Case`s. `fingerprint` identifies its files, for resuming."""
 
     def __init__(self, pairs: Sequence[Pair], config: Config) -> None:
-        self._config = config
-        self._table = datasets.Dataset.from_dict(
-            {role: [str(getattr(pair, role)) for pair in pairs] for role in ("image", "label")}
-        )
+        self._pairs, self._config = pairs, config
         self.fingerprint = files.digest(
             (path.name, path.stat().st_size) for pair in pairs for path in (pair.image, pair.label)
         )
 
     def __len__(self) -> int:
-        return len(self._table)
+        return len(self._pairs)
 
     def __getitem__(self, index: int) -> Case:
-        pair = self._pair(index)
+        pair = self._pairs[index]
         # Mapped into memory, so a crop reads only its own part of the file.
         saved = safetensors.torch.load_file(self._cached(pair))
         volume = Volume(saved.pop("image"), saved.pop("background"), saved.pop("start"))
         return Case(pair, volume, **saved)
 
     def fill_cache(self) -> None:
-        """Share the work among the processes, and meet any bad file before training starts."""
+        """Preprocess all cases, split over the processes, so that a bad file fails up front."""
 
-        def fill_own() -> None:
-            own = range(distributed.rank(), len(self), distributed.world_size())
-            for index in tqdm(own, "pre-processing", delay=2, disable=not is_main_process()):
-                self._cached(self._pair(index))
+        def fill_shard() -> None:
+            shard = self._pairs[distributed.rank() :: distributed.world_size()]
+            for pair in tqdm(shard, "pre-processing", delay=2, disable=not is_main_process()):
+                self._cached(pair)
 
-        distributed.on_all_processes(fill_own)
-
-    def _pair(self, index: int) -> Pair:
-        return Pair(**{role: Path(path) for role, path in self._table[index].items()})
+        distributed.on_all_processes(fill_shard)
 
     def _cached(self, pair: Pair) -> Path:
         config = self._config
-        sources = map(identity, (pair.image, pair.label))
+        sources = map(file_version, (pair.image, pair.label))
         key = files.digest([_CACHE_VERSION, *sources, config.preprocessing, config.labels])
         path = config.cache / "segmentation" / "cases" / f"{key}.safetensors"
         if not path.exists():
@@ -85,8 +76,8 @@ class Cases:
         return path
 
 
-def identity(path: Path) -> tuple[Path, int, int]:
-    """Changes when the file does."""
+def file_version(path: Path) -> tuple[Path, int, int]:
+    """A cache key that changes when the file does."""
     return path.resolve(), path.stat().st_size, path.stat().st_mtime_ns
 
 

@@ -1,4 +1,4 @@
-"""The grid that the network sees a scan on, and the way back to the scan's own."""
+"""Resampling between a scan's voxel grid and the network's, and cutting padded boxes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,11 +14,7 @@ class Grid:
 
     scan_shape: tuple[int, ...]
     steps: tuple[float, ...]
-    """Along each axis, how many of the scan's voxels one of the new ones spans."""
-
-    @classmethod
-    def between(cls, shape: Sequence[int], old: Sequence[float], new: Sequence[float]) -> "Grid":
-        return cls(tuple(shape), tuple(b / a for a, b in zip(old, new, strict=True)))
+    """Along each axis, the new spacing divided by the scan's."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -26,7 +22,7 @@ class Grid:
         return tuple(round((side - 1) / step + 1) for side, step in sides)
 
     def resample(self, volume: Tensor) -> Tensor:
-        """`[channels, x, y, z]`: trilinear, or the nearest voxel for integers."""
+        """Resample `[channels, x, y, z]`: trilinear for floats, nearest-neighbour for integers."""
         for axis in range(3):
             if self.steps[axis] != 1:
                 positions = torch.arange(self.shape[axis], dtype=torch.float64) * self.steps[axis]
@@ -34,13 +30,13 @@ class Grid:
         return volume
 
     def scan_positions(self, axis: int) -> Tensor:
-        """Where the scan's own voxels lie on this grid."""
+        """The coordinates of the scan's voxels on this grid, along one axis."""
         positions = torch.arange(self.scan_shape[axis], dtype=torch.float64) / self.steps[axis]
         return positions.clamp(max=self.shape[axis] - 1)
 
 
 def sample_axis(volume: Tensor, dim: int, positions: Tensor) -> Tensor:
-    """Read `volume` between its voxels along one dimension. Beyond the ends, read the ends."""
+    """Interpolate `volume` at `positions` along one dimension, clamping them to its ends."""
     positions = positions.clamp(0, volume.shape[dim] - 1)
 
     def at(whole_positions: Tensor) -> Tensor:
@@ -48,12 +44,12 @@ def sample_axis(volume: Tensor, dim: int, positions: Tensor) -> Tensor:
 
     if not volume.is_floating_point():
         return at(positions.round())
-    shares = positions.frac().to(volume).view(-1, *[1] * (volume.ndim - dim - 1))
-    return at(positions.floor()).lerp_(at(positions.ceil()), shares)
+    weights = positions.frac().to(volume).view(-1, *[1] * (volume.ndim - dim - 1))
+    return at(positions.floor()).lerp_(at(positions.ceil()), weights)
 
 
 def cut(volume: Tensor, start: Sequence[int], size: Sequence[int], fill: Tensor) -> Tensor:
-    """A box of `[channels, x, y, z]` that may reach outside, where channel `c` reads `fill[c]`."""
+    """Cut a box from `[channels, x, y, z]`. Outside it, channel `c` is padded with `fill[c]`."""
     inside: list[slice] = []
     padding: list[int] = []
     for first, length, side in zip(start, size, volume.shape[1:], strict=True):

@@ -27,6 +27,7 @@ _RAS = orientations.axcodes2ornt("RAS")
 
 
 def stem(path: str | Path) -> str:
+    """The file name without .nii or .nii.gz."""
     name = Path(path).name
     return next((name[: -len(end)] for end in SUFFIXES if name.lower().endswith(end)), name)
 
@@ -44,7 +45,8 @@ def _reading(name: object) -> Iterator[None]:
 class Scan:
     """An image or a label map. Its voxels are read only when asked for.
 
-    Turning it to RAS only flips and swaps axes, so how it was saved changes no value.
+    Shapes, spacings and arrays are in RAS order. Reorienting only flips and swaps axes, so the
+    file's orientation changes no value.
     """
 
     nifti: nibabel.Nifti1Image
@@ -83,8 +85,8 @@ class Scan:
     def _affine(self) -> np.ndarray:
         """From RAS voxel indices to millimetres."""
         unit = _MILLIMETRES_BY_UNIT_CODE.get(int(self.nifti.header["xyzt_units"]) & 7, 1.0)
-        turn = orientations.inv_ornt_aff(self._orientation, self.nifti.shape[:3])
-        return np.diag([unit, unit, unit, 1]) @ self.nifti.affine @ turn
+        reorient = orientations.inv_ornt_aff(self._orientation, self.nifti.shape[:3])
+        return np.diag([unit, unit, unit, 1]) @ self.nifti.affine @ reorient
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -146,6 +148,6 @@ class Scan:
         voxels = orientations.apply_orientation(labels, back)
         image = type(self.nifti)(voxels, self.nifti.affine, self.nifti.header, dtype=voxels.dtype)
         image.header.set_intent("label")
-        image.header["cal_min"] = image.header["cal_max"] = 0  # The scan's display range.
+        image.header["cal_min"] = image.header["cal_max"] = 0  # Clear the scan's display range.
         image.header.extensions.clear()
         return image

@@ -1,4 +1,4 @@
-"""A scan as the network wants it: resampled, normalised and without its empty borders."""
+"""Preprocessing a scan: resampling, cropping empty borders, and normalising intensities."""
 
 import math
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ from toolkit import require
 
 @dataclass(frozen=True)
 class Volume:
+    """A preprocessed scan."""
+
     image: Tensor
     """float32 `[channels, x, y, z]`."""
     background: Tensor
@@ -29,7 +31,9 @@ class Volume:
 
 
 def grid_for(scan: Scan, settings: Preprocessing) -> Grid:
-    grid = Grid.between(scan.shape, scan.spacing, settings.spacing or scan.spacing)
+    """The grid that the scan is resampled to. Refuses one over the size limit."""
+    spacings = zip(scan.spacing, settings.spacing or scan.spacing, strict=True)
+    grid = Grid(scan.shape, tuple(new / old for old, new in spacings))
     require(
         scan.channels * math.prod(grid.shape) <= MAX_VOXELS,
         f"{scan.name} has voxels of {list(scan.spacing)} mm. Resampled it would have the shape "
@@ -39,6 +43,7 @@ def grid_for(scan: Scan, settings: Preprocessing) -> Grid:
 
 
 def require_fit(scan: Scan, config: Config) -> None:
+    """Refuse, from its header alone, a scan that the model cannot take."""
     require(
         scan.channels == config.channels,
         f"{scan.name} has {scan.channels} channel(s), and the model takes {config.channels}. "
@@ -75,5 +80,5 @@ def _normalise(channel: Tensor, settings: Preprocessing) -> float:
 
 def _standardised(values: Tensor) -> Tensor:
     # NumPy, because torch's sums depend on the thread count, and the cache must not.
-    mean, spread = values.numpy().mean(dtype=float), values.numpy().std(dtype=float)
-    return (values - mean) / (spread or 1)
+    mean, std = values.numpy().mean(dtype=float), values.numpy().std(dtype=float)
+    return (values - mean) / (std or 1)

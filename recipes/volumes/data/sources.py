@@ -16,6 +16,8 @@ _LABEL_WORDS = ("labels", "label", "masks", "mask", "segmentations", "segmentati
 
 @dataclass(frozen=True)
 class Pair:
+    """The paths of one case's scan and label map."""
+
     image: Path
     label: Path
 
@@ -26,6 +28,8 @@ class Pair:
 
 @dataclass(frozen=True)
 class Source:
+    """The cases that `--data` or `--val_data` names."""
+
     training: list[Pair]
     validation: list[Pair] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
@@ -36,7 +40,7 @@ def open_source(source: str) -> Source:
     """A Decathlon folder or JSON file, a folder of `images` and `labels`, or `IMAGES,LABELS`."""
     path = Path(source).expanduser().absolute()
     if not path.exists() and source.count(",") == 1:
-        return _from_folders(*(Path(one.strip()).expanduser() for one in source.split(",")))
+        return _from_folders(*(Path(part.strip()).expanduser() for part in source.split(",")))
     require(path.exists(), f"{source} does not exist")
     if path.is_file():
         require(
@@ -65,8 +69,7 @@ def _from_manifest(path: Path) -> Source:
     manifest = _lowered(content)
     training, validation = (_pairs(path, manifest, key) for key in ("training", "validation"))
     require(training or validation, f"{path} lists no labelled cases under `training`")
-    repeated = {pair.image for pair in training} & {pair.image for pair in validation}
-    if repeated:
+    if repeated := {pair.image for pair in training} & {pair.image for pair in validation}:
         logger.warning(f"{path} lists {min(repeated).name} for both training and validation")
     return Source(training, validation, _labels(path, manifest.get("labels") or {}))
 
@@ -86,14 +89,13 @@ def _pairs(path: Path, manifest: dict[str, Any], key: str) -> list[Pair]:
             all(name and isinstance(name, str) for name in names),
             f"{path}: each entry of `{key}` needs one `image` and one `label` path, unlike {entry}",
         )
-        pairs.append(
-            Pair(*(path.parent / PureWindowsPath(one.strip()).as_posix() for one in names))
-        )
+        paths = (path.parent / PureWindowsPath(name.strip()).as_posix() for name in names)
+        pairs.append(Pair(*paths))
     return list(dict.fromkeys(pairs))
 
 
 def _labels(path: Path, stated: Any) -> dict[str, int]:
-    """The Decathlon maps values to names. Others write it the other way round."""
+    """Names to label values. The Decathlon's JSON maps values to names, and others the reverse."""
     require(isinstance(stated, dict), f"{path}: `labels` must map label values to names")
     labels: dict[str, int] = {}
     for left, right in stated.items():
@@ -110,15 +112,15 @@ def _labels(path: Path, stated: Any) -> dict[str, int]:
 
 def _from_folders(images: Path, labels: Path) -> Source:
     scans, maps = _by_case(images), _by_case(labels)
-    for own, other, folder in ((scans, maps, labels), (maps, scans, images)):
-        if alone := [path for case, path in own.items() if case not in other]:
+    for cases, partners, folder in ((scans, maps, labels), (maps, scans, images)):
+        if alone := [path for case, path in cases.items() if case not in partners]:
             more = f", nor have {len(alone) - 1} others" if len(alone) > 1 else ""
             raise UserError(f"{alone[0]} has no partner of the same name in {folder}{more}")
     return Source([Pair(path, maps[case]) for case, path in scans.items()])
 
 
 def _by_case(folder: Path) -> dict[Sequence[str], Path]:
-    """Files by what is left of their names once words such as `img` and `label` are dropped."""
+    """A folder's files, keyed by the words of their names other than `img`, `label` and so on."""
     require(folder.is_dir(), f"the folder {folder} does not exist")
     found: dict[Sequence[str], Path] = {}
     for name in files.list_files(folder, nifti.SUFFIXES):

@@ -1,19 +1,18 @@
-"""What a run trains and validates on, and what the data says about the model."""
+"""The training and validation split, and the settings that are read from the data."""
 
-import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from recipes.volumes.config import Config
-from recipes.volumes.data.cases import Cases, identity
+from recipes.volumes.data.cases import Cases, file_version
 from recipes.volumes.data.nifti import Scan
 from recipes.volumes.data.phantoms import phantom_folder
 from recipes.volumes.data.preprocessing import require_fit
 from recipes.volumes.data.sources import Pair, Source, open_source
-from recipes.volumes.targets import MAX_LABELS, Targets
+from recipes.volumes.data.targets import MAX_LABELS, Targets
 from toolkit import UserError, files, require
 
 _FOLDS = 5
@@ -37,13 +36,16 @@ class Splits:
 
 
 def open_splits(config: Config) -> Splits:
-    """Check every header. In test mode the model is given, and the data has to fit it."""
+    """Find and split the cases, and check every file's header.
+
+    Training takes the channels, labels and spacing from the data. In test mode they are the
+    model's, and the data must fit them.
+    """
     trains = config.mode == "train"
     try:
         (config.cache / "segmentation").mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"cannot write to the cache_dir {config.cache}: {error.strerror}") from None
-    training: list[Pair] = []
     if trains or not config.val_data:
         source = open_source(config.data or str(phantom_folder(config.cache)))
         training, validation = _split(source, config)
@@ -56,7 +58,10 @@ def open_splits(config: Config) -> Splits:
     if trains:
         require(training, f"{config.data} lists no cases under `training`")
         labels = source.labels or _find_labels([*source.training, *source.validation], config)
-        config = _described(config, scans[: len(training)], labels)
+        spacings = [scan.spacing for scan in scans[: len(training)]]
+        median = tuple(np.quantile(spacings, 0.5, axis=0, method="lower").tolist())
+        settings = replace(config.preprocessing, spacing=config.preprocessing.spacing or median)
+        config = replace(config, channels=scans[0].channels, labels=labels, preprocessing=settings)
     for scan in scans:
         require_fit(scan, config)
     Targets(config).check()
@@ -93,7 +98,7 @@ def _find_labels(pairs: Sequence[Pair], config: Config) -> dict[str, int]:
 
 
 def _values_in(label_map: Path, cache: Path) -> list[int]:
-    path = cache / "segmentation" / "values" / f"{files.digest(identity(label_map))}.json"
+    path = cache / "segmentation" / "values" / f"{files.digest(file_version(label_map))}.json"
     if not path.exists():
         files.write_json(path, np.unique(Scan.open(label_map).labels()).tolist())
     values = files.read_json(path)
@@ -103,13 +108,3 @@ def _values_in(label_map: Path, cache: Path) -> list[int]:
         "labels. Is it an image?",
     )
     return values
-
-
-def _described(config: Config, scans: Sequence[Scan], labels: dict[str, int]) -> Config:
-    x, y, z = np.quantile([scan.spacing for scan in scans], 0.5, axis=0, method="lower").tolist()
-    preprocessing = dataclasses.replace(
-        config.preprocessing, spacing=config.preprocessing.spacing or (x, y, z)
-    )
-    return dataclasses.replace(
-        config, channels=scans[0].channels, labels=labels, preprocessing=preprocessing
-    )

@@ -1,4 +1,4 @@
-"""Multi-layer token assembly: a full grid again, from tokens that left at different depths."""
+"""Multi-layer token assembly: rebuilds the full grid from tokens pruned at different depths."""
 
 from collections.abc import Sequence
 
@@ -21,6 +21,8 @@ def sincos_table(grid: Sequence[int], width: int) -> Tensor:
 
 
 class Completion(nn.Module):
+    """Turns the sparse encoder's groups into one token per patch, `[batch, patches, width]`."""
+
     pos_embed: Tensor
 
     def __init__(self, config: ModelConfig) -> None:
@@ -36,13 +38,13 @@ class Completion(nn.Module):
         self.out_linear = nn.Linear(width, config.width)
 
     def assemble(self, groups: Sequence[Group]) -> Tensor:
-        """Every token at its own position, marked with the stage at which it left."""
+        """Put the tokens back in grid order, each with a learned embedding of its stage."""
         marked = [
             linear(group.tokens) + mark
             for group, linear, mark in zip(groups, self.in_linears, self.layer_tokens, strict=True)
         ]
         *pruned, survivors = (group.patches for group in groups)
-        # Position −1 sorts the class token, which leads the survivors, to the front.
+        # Position −1 sorts the class token, the first of the last group, to the front.
         positions = torch.cat([*pruned, F.pad(survivors, (1, 0), value=-1)], 1)
         return take(torch.cat(marked, 1), positions.argsort(1)) + self.pos_embed
 

@@ -10,24 +10,26 @@ from torch import Tensor, nn
 
 from recipes.volumes.config import ModelConfig
 
-_LAYOUT: dict[str, Any] = {"kernel_size": 3, "norm_name": "instance"}
+_BLOCK_OPTIONS: dict[str, Any] = {"kernel_size": 3, "norm_name": "instance"}
 
 
 def _residual(inputs: int, outputs: int) -> nn.Module:
-    return UnetResBlock(3, inputs, outputs, stride=1, **_LAYOUT)
+    return UnetResBlock(3, inputs, outputs, stride=1, **_BLOCK_OPTIONS)
 
 
-def _lift(inputs: int, outputs: int, doublings: int) -> nn.Module:
-    options: dict[str, Any] = {"upsample_kernel_size": 2, "conv_block": True, "res_block": True}
-    return UnetrPrUpBlock(3, inputs, outputs, doublings - 1, stride=1, **options, **_LAYOUT)
+def _upsampling_skip(inputs: int, outputs: int, doublings: int) -> nn.Module:
+    options = {"upsample_kernel_size": 2, "conv_block": True, "res_block": True, **_BLOCK_OPTIONS}
+    return UnetrPrUpBlock(3, inputs, outputs, doublings - 1, stride=1, **options)
 
 
 def _up(inputs: int, outputs: int) -> nn.Module:
-    return UnetrUpBlock(3, inputs, outputs, upsample_kernel_size=2, res_block=True, **_LAYOUT)
+    return UnetrUpBlock(
+        3, inputs, outputs, upsample_kernel_size=2, res_block=True, **_BLOCK_OPTIONS
+    )
 
 
 def _halve(grid: Tensor) -> Tensor:
-    """`avg_pool3d(grid, 3, 2, 1)`, which has no repeatable gradient on a GPU and no CPU bf16."""
+    """The same as `avg_pool3d(grid, 3, 2, 1)`, but deterministic on a GPU, and with CPU bf16."""
     grid = F.pad(grid, [1] * 6)
     for axis in (2, 3, 4):
         grid = grid.unfold(axis, 3, 2).mean(-1)
@@ -35,28 +37,23 @@ def _halve(grid: Tensor) -> Tensor:
 
 
 class Decoder(nn.Module):
-    """A U-Net's rising half. Its finest skip comes from the image, and the others from tokens."""
+    """A U-Net decoder. Its finest skip connection takes the image, and the others take tokens."""
 
     def __init__(self, config: ModelConfig, channels: int, outputs: int) -> None:
         super().__init__()
         self.grid, self.pools = config.grid, config.decoder == "patch8_pooled"
-        widths = [config.features << level for level in range(self.levels(config))]
+        widths = [config.features << level for level in range(config.decoder_levels)]
         self.skips = nn.ModuleList([_residual(channels, widths[0])])
         for level, width in enumerate(widths[1:], 1):
             doublings = config.patch.bit_length() - 1 - level
-            skip = _lift(config.width, width, doublings) if doublings else None
+            skip = _upsampling_skip(config.width, width, doublings) if doublings else None
             self.skips.append(skip or _residual(config.width, width))
         self.ups = nn.ModuleList(map(_up, [*widths[1:], config.width], widths))
         self.out = nn.Conv3d(widths[0], outputs, 1)
 
-    @staticmethod
-    def levels(config: ModelConfig) -> int:
-        """How many sets of tokens it takes."""
-        return 3 if config.decoder == "patch8" else 4
-
     def forward(self, image: Tensor, tokens: Sequence[Tensor]) -> Tensor:
         x, y, _ = self.grid
-        *grids, features = (rearrange(one, "b (x y z) d -> b d x y z", x=x, y=y) for one in tokens)
+        *grids, features = (rearrange(t, "b (x y z) d -> b d x y z", x=x, y=y) for t in tokens)
         if self.pools:
             features = _halve(features)
         levels = list(zip([image, *grids], self.skips, self.ups, strict=True))

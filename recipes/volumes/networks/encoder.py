@@ -12,7 +12,7 @@ from recipes.volumes.networks.transformer import NORM_EPSILON, Block
 
 
 class Group(NamedTuple):
-    """Tokens that left the encoder together."""
+    """The tokens that one stage pruned, or those that were kept to the end."""
 
     tokens: Tensor
     """`[batch, count, width]`. In the last group the class token comes first."""
@@ -32,19 +32,19 @@ class _Encoder(nn.Module):
 
     def embed(self, image: Tensor) -> Tensor:
         patches = rearrange(self.patch_embed(image), "b d x y z -> b (x y z) d")
-        return (
-            torch.cat([self.cls_token.expand(image.shape[0], -1, -1), patches], 1) + self.pos_embed
-        )
+        cls_token = self.cls_token.expand(image.shape[0], -1, -1)
+        return torch.cat([cls_token, patches], 1) + self.pos_embed
 
     def linears(self) -> list[nn.Linear]:
         return [module for module in self.modules() if isinstance(module, nn.Linear)]
 
 
 class DenseEncoder(_Encoder):
-    """Gives the patch tokens at `levels` evenly spaced depths, the last of them normalised."""
+    """Returns the patch tokens at evenly spaced depths, one set for each decoder level."""
 
-    def __init__(self, config: ModelConfig, channels: int, levels: int) -> None:
+    def __init__(self, config: ModelConfig, channels: int) -> None:
         super().__init__(config, channels)
+        levels = config.decoder_levels
         self.taps = [config.depth * level // levels for level in range(1, levels)]
         for embedding in (self.cls_token, self.pos_embed):
             nn.init.trunc_normal_(embedding, std=0.02, a=-0.02, b=0.02)
@@ -61,7 +61,7 @@ class DenseEncoder(_Encoder):
 
 
 class Scorer(nn.Module):
-    """The log-probability that each token is worth keeping, judged against their mean."""
+    """The log-probability of keeping each token, from its features and the mean over all tokens."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -73,28 +73,25 @@ class Scorer(nn.Module):
         )
 
     def forward(self, tokens: Tensor) -> Tensor:
-        own, shared = self.in_mlp(tokens).chunk(2, -1)
-        context = shared.mean(1, keepdim=True).expand_as(own)
-        logits = self.out_mlp(torch.cat([own, context], -1))
+        local, shared = self.in_mlp(tokens).chunk(2, -1)
+        context = shared.mean(1, keepdim=True).expand_as(local)
+        logits = self.out_mlp(torch.cat([local, context], -1))
         return F.logsigmoid(logits.squeeze(-1).to(tokens.dtype))
 
 
 class SparseEncoder(_Encoder):
-    """Gives one group for the tokens pruned at each stage, and a last one for the survivors.
+    """Returns one group for the tokens pruned at each stage, and a last one for the survivors.
 
-    How many tokens leave is fixed, and only which is learned, so every shape is static.
+    The number of tokens that a stage prunes is fixed, so every shape is static.
     """
 
     def __init__(self, config: ModelConfig, channels: int) -> None:
         super().__init__(config, channels)
-        stages = len(config.prune_after)
+        width, stages = config.width, len(config.prune_after)
         self.keep = config.token_counts[1:]
-        self.scorers = nn.ModuleList(
-            Scorer(config.width) for _ in range(1 if config.share_scorer else stages)
-        )
-        self.exit_norms = nn.ModuleList(
-            nn.LayerNorm(config.width, NORM_EPSILON) for _ in range(stages)
-        )
+        scorers = 1 if config.share_scorer else stages
+        self.scorers = nn.ModuleList(Scorer(width) for _ in range(scorers))
+        self.exit_norms = nn.ModuleList(nn.LayerNorm(width, NORM_EPSILON) for _ in range(stages))
         nn.init.normal_(self.cls_token, std=1e-6)
         nn.init.normal_(self.pos_embed, std=0.02)
         for linear in self.linears():
@@ -128,12 +125,12 @@ class SparseEncoder(_Encoder):
         return [*groups, Group(self.norm(tokens), patches)]
 
     def _straight_through(self, ranked_scores: Tensor, keep: int) -> Tensor:
-        """Ones, with the gradient of a soft choice to keep the first tokens and prune the rest."""
+        """Gates of value 1, with the softmax's gradient: positive if kept, negative if pruned."""
         soft = (ranked_scores / self.config.temperature).softmax(1)
         zeros = soft - soft.detach()
         return torch.cat([1 + zeros[:, :keep], 1 - zeros[:, keep:]], 1)
 
 
 def take(tokens: Tensor, indices: Tensor) -> Tensor:
-    """Each sample's tokens in the order of its row of `indices`."""
+    """Gather `[batch, count, width]` tokens by `[batch, count]` indices."""
     return tokens.gather(1, indices[..., None].expand(-1, -1, tokens.shape[-1]))

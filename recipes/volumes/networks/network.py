@@ -15,13 +15,13 @@ class Network(nn.Module):
 
     def __init__(self, config: ModelConfig, channels: int, outputs: int) -> None:
         super().__init__()
-        self.config, self.levels = config, Decoder.levels(config)
+        self.config = config
         self.encoder: DenseEncoder | SparseEncoder
         if config.is_sparse:
             self.encoder = SparseEncoder(config, channels)
             self.completion = Completion(config)
         else:
-            self.encoder = DenseEncoder(config, channels, self.levels)
+            self.encoder = DenseEncoder(config, channels)
         self.decoder = Decoder(config, channels, outputs)
 
     def forward(
@@ -30,13 +30,12 @@ class Network(nn.Module):
         if not self.config.is_sparse:
             return self.decoder(image, self.encoder(image, branch_scales))
         completed = self.completion(self.encoder(image, branch_scales, gumbel))
-        return self.decoder(image, [completed] * self.levels)
+        return self.decoder(image, [completed] * self.config.decoder_levels)
 
     def exit_stages(self, image: Tensor) -> Tensor:
-        """`[batch, *grid]`: the stage that pruned each patch. Survivors get one more."""
-        groups = self.encoder(image)
+        """`[batch, *grid]`: the stage that pruned each patch. Kept patches get the stage count."""
         stages = image.new_zeros(len(image), self.config.token_counts[0], dtype=torch.long)
-        for stage, group in enumerate(groups):
+        for stage, group in enumerate(self.encoder(image)):
             stages.scatter_(1, group.patches, stage)
         return stages.unflatten(1, self.config.grid)
 
@@ -44,7 +43,8 @@ class Network(nn.Module):
 def draw_noise(config: ModelConfig, rng: np.random.Generator) -> dict[str, Tensor]:
     """One sample's random arguments to `Network`.
 
-    They are drawn with the sample, so they are the same whichever process it goes to.
+    Stochastic depth and Gumbel noise are drawn in the data loader, from the sample's generator,
+    so that they do not depend on the number of processes.
     """
     noise = {}
     if config.drop_path:

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from recipes.volumes import Config, Segmenter, commands, original_weights
-from recipes.volumes.loading import build_network, initialise
+from recipes.segmentation import train
+from recipes.volumes import Config, Segmenter, commands
+from recipes.volumes.compat.checkpoints import renamed
+from recipes.volumes.loading import build_network, load_pretrained, matching_preset
 from tests import references
-from tests.volumes.scans import save
+from tests.volumes.scans import TINY, save, two_folders
 from toolkit import UserError, load_config
 from toolkit.cli import parse_config
 from toolkit.config.loading import preset_names
@@ -67,7 +69,7 @@ def test_the_originals_yaml_loads(capsys):
     assert (model.decoder, model.prune_after, model.prune_ratio) == ("patch16", (2, 5, 8), 0.75)
     assert (model.completion_width, model.share_scorer, model.width) == (384, False, 768)
     assert (config.batch_size, config.steps, config.schedule.warmup) == (24, 15_000, 150)
-    assert config.schedule.rate == pytest.approx(4.3e-3 * 6 / 256)
+    assert config.schedule.lr == pytest.approx(4.3e-3 * 6 / 256)
     assert config.preprocessing.input_range == (-175, 250)
     assert (config.data, config.layer_decay) == ("/data/btcv/transunet.json", 0.5)
     assert (config.augmentation.flip, len(config.labels)) == (0.3, 13)
@@ -89,12 +91,26 @@ def test_the_originals_yaml_loads(capsys):
     ],
 )
 def test_the_presets_have_the_budget_of_the_originals_commands(preset, flags):
-    ours, theirs = (
+    expected, translated = (
         load_config(Config, preset),
         parse_config(Config, ["--lr=1.72e-2", *flags.split()]),
     )
-    assert (ours.steps, ours.batch_size) == (theirs.steps, theirs.batch_size)
-    assert dataclasses.asdict(ours.schedule) == pytest.approx(dataclasses.asdict(theirs.schedule))
+    assert (expected.steps, expected.batch_size) == (translated.steps, translated.batch_size)
+    assert dataclasses.asdict(expected.schedule) == pytest.approx(
+        dataclasses.asdict(translated.schedule)
+    )
+
+
+def test_lr_is_scaled_by_the_batch_as_the_help_says_and_the_launch_prints_it(capsys):
+    with pytest.raises(SystemExit):
+        parse_config(Config, ["--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert "--lr X is the original project's base learning rate, and is scaled by the batch" in text
+    assert text.count("--lr") == 1
+
+    settings = {"data": two_folders("data", 2), "steps": 1, "validate_every": 0}
+    train(load_config(Config, lr=0.64, batch_size=2, **TINY | settings))
+    assert "peak learning rate: 0.005\n" in "".join(capsys.readouterr())
 
 
 def test_the_originals_flags_change_one_thing_each():
@@ -104,7 +120,7 @@ def test_the_originals_flags_change_one_thing_each():
     )
 
 
-@pytest.mark.parametrize("name", [one for one in preset_names(Config) if "dense" not in one])
+@pytest.mark.parametrize("name", [name for name in preset_names(Config) if "dense" not in name])
 def test_a_dense_twin_differs_only_in_pruning(name):
     twin = load_config(Config, f"{name}_dense")
     expected = load_config(Config, name, **{"model.prune_ratio": 0})
@@ -116,6 +132,7 @@ def test_a_dense_twin_differs_only_in_pruning(name):
     [
         ({"dec_arch": "UNETRx4_decoderv2"}, "dec_arch must be one of UNETRx8_decoder,"),
         ({"patch_size": 16}, "patch_size must be 8"),
+        ({"lr": "fast", "batch_size": 2}, "lr must be a number, not 'fast'"),
         ({"lr": 0.1}, "depend on its batch_size"),
         ({"model.prune_ratio": 1}, "model.prune_ratio must be at least 0 and below 1"),
         ({"model.prune_after": [2, 5]}, "rising block numbers from 0 to 3"),
@@ -157,18 +174,17 @@ def test_a_checkpoint_with_unknown_or_wrong_settings_is_refused(checkpoint):
 def test_the_papers_models_are_known_by_their_shapes(name, preset):
     manifest = json.loads((references.FOLDER / f"segmentation/{name}.json").read_text())
     weights = {
-        original_weights.renamed(key): torch.empty(shape, device="meta")
-        for key, (shape, *_) in manifest.items()
+        renamed(key): torch.empty(shape, device="meta") for key, (shape, *_) in manifest.items()
     }
-    assert original_weights.published_config(weights, Path("best.pth.tar")).config == preset
+    assert matching_preset(weights, Path("best.pth.tar")).config == preset
 
 
 def test_pretrain_fills_the_encoder_except_embeddings_of_another_size(checkpoint):
     config = load_config(Config, "tiny.yaml", pretrain=str(checkpoint), roi_z=16)
     network = build_network(config)
-    before = {key: one.clone() for key, one in network.state_dict().items()}
-    initialise(network, config)
+    before = {key: tensor.clone() for key, tensor in network.state_dict().items()}
+    load_pretrained(network, config)
     changed = {
-        key for key, one in network.state_dict().items() if not torch.equal(one, before[key])
+        key for key, tensor in network.state_dict().items() if not torch.equal(tensor, before[key])
     }
     assert changed == {key for key in before if key.startswith("encoder.")} - {"encoder.pos_embed"}

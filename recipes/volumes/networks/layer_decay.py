@@ -1,9 +1,8 @@
-"""AdamW with rates that fall towards the encoder's first block."""
+"""Layer-wise learning-rate decay: encoder layers nearer the input learn more slowly."""
 
 import re
 from collections import defaultdict
 
-import torch
 from torch import nn
 
 from recipes.volumes.config import Config
@@ -11,24 +10,20 @@ from recipes.volumes.config import Config
 _EMBEDDINGS = ("encoder.cls_token", "encoder.pos_embed")
 
 
-def build_optimizer(network: nn.Module, config: Config) -> torch.optim.AdamW:
-    """Each parameter group has a `rate_scale`, its share of the scheduled rate."""
+def parameter_groups(network: nn.Module, config: Config) -> list[dict]:
+    """Optimiser groups, each with its weight decay and `rate_scale`, a factor on the learning rate.
+
+    Biases, norms and embeddings get no weight decay. Checkpoints store the key `rate_scale`.
+    """
     groups: dict[tuple[float, float], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in network.named_parameters():
         decays = parameter.ndim > 1 and name not in _EMBEDDINGS
         scale = config.layer_decay ** _layers_above(name, config.model.depth)
         groups[scale, config.weight_decay * decays].append(parameter)
-    return torch.optim.AdamW(
-        [
-            {"params": parameters, "rate_scale": scale, "weight_decay": decay}
-            for (scale, decay), parameters in groups.items()
-        ],
-        betas=(0.9, 0.95),
-    )
-
-
-def group_rates(optimizer: torch.optim.Optimizer, rate: float) -> list[float]:
-    return [rate * group["rate_scale"] for group in optimizer.param_groups]
+    return [
+        {"params": parameters, "rate_scale": scale, "weight_decay": decay}
+        for (scale, decay), parameters in groups.items()
+    ]
 
 
 def _layers_above(name: str, depth: int) -> int:

@@ -1,4 +1,4 @@
-"""Axial slices that show a prediction, and which patch left the encoder at which stage."""
+"""Axial slices that show a prediction, and the stage at which each patch was pruned."""
 
 from collections.abc import Sequence
 
@@ -11,15 +11,15 @@ from recipes.volumes.config import Config
 from recipes.volumes.data.grid import cut
 from recipes.volumes.data.nifti import Scan
 from recipes.volumes.data.preprocessing import Volume
+from recipes.volumes.data.targets import Targets
 from recipes.volumes.networks.network import Network
-from recipes.volumes.targets import Targets
 from toolkit.data import contact_sheet
 
-_DEPTHS = (0.1, 0.3, 0.5, 0.7, 0.9)
-_SIDE = 192
+_SLICE_POSITIONS = (0.1, 0.3, 0.5, 0.7, 0.9)
+_CELL_PIXELS = 192
 
 
-def prediction_picture(
+def prediction_image(
     scan: Scan, truth: np.ndarray, predicted: np.ndarray, config: Config
 ) -> np.ndarray:
     """Rows of scan, truth and prediction, through the labelled part of the scan."""
@@ -37,8 +37,8 @@ def prediction_picture(
     return _sheet(rows, planes, scan.spacing, ["scan", "truth", "prediction"])
 
 
-def policy_picture(network: Network, volume: Volume, config: Config) -> np.ndarray:
-    """The scan's central window, and its patches tinted by how long the encoder kept them."""
+def pruning_image(network: Network, volume: Volume, config: Config) -> np.ndarray:
+    """The scan's central window, and its patches tinted by the stage that pruned them."""
     model, spacing = config.model, config.preprocessing.spacing or (1, 1, 1)
     sides = zip(volume.image.shape[1:], model.window, strict=True)
     start = [int((side - length) / 2) for side, length in sides]
@@ -55,7 +55,7 @@ def policy_picture(network: Network, volume: Volume, config: Config) -> np.ndarr
 
 
 def _planes(candidates: np.ndarray) -> list[int]:
-    return [int(candidates[int(depth * len(candidates))]) for depth in _DEPTHS]
+    return [int(candidates[int(position * len(candidates))]) for position in _SLICE_POSITIONS]
 
 
 def _grey(image: np.ndarray) -> np.ndarray:
@@ -66,9 +66,9 @@ def _grey(image: np.ndarray) -> np.ndarray:
 def _sheet(
     rows: Sequence[np.ndarray], planes: list[int], spacing: Sequence[float], captions: list[str]
 ) -> np.ndarray:
-    """Lay out `[x, y, plane, rgb]` stacks to scale, with anterior up and the right side right."""
+    """Tile `[x, y, plane, rgb]` stacks to scale, in neurological orientation (anterior up)."""
     extent = np.multiply(rows[0].shape[:2], spacing[:2])
-    width, height = np.ceil(extent * _SIDE / extent.max()).astype(int).tolist()
+    width, height = np.ceil(extent * _CELL_PIXELS / extent.max()).astype(int).tolist()
 
     def cell(plane: np.ndarray) -> np.ndarray:
         upright = Image.fromarray(np.rot90(plane * 255).astype(np.uint8))
