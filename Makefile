@@ -3,7 +3,7 @@ BIN := .venv/bin
 EXTRAS := policy,box2d,mujoco,vizdoom,segmentation,export,scores,benchmark,dev
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test test-slow lint bench
 
 setup: $(INSTALLED)
 
@@ -16,7 +16,10 @@ demo: setup
 	$(BIN)/accelerate launch recipes/ftr.py
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow"
+
+test-slow: setup
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow
 
 bench: setup
 	$(BIN)/python -m benchmarks.speed
