@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image
 
 from recipes.inpainting.config import FtrConfig
-from recipes.inpainting.model import Model
+from recipes.inpainting.model import InpaintingModel
 from toolkit import load_config
 from toolkit.checkpoint.export import export_folder
 from toolkit.data.photos import built_in_photos
@@ -35,7 +35,7 @@ def main(model: str) -> None:
         if model in ("lama", "zits"):
             config = load_config(FtrConfig, model)
             model = f"{scratch}/model"
-            export_folder(Path(model), config, Model.build(config).parts(), "")
+            export_folder(Path(model), config, InpaintingModel.build(config).networks(), "")
 
         start = time.perf_counter()
         command = [sys.executable, "-m", "recipes.cli", "inpaint", model, photo, mask, "-o", out]

@@ -6,24 +6,37 @@ accelerate launch recipes/ftr.py --data photos/ -c zits   # your photos, the pap
 
 import recipes.quick_help  # noqa: F401
 
-import shlex
 import sys
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import AdamW, Optimizer
 
 from recipes import ssu, tsr
-from recipes.inpainting import stages, zits
+from recipes.inpainting import stages
+from recipes.inpainting.compat.ftr_train import ftr_flags
 from recipes.inpainting.config import FtrConfig as Config
-from recipes.inpainting.data import Data
-from recipes.inpainting.evaluation import Judge
-from recipes.inpainting.losses import total
-from recipes.inpainting.samples import InpaintingSamples
-from recipes.inpainting.training import Networks
+from recipes.inpainting.data.samples import InpaintingSamples
+from recipes.inpainting.data.splits import Data
+from recipes.inpainting.evaluation import Evaluator, log_next_steps
+from recipes.inpainting.loading import (
+    PretrainedNetworks,
+    ema_networks,
+    load_adam_state,
+    load_networks,
+)
+from recipes.inpainting.losses import DiscriminatorLoss, GeneratorLoss, total
+from recipes.inpainting.model import InpaintingModel
+from recipes.inpainting.networks.discriminator import Discriminator
+from recipes.inpainting.performance import optimize, optimize_update, training_performance
+from recipes.inpainting.structure.guidance import training_inputs
 from toolkit import (
+    EMA,
     Run,
     exit_on_user_error,
     frozen,
@@ -31,112 +44,139 @@ from toolkit import (
     logger,
     mean_losses,
     micro_batches,
+    ramp,
+    set_learning_rate,
     step_optimizer,
 )
-from toolkit.checkpoint import is_stage
 
 __all__ = ["Config", "train"]
 
 
-def update(nets: Networks, batch: dict[str, Tensor], accelerator: Accelerator) -> dict[str, Tensor]:
+def update(
+    generator: nn.Module,
+    discriminator: nn.Module | None,
+    g_optimizer: Optimizer,
+    d_optimizer: Optimizer | None,
+    g_loss: GeneratorLoss,
+    d_loss: DiscriminatorLoss,
+    batch: dict[str, Tensor],
+    accelerator: Accelerator,
+) -> dict[str, Tensor]:
     """Update the discriminator, then the generator against the updated discriminator."""
-    weights, critic = nets.config.losses, nets.discriminator
-    # One prediction serves both, unless that would keep every micro-batch's graph alive.
-    is_shared = critic is not None and accelerator.gradient_accumulation_steps == 1
-    critic_parts, parts = [], []
+    # One prediction serves both updates, unless that would keep every micro-batch's graph alive.
+    reuse_prediction = discriminator is not None and accelerator.gradient_accumulation_steps == 1
+    d_losses, g_losses = [], []
 
-    if critic is not None:
-        for part in micro_batches(batch, accelerator, critic):
+    if discriminator is not None:
+        for part in micro_batches(batch, accelerator, discriminator):
             with accelerator.autocast():
-                with torch.set_grad_enabled(is_shared):
-                    prediction = nets.painter(part)
-                pictures = part["image"], prediction.detach(), part["mask"]
-                losses = nets.discriminator_losses(critic, *pictures, weights)
+                with torch.set_grad_enabled(reuse_prediction):
+                    prediction = generator(part)
+                losses = d_loss(discriminator, prediction.detach(), part["image"], part["mask"])
             accelerator.backward(total(losses))
-            critic_parts.append(losses)
-        step_optimizer(nets.discriminator_optimizer, accelerator)
+            d_losses.append(losses)
+        step_optimizer(d_optimizer, accelerator)
 
-    with frozen(critic) as critic:
-        for part in micro_batches(batch, accelerator, nets.painter):
+    with frozen(discriminator) as discriminator:
+        for part in micro_batches(batch, accelerator, generator):
             with accelerator.autocast():
-                if not is_shared:
-                    prediction = nets.painter(part)
-                pictures = part["image"], prediction, part["mask"]
-                losses = nets.generator_losses(critic, nets.perceptual, *pictures, weights)
+                if not reuse_prediction:
+                    prediction = generator(part)
+                losses = g_loss(discriminator, prediction, part["image"], part["mask"])
             accelerator.backward(total(losses))
-            parts.append(losses)
-    step_optimizer(nets.optimizer, accelerator)
-    return mean_losses(parts) | mean_losses(critic_parts)
-
-
-def tuned_update(nets: Networks, run: Run[Config]) -> Callable[..., dict[str, Tensor]]:
-    optimizers = nets.optimizer, nets.discriminator_optimizer
-    return run.performance.graph(update, *optimizers) if run.config.has_fixed_size else update
-
-
-def training_samples(nets: Networks, data: Data, run: Run[Config]) -> InpaintingSamples:
-    structure, lines = nets.model.structure, None
-    if structure and not run.finished:
-        lines = data.training_lines(structure.detector, run.device)
-    return InpaintingSamples(run.config, data.training_holes, lines)
+            g_losses.append(losses)
+    step_optimizer(g_optimizer, accelerator)
+    return mean_losses(g_losses) | mean_losses(d_losses)
 
 
 def train(config: Config) -> None:
+    """Train or resume the run that `config` describes, and test its best checkpoint.
+
+    Args:
+        config: The settings, as from `load_config(Config, "small", data="photos/")`.
+    """
     data = Data(config, needs_lines=not config.lama)
-    config, given = stages.open_given(config)
-    earlier = stages.plan_stages(config, given)
+    config, pretrained = stages.open_initial_weights(config)
+    earlier_stages = stages.plan_stages(config, pretrained)
 
     with Run(config, data=data.fingerprints, best="psnr") as run:
-        nets, judge = Networks(run.config), Judge(data, run)
-        nets.load(given)
-        if earlier:
-            logger.info(stages.describe_plan(config, given, earlier))
-            nets.load(train_stages(earlier))
-        nets.prepare(run)
-        run.start_at(config.init_step)
-        clock = run.resume(**nets.state())
+        model = InpaintingModel.build(config)
+        discriminator = Discriminator(config.discriminator) if config.trains_discriminator else None
+        g_loss, d_loss = GeneratorLoss(config), DiscriminatorLoss(config)
+        evaluator = Evaluator(data, run)
+        networks = {**model.networks(), "discriminator": discriminator}
+        load_networks(networks, pretrained)
+        if earlier_stages:
+            pretrained |= train_earlier_stages(config, pretrained, earlier_stages)
+            load_networks(networks, pretrained)
+        optimize(model, discriminator, g_loss, d_loss, run)
 
-        step = tuned_update(nets, run)
-        for batch in run.batches(data.samples, training_samples(nets, data, run)):
-            rate = nets.set_learning_rates(clock.step, run.schedule_steps)
-            losses = step(nets, nets.complete(batch, run), run.accelerator)
-            nets.update_average(clock.step)
+        ema = EMA(model.generator, config.ema_decay) if config.ema_decay else None
+        evaluated = replace(model, generator=ema.module) if ema else model
+        g_optimizer, d_optimizer = build_optimizers(model, discriminator, config)
+        generator, g_optimizer = run.prepare(model.generator, g_optimizer)
+        discriminator, d_optimizer = run.prepare(discriminator, d_optimizer)
+        load_adam_state(g_optimizer, pretrained)
+        load_adam_state(d_optimizer, pretrained)
+        run.start_at(config.init_step)
+        optimizers = {"optimizer": g_optimizer, "discriminator_optimizer": d_optimizer}
+        clock = run.resume(**networks, **ema_networks(ema), **optimizers)
+
+        step = partial(update, generator, discriminator, g_optimizer, d_optimizer, g_loss, d_loss)
+        fast_step, performance = optimize_update(step, run), training_performance(run)
+        d_schedule = replace(config.schedule, lr=config.discriminator_lr)
+        for batch in run.batches(data.samples, training_samples(model, data, run)):
+            lr = config.schedule(clock.step, run.schedule_steps)
+            encoder_lr = lr * ramp(clock.step, 0, config.encoder_warmup)
+            set_learning_rate(g_optimizer, *([lr] if config.lama else [lr, encoder_lr]))
+            if d_optimizer:
+                set_learning_rate(d_optimizer, d_schedule(clock.step, run.schedule_steps))
+            inputs = training_inputs(batch, model.restorer, run, performance)
+            losses = fast_step(inputs, run.accelerator)
+            if ema:
+                ema.update(generator, clock.step)
             clock.tick()
-            run.log(losses, lr=rate)
+            run.log(losses, lr=lr)
             if run.validation_due:
-                run.report("val", judge.validate(nets.in_use))
+                run.report("val", evaluator.validate(evaluated))
             run.save_if_due()
 
         for _ in run.checkpoints_to_test():
-            run.record_test(judge.test(nets.in_use))
-        say_what_next(run, judge)
+            run.record_test(evaluator.test(evaluated))
+        log_next_steps(run, evaluator)
 
 
-def train_stages(planned: dict[str, Any]) -> stages.Given:
+def build_optimizers(
+    model: InpaintingModel, discriminator: nn.Module | None, config: Config
+) -> tuple[Optimizer, Optimizer | None]:
+    """The generator's, with a second group for ZITS's encoder, and the discriminator's."""
+    g_optimizer = AdamW(model.generator.parameter_groups(), weight_decay=config.weight_decay)
+    if discriminator is None:
+        return g_optimizer, None
+    parameters = discriminator.named_parameters("discriminator")
+    return g_optimizer, AdamW(parameters, weight_decay=config.discriminator_weight_decay)
+
+
+def training_samples(model: InpaintingModel, data: Data, run: Run[Config]) -> InpaintingSamples:
+    lines = None
+    if model.restorer and not run.finished:
+        lines = data.training_lines(model.restorer.detector, run.device)
+    return InpaintingSamples(run.config, data.training_holes, lines)
+
+
+def train_earlier_stages(
+    config: Config, pretrained: PretrainedNetworks, planned: dict[str, Any]
+) -> PretrainedNetworks:
     """Each stage is a run of its own, so it resumes, and a finished one returns at once."""
+    logger.info(stages.describe_plan(config, pretrained, planned))
     recipes: dict[str, Callable[[Any], None]] = {"lama": train, "tsr": tsr.train, "ssu": ssu.train}
-    trained: stages.Given = {}
+    trained: PretrainedNetworks = {}
     for name, stage in planned.items():
         recipes[name](stage)
-        trained |= stages.trained_by(name, stage)
+        trained |= stages.trained_weights(name, stage)
     return trained
-
-
-def say_what_next(run: Run, judge: Judge) -> None:
-    pictures = sorted(run.folder.glob("samples/test-*.png"))
-    if is_stage(run.folder) or not pictures:
-        return
-    logger.info(f"\nBefore and after: {judge.picture or pictures[-1]}")
-    if run.config.mode == "train":
-        folder = shlex.quote(str(run.folder))
-        logger.info(
-            f"Fill a photo:     steadyloop inpaint {folder} photo.jpg mask.png -o filled.png"
-        )
-        logger.info(f"See the curves:   tensorboard --logdir {folder}")
-    if not run.config.data and not run.config.val_data:
-        logger.info("Use your photos:  accelerate launch recipes/ftr.py -c small --data photos/")
 
 
 if __name__ == "__main__":
     with exit_on_user_error():
-        launch(train, Config, zits.ftr_flags(sys.argv[1:]))
+        launch(train, Config, ftr_flags(sys.argv[1:], Config()))

@@ -19,9 +19,9 @@ from torch.utils.data import DataLoader, RandomSampler
 
 from benchmarks.speed import Bench, Row, quiet
 from recipes import ftr
-from recipes.inpainting.data import Data
-from recipes.inpainting.samples import InpaintingSamples, resized_photo
-from recipes.inpainting.training import Networks
+from recipes.inpainting.data.samples import InpaintingSamples, resized_image
+from recipes.inpainting.data.splits import Data
+from recipes.workloads.ftr import training
 from toolkit import Draw, Run, RunConfig, files, load_config
 from toolkit.data.images import IMAGE_SUFFIXES
 from toolkit.data.photos import open_photos
@@ -49,7 +49,7 @@ def samples(bench: Bench) -> Iterator[Row]:
 
     def milliseconds(lines: Callable | None) -> float:
         transform = InpaintingSamples(config, data.training_holes, lines)
-        resized_photo.cache_clear()
+        resized_image.cache_clear()
         draws = [Draw(n, n, config.mix_end, rng_for(0, n)) for n in range(len(photos))]
         return 1000 * _seconds(lambda: [*map(transform, photos, draws)]) / len(photos)
 
@@ -98,13 +98,14 @@ def toolkit_cost(bench: Bench) -> Iterator[Row]:
 def checkpoint_pause(bench: Bench) -> Iterator[Row]:
     config = load_config(ftr.Config, "lama", path=str(bench.scratch), keep=1)
     with quiet(), Run(config) as run:
-        nets = Networks(config, pretrained=False)
-        nets.prepare(run)
-        for optimizer in (nets.optimizer, nets.discriminator_optimizer):  # To give them state.
+        workload = training(run, batch_size=1)
+        for optimizer in workload.optimizers:  # To give them state.
             for parameter in optimizer.param_groups[0]["params"]:
                 parameter.grad = torch.zeros_like(parameter)
             optimizer.step()
-        clock = run.resume(**nets.state())
+        g_optimizer, d_optimizer = workload.optimizers
+        networks = {name: workload.parts[name] for name in ("generator", "discriminator")}
+        clock = run.resume(**networks, optimizer=g_optimizer, discriminator_optimizer=d_optimizer)
 
         def pause(wait: bool) -> float:
             clock.tick()

@@ -1,1 +1,1 @@
-from .inpainter import Inpainter as Inpainter
+from .inference import Inpainter as Inpainter

@@ -28,18 +28,31 @@ def add_commands(commands: Any) -> None:
         parser.add_argument(
             f"--{flag}", metavar="FILE", help=f"{name} weights for a published ZITS generator"
         )
+    parser.add_argument(
+        "--overwrite", action="store_true", help="earlier results are replaced, with or without it"
+    )
+    add_export_flags(parser)
     parser.set_defaults(run=_inpaint)
+
+
+def add_export_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--generator.factory",
+        dest="generator_factory",
+        metavar="MODULE:NAME",
+        help="the code of an inpainter that was trained with this flag",
+    )
 
 
 def _inpaint(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
-    from recipes.inpainting.inpainter import Inpainter
-    from recipes.inpainting.pairing import plan_jobs
+    from recipes.inpainting.data.pairing import plan_jobs
+    from recipes.inpainting.inference import Inpainter
 
     jobs = plan_jobs(*(getattr(arguments, name).expanduser() for name in ("image", "mask", "out")))
-    options = {name: getattr(arguments, name) for name in ("tsr", "ssu", "detector", "window")}
-    inpainter = Inpainter(arguments.model, **options)
+    names = ("tsr", "ssu", "detector", "window", "generator_factory")
+    inpainter = Inpainter.load(arguments.model, **{name: vars(arguments)[name] for name in names})
     failures = 0
     for job in tqdm(jobs, unit="photo", disable=len(jobs) == 1 or None):
         try:
@@ -58,7 +71,7 @@ def _inpaint(arguments: argparse.Namespace) -> None:
 
 
 def recognises(path: Path) -> bool:
-    from recipes.inpainting.pretrained import open_pretrained
+    from recipes.inpainting.loading import open_pretrained
 
     try:
         return "generator" in open_pretrained(path, for_training=False)
@@ -66,7 +79,7 @@ def recognises(path: Path) -> bool:
         return False
 
 
-def export(model: "SavedModel | Path", out: Path) -> None:
-    from recipes.inpainting import exporting
+def export(model: "SavedModel | Path", out: Path, generator_factory: str | None = None) -> None:
+    from recipes.inpainting.export import export
 
-    (exporting.to_onnx if out.suffix.lower() == ".onnx" else exporting.to_folder)(model, out)
+    export(model, out, generator_factory)

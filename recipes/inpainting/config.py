@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -13,8 +14,16 @@ from recipes.inpainting.networks.shapes import (
     TransformerShape,
     UpsamplerShape,
 )
-from toolkit import RunConfig, Schedule, require
-from toolkit.config import check_at_least, check_fractions, override, preset_names
+from toolkit import RunConfig, Schedule, ramp, require
+from toolkit.config import (
+    Renamed,
+    check_at_least,
+    check_fractions,
+    override,
+    preset_names,
+    read_yaml,
+    saved_config,
+)
 
 _PRESETS = Path(__file__).parent / "presets"
 MAX_SIDE = 4096
@@ -32,6 +41,8 @@ def _check_sides(group: object, *names: str) -> None:
 
 @dataclass
 class Masks:
+    """Where the training holes come from."""
+
     style: Literal["training", "thin", "medium", "thick"] = "training"
     """Which of LaMa's mixes of strokes and boxes to generate."""
     files: list[str] = field(default_factory=list)
@@ -52,7 +63,9 @@ class Masks:
 
 
 @dataclass
-class Sketches:
+class StructureMaps:
+    """How the edges and lines of an image are found."""
+
     sigma: float = 1.5
     """The blur before Canny's edge detector, at sides up to 256."""
     sigma_512: float = 2.5
@@ -71,6 +84,8 @@ class Sketches:
 
 @dataclass
 class Losses:
+    """The weights of the terms in `losses.py`."""
+
     known: float = 1.0
     """The weight of L1 outside the hole."""
     hole: float = 10.0
@@ -91,12 +106,9 @@ class Losses:
     """Let that network normalise by each batch's statistics, as ZITS's program does by accident."""
 
     def check(self) -> None:
-        weights = ("known", "hole", "adversarial", "feature_matching", "r1", "perceptual")
-        check_at_least(0, self, *weights)
-
-    @property
-    def need_discriminator(self) -> bool:
-        return bool(self.adversarial or self.feature_matching)
+        check_at_least(
+            0, self, *(key for key, value in vars(self).items() if type(value) in (int, float))
+        )
 
 
 @dataclass
@@ -115,9 +127,14 @@ class Stage:
     log_every: int | None = None
     keep: int | None = None
 
-    def own_settings(self) -> dict[str, Any]:
-        given = {key: one for key, one in vars(self).items() if one is not None}
-        return {key: one for key, one in given.items() if key not in ("weights", "discriminator")}
+    def overrides(self) -> dict[str, Any]:
+        """The settings in which this stage differs from the last."""
+        sources = ("weights", "discriminator")
+        return {
+            key: value
+            for key, value in vars(self).items()
+            if value is not None and key not in sources
+        }
 
 
 @dataclass
@@ -152,19 +169,21 @@ class Stages:
 
 
 @dataclass
-class PhotoConfig(RunConfig):
+class PhotoConfig(RunConfig, Renamed):
     """What the three recipes share."""
+
+    key_aliases: ClassVar[dict[str, str]] = RunConfig.key_aliases | {"sketches": "structure"}
 
     data: str | None = None
     """Photos: a folder tree, a list file, parquet files or a Hub dataset. By default, built in."""
     stream: bool = False
     """Read the data as it is needed: parquet or WebDataset shards, or a Hub dataset."""
     stream_window: int = 5000
-    """A stream is shuffled so many photos at a time. Each process holds twice as many files."""
+    """A stream is shuffled this many photos at a time. Each process holds twice as many files."""
     save_every: int = 100
     validate_every: int = 100
     log_every: int = 20
-    sketches: Sketches = field(default_factory=Sketches)
+    structure: StructureMaps = field(default_factory=StructureMaps)
 
     def check(self) -> None:
         super().check()
@@ -174,7 +193,7 @@ class PhotoConfig(RunConfig):
 
 @dataclass
 class MaskedPhotoConfig(PhotoConfig):
-    # Like the photos, masks may move: they are known by their fingerprints.
+    # A resume checks the mask files' fingerprints, so their paths may change.
     may_change: ClassVar[tuple[str, ...]] = ("masks.files", "val_masks")
 
     masks: Masks = field(default_factory=Masks)
@@ -233,6 +252,11 @@ class FtrConfig(MaskedPhotoConfig):
 
     recipe = "ftr"
     presets = _PRESETS / "ftr"
+    key_aliases = PhotoConfig.key_aliases | {
+        "average": "ema_decay",
+        "discriminator_rate": "discriminator_lr",
+    }
+    code_keys = ("generator.factory",)
     may_change = (
         *MaskedPhotoConfig.may_change,
         "scores",
@@ -251,7 +275,7 @@ class FtrConfig(MaskedPhotoConfig):
     max_size: int = 0
     """If set, the side moves between this and `size`, batch by batch."""
     size_period: int = 1000
-    """Steps in which it goes down and up again."""
+    """Steps in which the side goes down and up again."""
     keep_aspect: bool = False
     """Resize the shorter side and crop a square, rather than squash the photo as ZITS does."""
     crop: int = 128
@@ -262,18 +286,18 @@ class FtrConfig(MaskedPhotoConfig):
     """Up to this step the encoder sees true edges and lines."""
     mix_end: int = 40
     """From this step on it sees only TSR's."""
-    average: float = 0.0
-    """The decay of an exponential average of the weights, which is then validated and used."""
+    ema_decay: float = 0.0
+    """The decay of an EMA of the weights, which is then validated and used. 0 keeps none."""
     scores: list[Literal["zits", "lpips", "fid", "dino"]] = field(default_factory=list)
     """More test scores: ZITS's inflated PSNR and SSIM, LPIPS, FID, FID on DINOv2 features."""
     weight_decay: float = 0.0
     """AdamW's, for the generator and the encoder."""
     discriminator_weight_decay: float = 0.0
     schedule: Schedule = field(default_factory=lambda: Schedule(1e-3, 0, "cosine", 0.05))
-    discriminator_rate: float = 1e-4
-    """It follows the generator's schedule, scaled to this peak."""
+    discriminator_lr: float = 1e-4
+    """The discriminator's peak learning rate. Its schedule has the generator's shape."""
     encoder_warmup: int = 20
-    """Steps over which the encoder's rate rises to the generator's."""
+    """Steps over which the encoder's learning rate rises to the generator's."""
     losses: Losses = field(default_factory=Losses)
     generator: GeneratorShape = field(default_factory=GeneratorShape)
     discriminator: DiscriminatorShape = field(default_factory=DiscriminatorShape)
@@ -286,22 +310,71 @@ class FtrConfig(MaskedPhotoConfig):
         super().check()
         _check_sides(self, "size", "max_size", "crop", "val_size")
         require(not 0 < self.max_size < self.size, "max_size must be 0, or at least size")
-        require(0 <= self.average < 1, "average must be 0, or a decay below 1 such as 0.999")
+        require(0 <= self.ema_decay < 1, "ema_decay must be 0, or a decay below 1 such as 0.999")
         check_at_least(2, self, "size_period")
         check_at_least(0, self, "init_step", "mix_start", "mix_end", "encoder_warmup")
-        check_at_least(0, self, "discriminator_rate", "weight_decay", "discriminator_weight_decay")
+        check_at_least(0, self, "discriminator_lr", "weight_decay", "discriminator_weight_decay")
 
     @property
     def has_fixed_size(self) -> bool:
         return not self.max_size or 0 < self.crop <= self.size
 
+    @property
+    def trains_discriminator(self) -> bool:
+        return self.mode == "train" and bool(
+            self.losses.adversarial or self.losses.feature_matching
+        )
+
+    @property
+    def preset(self) -> str | None:
+        """The preset that `config` names, or that its file builds on."""
+        return _config_layers(self.config)[0]
+
+    def size_at(self, step: int) -> int:
+        """The training size: constant, or from `max_size` to `size` and back, 8 pixels apart."""
+        if not self.max_size:
+            return self.size
+        height = abs(2 * (step % self.size_period) / self.size_period - 1)
+        levels = (self.max_size - self.size) // 8
+        return self.size + 8 * min(int(height * (levels + 1)), levels)
+
+    def predicted_count(self, step: int) -> int:
+        """How many samples, from the start of the batch, get TSR's structure maps, not the true."""
+        if self.lama or step < self.mix_start:
+            return 0
+        return max(int(self.batch_size * ramp(step + 1, self.mix_start, self.mix_end)), 2)
+
     def variant(self) -> list[str]:
         return ["lama"] * self.lama
 
     def translate(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        """`lama` on top of a preset makes the preset's LaMa stage the whole run."""
-        wanted = override(self, values)
-        if self.lama or not wanted.lama or self.config not in (None, *preset_names(FtrConfig)):
+        """`lama` makes a preset's LaMa stage the whole run. What the user has set still wins."""
+        literal = override(self, values)
+        if self.lama or not literal.lama:
             return values
-        stage = override(self, wanted.stages.lama.own_settings())
-        return vars(override(stage, values))
+        preset, user_files = _config_layers(self.config)
+        if self.config and not preset:
+            return values
+        stage_settings = literal.stages.lama.overrides()
+        staged = reduce(override, [stage_settings, *user_files, values], self)
+        if user_files and (literal.folder / "run.json").is_file():
+            # Version 0.1.0 ignored the stage under a user's file. A run begun so must resume so.
+            saved = vars(saved_config(FtrConfig, literal.folder))
+            staged = max(
+                staged,
+                literal,
+                key=lambda config: sum(vars(config)[key] == saved[key] for key in stage_settings),
+            )
+        return vars(staged)
+
+
+def _config_layers(source: str | None, folder: Path = Path()) -> tuple[str | None, list[dict]]:
+    """The preset that a config builds on, and the settings of each user's file on top of it."""
+    if source and source.lower() in preset_names(FtrConfig):
+        return source.lower(), []
+    path = folder / Path(source or "").expanduser()
+    if not path.is_file():
+        return None, []
+    values = {key.lower(): value for key, value in read_yaml(path).items()}
+    preset, parents = _config_layers(values.pop("config", None), path.parent)
+    return preset, [*parents, values]

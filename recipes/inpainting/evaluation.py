@@ -1,21 +1,32 @@
-"""Validating and testing an inpainter, with the pictures to go with the figures."""
+"""Validation and tests for the three recipes, each with a contact sheet of examples."""
 
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
+import torch
 from tabulate import tabulate
+from torch import nn
+from torch.nn import functional as F
 
-from recipes.inpainting import scores
-from recipes.inpainting.config import FtrConfig
-from recipes.inpainting.data import Data
-from recipes.inpainting.learned_scores import LearnedScores
-from recipes.inpainting.model import Model
-from recipes.inpainting.samples import ValidationSamples
-from recipes.inpainting.sketches import show_sketch
-from toolkit import Evaluation, Run, logger
-from toolkit.data import contact_sheet, evaluation_loader, evaluation_sample
+from recipes.inpainting import metrics
+from recipes.inpainting.config import FtrConfig, TsrConfig
+from recipes.inpainting.data.samples import (
+    TransformerValidationSamples,
+    UpsamplerSamples,
+    ValidationSamples,
+)
+from recipes.inpainting.data.splits import Data, Lines
+from recipes.inpainting.model import InpaintingModel
+from recipes.inpainting.networks.tensors import to_floats, to_uint8
+from recipes.inpainting.networks.wireframe import WireframeDetector
+from recipes.inpainting.structure.restorer import transformer_inputs
+from recipes.inpainting.visualization import draw_structure
+from toolkit import Evaluation, Run, evaluating, logger
+from toolkit.checkpoint import is_stage
+from toolkit.data import Photos, contact_sheet, evaluation_loader, evaluation_sample
 
 _BATCH_SIZE = 4
 _SHOWN = 4
@@ -23,29 +34,29 @@ _HEADLINE = ("psnr", "ssim", "hole_l1")
 Scorer = Callable[[np.ndarray, np.ndarray, np.ndarray], dict[str, float]]
 
 
-class Judge:
+class Evaluator:
     """Scores a model on the validation photos, squashed to `val_size`, under fixed holes."""
 
     def __init__(self, data: Data, run: Run[FtrConfig]) -> None:
         self._run, self._photos = run, data.validation
         self._samples = ValidationSamples(run.config.val_size, data.validation_holes)
-        self._learned = LearnedScores(run.config.scores, run.device)
-        self.picture: Path | None = None
+        self._learned = metrics.LearnedScores(run.config.scores, run.device)
+        self.last_sheet: Path | None = None
         """The latest contact sheet."""
 
-    def validate(self, model: Model) -> Evaluation:
-        evaluation = self._evaluate(model, scores.score)
+    def validate(self, model: InpaintingModel) -> Evaluation:
+        evaluation = self._evaluate(model, metrics.score)
         self._show("val", model, evaluation.tasks[:_SHOWN])
         return evaluation
 
-    def test(self, model: Model) -> Evaluation:
+    def test(self, model: InpaintingModel) -> Evaluation:
         """Also scores Telea's method, splits by hole size, and shows the best and worst cases."""
         evaluation = self._evaluate(model, self._test_scores)
         tasks = evaluation.tasks
         evaluation.means |= self._learned.finish(len(tasks))
         keys = [prefix + key for prefix in ("", "telea_") for key in _HEADLINE]
         rows = []
-        for band, members in [*scores.by_hole_size(tasks), ("all", tasks)]:
+        for band, members in [*metrics.group_by_hole_size(tasks), ("all", tasks)]:
             means = {key: fmean(task[key] for task in members) for key in keys}
             rows.append({"hole %": band, "photos": len(members), **means})
             if band != "all":
@@ -58,15 +69,15 @@ class Judge:
     def _test_scores(
         self, true: np.ndarray, filled: np.ndarray, hole: np.ndarray
     ) -> dict[str, float]:
-        baseline = scores.score(true, scores.telea(true, hole), hole)
+        baseline = metrics.score(true, metrics.telea(true, hole), hole)
         return {
-            **scores.score(true, filled, hole),
-            **(scores.zits_scores(true, filled) if "zits" in self._run.config.scores else {}),
+            **metrics.score(true, filled, hole),
+            **(metrics.zits_scores(true, filled) if "zits" in self._run.config.scores else {}),
             **self._learned.add(true, filled),
             **{f"telea_{key}": value for key, value in baseline.items()},
         }
 
-    def _evaluate(self, model: Model, scorer: Scorer) -> Evaluation:
+    def _evaluate(self, model: InpaintingModel, scorer: Scorer) -> Evaluation:
         records = {}
         for indices, batch in evaluation_loader(
             self._photos, self._samples, batch_size=_BATCH_SIZE, workers=self._run.workers
@@ -80,7 +91,7 @@ class Judge:
         del evaluation.means["hole"]
         return evaluation
 
-    def _show(self, name: str, model: Model, tasks: Sequence[dict]) -> None:
+    def _show(self, name: str, model: InpaintingModel, tasks: Sequence[dict]) -> None:
         if not self._run.accelerator.is_main_process:
             return
         rows = []
@@ -89,9 +100,94 @@ class Judge:
                 self._photos, self._samples, self._photos.names.index(task["name"])
             )
             true, hole = sample["image"], sample["mask"]
-            (filled,), sketches = model.fill(true[None], hole[None])
-            guide = [] if sketches is None else [show_sketch(sketches[0], hole)]
+            (filled,), structures = model.fill(true[None], hole[None])
+            guide = [] if structures is None else [draw_structure(structures[0], hole)]
             rows.append([np.where(hole[..., None], 255, true), *guide, filled, true])
-        titles = ["before", *["edges and lines"] * bool(model.structure), "after", "original"]
+        titles = ["before", *["edges and lines"] * bool(model.restorer), "after", "original"]
         captions = [f"{task['name']}: {task['psnr']:.1f} dB" for task in tasks]
-        self.picture = self._run.log_image(name, contact_sheet(rows, titles, captions))
+        self.last_sheet = self._run.log_image(name, contact_sheet(rows, titles, captions))
+
+
+def evaluate_transformer(
+    model: nn.Module,
+    data: Data,
+    lines: Lines,
+    detector: WireframeDetector | None,
+    run: Run[TsrConfig],
+) -> Evaluation:
+    """Precision, recall and F1 inside the holes, after one pass of the transformer."""
+    size = run.config.transformer.size
+    sigma = run.config.structure.sigma_at(size)
+    samples = TransformerValidationSamples(run.config, data.validation_holes, lines)
+    records: dict[int, dict] = {}
+    for indices, batch in evaluation_loader(
+        data.validation, samples, batch_size=4, workers=run.workers
+    ):
+        rgbs, holes, trues = (batch[key].numpy() for key in ("image", "mask", "true_structure"))
+        inputs = transformer_inputs(rgbs, holes, size, sigma, detector)
+        image, mask, known = (inputs[key].to(run.device) for key in ("image", "mask", "structure"))
+        with evaluating(model) as transformer:
+            probabilities = transformer(image, mask, known, mask).sigmoid()
+        completed = to_uint8(torch.where(mask > 0, probabilities, known))
+        if not records:
+            rows = [
+                [rgb, *(draw_structure(structure, hole) for structure in structures)]
+                for rgb, hole, *structures in zip(
+                    rgbs, holes, to_uint8(known), completed, trues, strict=True
+                )
+            ]
+            run.log_image("structure", contact_sheet(rows, ["image", "input", "completed", "true"]))
+        for index, hole, structure, true in zip(indices, holes, completed, trues, strict=True):
+            counts = metrics.count_matches("edge", structure[hole, 0], true[hole, 0])
+            counts |= metrics.count_matches("line", structure[hole, 1], true[hole, 1])
+            records[index] = {"name": data.validation.names[index], **counts}
+    evaluation = Evaluation.gather(records)
+    means = metrics.match_scores("edge", evaluation.means) | metrics.match_scores(
+        "line", evaluation.means
+    )
+    f1 = (means["edge_f1"] + means["line_f1"]) / 2
+    return Evaluation(
+        evaluation.tasks, {"f1": f1, **means, "num_tasks_evaled": len(evaluation.tasks)}
+    )
+
+
+def evaluate_upsampler(
+    model: nn.Module, photos: Photos, samples: UpsamplerSamples, run: Run
+) -> Evaluation:
+    """The cross-entropy of the doubled line maps."""
+    records: dict[int, dict] = {}
+    for indices, batch in run.evaluation_batches(photos, samples, batch_size=4):
+        batch = to_floats(batch)
+        with evaluating(model) as upsampler:
+            logits, _ = upsampler(batch["input"])
+        if not records:
+            columns = (
+                F.interpolate(batch["input"], scale_factor=2),
+                logits.sigmoid(),
+                batch["large"],
+            )
+            rows = list(zip(*(to_uint8(1 - maps)[..., 0] for maps in columns), strict=True))
+            run.log_image("lines", contact_sheet(rows, ["input", "doubled", "true"]))
+        losses = F.binary_cross_entropy_with_logits(logits, batch["large"], reduction="none").mean(
+            (1, 2, 3)
+        )
+        for index, loss in zip(indices, losses, strict=True):
+            records[index] = {"name": photos.names[index], "loss": loss}
+    return Evaluation.gather(records)
+
+
+def log_next_steps(run: Run, evaluator: Evaluator) -> None:
+    """After a whole run, say where its examples are and how to use its model."""
+    sheets = sorted(run.folder.glob("samples/test-*.png"))
+    if is_stage(run.folder) or not sheets:
+        return
+    logger.info(f"\nBefore and after: {evaluator.last_sheet or sheets[-1]}")
+    if run.config.mode == "train":
+        folder, factory = shlex.quote(str(run.folder)), run.config.generator.factory
+        command = f"steadyloop inpaint {folder} photo.jpg mask.png -o filled.png"
+        logger.info(
+            f"Fill a photo:     {command}" + f" --generator.factory {factory}" * bool(factory)
+        )
+        logger.info(f"See the curves:   tensorboard --logdir {folder}")
+    if not run.config.data and not run.config.val_data:
+        logger.info("Use your photos:  accelerate launch recipes/ftr.py -c small --data photos/")

@@ -1,68 +1,89 @@
-"""The terms of the three recipes' losses, weighted, under ZITS's names for them."""
+"""The losses of the three recipes, under ZITS's names for them.
 
-from collections.abc import Callable
+Each returns its weighted terms by name. The recipes log every term, and minimise their `total`.
+"""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recipes.inpainting.config import Losses
-from recipes.inpainting.networks.discriminator import Discriminator
+from recipes.inpainting.config import FtrConfig
+from recipes.inpainting.networks.discriminator import logits_and_gradient
+from recipes.inpainting.networks.perceptual import load_perceptual_loss
 
 
-def discriminator_losses(
-    discriminator: nn.Module, image: Tensor, prediction: Tensor, mask: Tensor, weights: Losses
-) -> dict[str, Tensor]:
+class GeneratorLoss(nn.Module):
+    """L1, and the adversarial, feature-matching and perceptual terms that the config asks for."""
+
+    def __init__(self, config: FtrConfig, pretrained: bool = True) -> None:
+        """With `pretrained` off, for timing, the perceptual network has random weights."""
+        super().__init__()
+        self.weights, self.perceptual = config.losses, None
+        if config.losses.perceptual and config.mode == "train":
+            self.perceptual = load_perceptual_loss(
+                self.weights.perceptual_network,
+                self.weights.perceptual_batch_statistics,
+                pretrained,
+            )
+
+    def forward(
+        self, discriminator: nn.Module | None, prediction: Tensor, image: Tensor, mask: Tensor
+    ) -> dict[str, Tensor]:
+        weights = self.weights
+        pixel_weights = weights.known * (1 - mask) + weights.hole * mask
+        losses = {"gen_l1": ((prediction - image).abs() * pixel_weights).mean()}
+        if discriminator is not None:
+            fake_logits, features = discriminator(prediction)
+            with torch.no_grad():
+                _, targets = discriminator(image)
+            losses["gen_adv"] = weights.adversarial * F.softplus(-fake_logits).mean()
+            errors = torch.stack(list(map(F.mse_loss, features, targets)))
+            losses["gen_fm"] = weights.feature_matching * errors.mean()
+        if self.perceptual is not None:
+            losses["gen_resnet_pl"] = weights.perceptual * self.perceptual(prediction, image)
+        return losses
+
+
+class DiscriminatorLoss(nn.Module):
     """The non-saturating loss, with the R1 penalty on real images."""
-    real, slope = (
-        _logits_and_slope(discriminator, image) if weights.r1 else (discriminator(image)[0], None)
-    )
-    losses = {"dis_real_loss": F.softplus(-real).mean()}
-    if slope is not None:
-        losses["grad_penalty"] = weights.r1 * slope.to(image.dtype).square().sum((1, 2, 3)).mean()
-    fake, _ = discriminator(prediction.detach())
-    is_fake = F.interpolate(mask, fake.shape[-2:]) if weights.fake_only_in_hole else 1
-    losses["dis_fake_loss"] = (
-        is_fake * F.softplus(fake) + (1 - is_fake) * F.softplus(-fake)
-    ).mean()
-    return losses
+
+    def __init__(self, config: FtrConfig) -> None:
+        super().__init__()
+        self.weights = config.losses
+
+    def forward(
+        self, discriminator: nn.Module, prediction: Tensor, image: Tensor, mask: Tensor
+    ) -> dict[str, Tensor]:
+        weights = self.weights
+        if not weights.r1:
+            real, _ = discriminator(image)
+        elif explicit_gradient := getattr(discriminator, "explicit_gradient", None):
+            real, gradient = explicit_gradient(image)  # A faster equal, from `fast_forms.py`.
+        else:
+            real, gradient = logits_and_gradient(discriminator, image)
+        losses = {"dis_real_loss": F.softplus(-real).mean()}
+        if weights.r1:
+            squared_norms = gradient.to(image.dtype).square().sum((1, 2, 3))
+            losses["grad_penalty"] = weights.r1 * squared_norms.mean()
+        fake, _ = discriminator(prediction.detach())
+        is_fake = F.interpolate(mask, fake.shape[-2:]) if weights.fake_only_in_hole else 1
+        errors = is_fake * F.softplus(fake) + (1 - is_fake) * F.softplus(-fake)
+        losses["dis_fake_loss"] = errors.mean()
+        return losses
 
 
-def _logits_and_slope(discriminator: nn.Module, image: Tensor) -> tuple[Tensor, Tensor]:
-    # Under DDP's wrapper, autograd takes the slope through the other processes' batch statistics.
-    if isinstance(discriminator, Discriminator) and discriminator.widened:
-        return discriminator.logits_and_slope(image)
-    image = image.detach().requires_grad_()
-    logits, _ = discriminator(image)
-    return logits, torch.autograd.grad(logits.sum(), image, create_graph=True)[0]
-
-
-def generator_losses(
-    discriminator: nn.Module | None,
-    perceptual: Callable[[Tensor, Tensor], Tensor] | None,
-    image: Tensor,
-    prediction: Tensor,
-    mask: Tensor,
-    weights: Losses,
-) -> dict[str, Tensor]:
-    pixel_weights = weights.known * (1 - mask) + weights.hole * mask
-    losses = {"gen_l1": ((prediction - image).abs() * pixel_weights).mean()}
-    if discriminator is not None:
-        fake, features = discriminator(prediction)
-        with torch.no_grad():
-            _, targets = discriminator(image)
-        losses["gen_adv"] = weights.adversarial * F.softplus(-fake).mean()
-        errors = torch.stack(list(map(F.mse_loss, features, targets)))
-        losses["gen_fm"] = weights.feature_matching * errors.mean()
-    if perceptual is not None:
-        losses["gen_resnet_pl"] = weights.perceptual * perceptual(prediction, image)
-    return losses
-
-
-def sketch_losses(logits: Tensor, sketch: Tensor, unknown: Tensor) -> dict[str, Tensor]:
-    """TSR's cross-entropies: counted where the sketch was hidden, but averaged over all pixels."""
-    errors = F.binary_cross_entropy_with_logits(logits, sketch, reduction="none") * unknown
+def transformer_losses(logits: Tensor, target: Tensor, unknown: Tensor) -> dict[str, Tensor]:
+    """TSR's cross-entropies: counted where the maps were hidden, but averaged over all pixels."""
+    errors = F.binary_cross_entropy_with_logits(logits, target, reduction="none") * unknown
     return {"edge_loss": errors[:, 0].mean(), "line_loss": errors[:, 1].mean()}
+
+
+def upsampler_losses(large: Tensor, small: Tensor, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    """SSU's cross-entropies, of its logits at twice the size and of its auxiliary head's."""
+    return {
+        "large_loss": F.binary_cross_entropy_with_logits(large, batch["large"]),
+        "small_loss": F.binary_cross_entropy_with_logits(small, batch["small"]),
+    }
 
 
 def total(losses: dict[str, Tensor]) -> Tensor:

@@ -1,84 +1,86 @@
-"""An inpainter's networks, and one pass of them over pictures that they can take whole."""
+"""An inpainter's networks, and one pass of them over images that they can take whole."""
 
-from collections.abc import Mapping
+import inspect
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from einops import rearrange
 from torch import nn
 
 from recipes.inpainting.config import FtrConfig
-from recipes.inpainting.hole_encoding import encode_holes, square_hole
 from recipes.inpainting.networks.encoder import StructureEncoder
-from recipes.inpainting.networks.generator import Generator
-from recipes.inpainting.networks.painter import Painter
-from recipes.inpainting.pretrained import Pretrained
-from recipes.inpainting.samples import to_floats
-from recipes.inpainting.structure import Structure
-from toolkit import evaluating
+from recipes.inpainting.networks.generator import Generator, GuidedGenerator
+from recipes.inpainting.networks.tensors import to_floats, to_uint8
+from recipes.inpainting.structure.hole_encoding import encode_holes, square_hole
+from recipes.inpainting.structure.restorer import StructureRestorer
+from toolkit import UserError, evaluating, require
+from toolkit.config import import_user_callable
 from toolkit.performance import Performance
 
 
 @dataclass
-class Model:
+class InpaintingModel:
+    """LaMa, or ZITS with its frozen `restorer`. It holds no wrapper of DDP's."""
+
     config: FtrConfig
-    painter: Painter
-    structure: Structure | None
+    generator: GuidedGenerator
+    restorer: StructureRestorer | None
 
     @classmethod
-    def build(cls, config: FtrConfig) -> "Model":
-        generator = Generator(config.generator)
+    def build(cls, config: FtrConfig) -> "InpaintingModel":
+        """With fresh weights. It imports `generator.factory`, so that must come from the user."""
+        factory = config.generator.factory
+        generator = (import_user_callable(factory, "the generator") if factory else Generator)(
+            config.generator
+        )
+        require(isinstance(generator, nn.Module), f"the generator {factory} is no torch.nn.Module")
         if config.lama:
-            return cls(config, Painter(generator, None), None)
+            return cls(config, GuidedGenerator(generator, None), None)
+        try:
+            inspect.signature(generator.forward).bind("image", "mask", "guidance")
+        except TypeError:
+            raise UserError(
+                "ZITS calls its generator as (image, mask, guidance); take all three, or add --lama"
+            ) from None
         encoder = StructureEncoder(config.encoder, config.generator.width)
-        return cls(config, Painter(generator, encoder), Structure(config))
+        return cls(config, GuidedGenerator(generator, encoder), StructureRestorer(config))
 
-    def parts(self) -> dict[str, nn.Module]:
+    def networks(self) -> dict[str, nn.Module]:
         """The networks by role, as checkpoints name them."""
-        frozen = self.structure.named_children() if self.structure else ()
-        return dict((*self.painter.named_children(), *frozen))
+        frozen = self.restorer.named_children() if self.restorer else ()
+        return dict((*self.generator.named_children(), *frozen))
 
-    def load(self, given: Mapping[str, Pretrained]) -> None:
-        for role, network in self.parts().items():
-            if role in given:
-                given[role].load_into(network)
-
-    def place(self, tuning: Performance) -> "Model":
-        for network in self.parts().values():
-            tuning.place(network)
+    def place(self, performance: Performance) -> "InpaintingModel":
+        for network in self.networks().values():
+            performance.place(network)
         return self
 
     def fill(self, rgbs: np.ndarray, holes: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """Fill uint8 `[batch, height, width, 3]` pictures whose sides divide by 8.
+        """Fill uint8 `[batch, height, width, 3]` images whose sides divide by 8.
 
-        Returns them and, for ZITS, the sketches that guided it. Nothing in a hole is read.
+        Returns them and, for ZITS, the structure maps that guided it. Nothing in a hole is read.
         """
         rgbs = rgbs * ~holes[..., None]
-        device = next(self.painter.parameters()).device
-        batch = painter_inputs(self.config, device, image=rgbs, mask=holes)
-        with evaluating(self.painter) as painter:
-            if self.structure:
-                batch["sketch"] = self.structure.restore(rgbs, holes)
-            filled = np.where(holes[..., None], to_uint8(painter(batch)), rgbs)
-        return filled, to_uint8(batch["sketch"]) if self.structure else None
+        device = next(self.generator.parameters()).device
+        batch = generator_inputs(self.config, device, image=rgbs, mask=holes)
+        with evaluating(self.generator) as generator:
+            if self.restorer:
+                batch["structure"] = self.restorer.restore(rgbs, holes)
+            filled = np.where(holes[..., None], to_uint8(generator(batch)), rgbs)
+        return filled, to_uint8(batch["structure"]) if self.restorer else None
 
 
-def painter_inputs(
+def generator_inputs(
     config: FtrConfig, device: torch.device, **maps: np.ndarray
 ) -> dict[str, torch.Tensor]:
     """Batches of uint8 maps as floats, with the encoding of their `mask` for ZITS.
 
-    They have the default layout, and a convolution takes on that of its weights.
+    They are contiguous; a convolution converts them to the memory format of its weights.
     """
     if not config.lama:
         maps["square"] = np.stack([square_hole(hole) for hole in maps["mask"]])
-    batch = {key: torch.from_numpy(one).to(device) for key, one in maps.items()}
+    batch = {key: torch.from_numpy(array).to(device) for key, array in maps.items()}
     batch = to_floats(batch, torch.contiguous_format)
     if not config.lama:
         batch |= encode_holes(batch["mask"], batch.pop("square"), config.encoder.distances)
     return batch
-
-
-def to_uint8(maps: torch.Tensor) -> np.ndarray:
-    return rearrange((maps.float() * 255).round().byte(), "b c h w -> b h w c").cpu().numpy()

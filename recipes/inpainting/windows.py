@@ -1,4 +1,4 @@
-"""Filling a picture of any size with a network that sees only a window of it."""
+"""Filling an image of any size with a network that sees only a window of it."""
 
 import itertools
 import math
@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 import cv2
 import numpy as np
 
-from recipes.inpainting.sketches import resize_known, resize_touched
+from recipes.inpainting.structure.maps import resize_known, resize_touched
 
 Fill = Callable[[np.ndarray, np.ndarray], np.ndarray]
-"""Takes a picture whose sides divide by 8, and its hole."""
+"""Takes an image whose sides divide by 8, and its hole."""
 Box = tuple[slice, slice]
 _SMALLEST_SIDE = 32
 
@@ -19,7 +19,7 @@ def fill_in_windows(fill: Fill, rgb: np.ndarray, hole: np.ndarray, side: int) ->
     """Fill each hole at the finest scale at which a window of `side` sees well past it.
 
     So a scratch is filled at full resolution, in pieces, and a wide hole at once, from a smaller
-    copy of the picture.
+    copy of the image.
     """
     result, hole = rgb * ~hole[..., None], hole.copy()
     if max(hole.shape) <= side:
@@ -37,7 +37,7 @@ def fill_in_windows(fill: Fill, rgb: np.ndarray, hole: np.ndarray, side: int) ->
 
 
 def _by_scale(hole: np.ndarray, deepest: int) -> Iterator[tuple[int, np.ndarray]]:
-    """Connected holes, grouped by the reduction that brings them to `deepest`; the finest first."""
+    """Connected holes, grouped by the downscaling that puts known pixels within `deepest`."""
     count, labels = cv2.connectedComponents(hole.view(np.uint8))
     labels = labels.astype(np.int32, copy=False)
     depth = cv2.distanceTransform(hole.view(np.uint8), cv2.DIST_C, 3)
@@ -54,7 +54,7 @@ def _by_scale(hole: np.ndarray, deepest: int) -> Iterator[tuple[int, np.ndarray]
 def _fill_pending(
     fill: Fill, rgb: np.ndarray, hole: np.ndarray, pending: np.ndarray, side: int
 ) -> None:
-    """In place. A window keeps only its middle, and later windows take that as known."""
+    """Fill `pending` in place. Only a window's middle is kept, and later windows build on it."""
     margin = side // 8
     for tile in _tiles(pending, side - 2 * margin):
         if not pending[tile].any():

@@ -4,43 +4,55 @@ from functools import partial
 
 from torch import nn
 
-from recipes.ftr import Config, tuned_update
-from recipes.inpainting.model import Model
-from recipes.inpainting.samples import InpaintingSamples, resized_photo
-from recipes.inpainting.training import Networks
+from recipes.ftr import Config, build_optimizers, update
+from recipes.inpainting.data.samples import InpaintingSamples, resized_image
+from recipes.inpainting.losses import DiscriminatorLoss, GeneratorLoss
+from recipes.inpainting.model import InpaintingModel
+from recipes.inpainting.networks.discriminator import Discriminator
+from recipes.inpainting.performance import optimize, optimize_update, training_performance
+from recipes.inpainting.structure.guidance import training_inputs
 from recipes.workloads import Workload
 from recipes.workloads.photos import generated_holes, loaded, no_lines, samples_of
-from toolkit import Draw, Run, unwrapped
+from toolkit import Draw, Run
 from toolkit.data import Photo
 
 __all__ = ["Config", "inference", "training"]
 
 
 def inference(run: Run[Config], batch_size: int) -> Workload:
-    model, side = Model.build(run.config).place(run.performance), run.config.val_size
+    model, side = InpaintingModel.build(run.config).place(run.performance), run.config.val_size
 
     def with_hole(photo: Photo, draw: Draw) -> dict:
-        return {"rgb": resized_photo(photo, side), "hole": generated_holes(run)(side, draw.rng)}
+        return {
+            "rgb": resized_image(photo, side).copy(),
+            "hole": generated_holes(run)(side, draw.rng),
+        }
 
-    rgbs, holes = (one.numpy() for one in samples_of(with_hole, batch_size).values())
-    parts = model.parts()
+    rgbs, holes = (tensor.numpy() for tensor in samples_of(with_hole, batch_size).values())
+    parts = model.networks()
     sample = f"a {side}×{side} photo"
     return Workload(partial(model.fill, rgbs, holes), nn.ModuleDict(parts), parts, sample)
 
 
 def training(run: Run[Config], batch_size: int) -> Workload:
-    config, nets = run.config, Networks(run.config, pretrained=False)
-    nets.prepare(run)
+    config, model = run.config, InpaintingModel.build(run.config)
+    discriminator = Discriminator(config.discriminator) if config.trains_discriminator else None
+    g_loss, d_loss = GeneratorLoss(config, pretrained=False), DiscriminatorLoss(config)
+    optimize(model, discriminator, g_loss, d_loss, run)
+    prepared = run.prepare(
+        model.generator, discriminator, *build_optimizers(model, discriminator, config)
+    )
+    step = optimize_update(partial(update, *prepared, g_loss, d_loss), run)
+
     samples = InpaintingSamples(config, generated_holes(run), None if config.lama else no_lines)
-    batch = loaded(samples, batch_size, run)
-    update = tuned_update(nets, run)
-    helpers = {"discriminator": nets.discriminator, "perceptual": nets.perceptual}
-    parts = dict(nets.model.painter.named_children())
-    parts |= {name: unwrapped(one) for name, one in helpers.items() if one}
+    batch, performance = loaded(samples, batch_size, run), training_performance(run)
+    helpers = {"discriminator": discriminator, "perceptual": g_loss.perceptual}
+    parts = dict(model.generator.named_children())
+    parts |= {name: network for name, network in helpers.items() if network}
     return Workload(
-        lambda: update(nets, nets.complete(batch, run), run.accelerator),
+        lambda: step(training_inputs(batch, model.restorer, run, performance), run.accelerator),
         nn.ModuleDict(parts),
         parts,
         "a {0}×{0} photo".format(batch["image"].shape[1]),
-        [one for one in (nets.optimizer, nets.discriminator_optimizer) if one],
+        list(filter(None, prepared[2:])),
     )

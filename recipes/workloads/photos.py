@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from recipes.inpainting.config import Masks
-from recipes.inpainting.masks import TrainingHoles
-from recipes.inpainting.samples import to_floats
+from recipes.inpainting.data.masks import TrainingHoles
+from recipes.inpainting.networks.tensors import to_floats
 from toolkit import Draw, Run
 from toolkit.data import Photo, Transform, built_in_photos, rng_for
 

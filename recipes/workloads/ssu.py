@@ -2,9 +2,9 @@
 
 from functools import partial
 
+from recipes.inpainting.data.samples import UpsamplerSamples
 from recipes.inpainting.networks.upsampler import StructureUpsampler
-from recipes.inpainting.samples import UpsamplerSamples
-from recipes.inpainting.tuning import tune_upsampler
+from recipes.inpainting.performance import optimize_upsampler
 from recipes.ssu import Config, build_optimizer, update
 from recipes.workloads import Workload
 from recipes.workloads.photos import batch_of, no_lines
@@ -16,12 +16,13 @@ __all__ = ["Config", "inference", "training"]
 def inference(run: Run[Config], batch_size: int) -> Workload:
     network = run.performance.place(StructureUpsampler(run.config.upsampler))
     batch = batch_of(UpsamplerSamples(run.config, no_lines), batch_size, run)
-    step = partial(network, batch["given"])
+    step = partial(network, batch["input"])
     return Workload(step, network, dict(network.named_children()), _sample(run.config))
 
 
 def training(run: Run[Config], batch_size: int) -> Workload:
-    network = tune_upsampler(StructureUpsampler(run.config.upsampler), run.performance)
+    network = StructureUpsampler(run.config.upsampler)
+    optimize_upsampler(network, run.performance)
     model, optimizer = run.prepare(network, build_optimizer(network))
     batch = batch_of(UpsamplerSamples(run.config, no_lines), batch_size, run)
     step = partial(

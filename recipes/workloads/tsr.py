@@ -4,9 +4,9 @@ from functools import partial
 
 from torch import Tensor
 
-from recipes.inpainting.networks.transformer import StructureTransformer, complete_sketch
-from recipes.inpainting.samples import TransformerSamples
-from recipes.inpainting.tuning import tune_sampling, tune_transformer, widen
+from recipes.inpainting.data.samples import TransformerSamples
+from recipes.inpainting.networks.transformer import StructureTransformer, complete_structure
+from recipes.inpainting.performance import optimize_sampling, optimize_transformer
 from recipes.tsr import Config, build_optimizer, update
 from recipes.workloads import Workload
 from recipes.workloads.photos import batch_of, generated_holes, no_lines
@@ -18,17 +18,17 @@ _ROUNDS = 3
 
 def inference(run: Run[Config], batch_size: int) -> Workload:
     network = run.performance.place(StructureTransformer(run.config.transformer))
-    widen(network, run.performance)
-    tune_sampling(network, run.performance)
+    optimize_sampling(network, run.performance)
     batch = _batch(run, batch_size)
     step = partial(
-        complete_sketch, network, batch["image"], batch["mask"], batch["sketch"], _ROUNDS
+        complete_structure, network, batch["image"], batch["mask"], batch["structure"], _ROUNDS
     )
     return Workload(step, network, {"attention blocks": network.blocks}, _sample(run.config))
 
 
 def training(run: Run[Config], batch_size: int) -> Workload:
-    network = tune_transformer(StructureTransformer(run.config.transformer), run.performance)
+    network = StructureTransformer(run.config.transformer)
+    optimize_transformer(network, run.performance)
     model, optimizer = run.prepare(network, build_optimizer(network))
     batch = _batch(run, batch_size)
     step = partial(
@@ -44,4 +44,4 @@ def _batch(run: Run[Config], batch_size: int) -> dict[str, Tensor]:
 
 
 def _sample(config: Config) -> str:
-    return f"a {config.transformer.size}×{config.transformer.size} sketch"
+    return f"a {config.transformer.size}×{config.transformer.size} structure map"

@@ -1,5 +1,6 @@
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import huggingface_hub
 import numpy as np
@@ -9,10 +10,11 @@ import torch
 
 from recipes.cli import main
 from recipes.inpainting import Inpainter
-from recipes.inpainting.inpainter import open_model
-from recipes.inpainting.model import painter_inputs
+from recipes.inpainting.loading import load_model
+from recipes.inpainting.model import generator_inputs
 from tests.inpainting import published
 from tests.inpainting.tiny import box_hole, picture
+from toolkit import newest_checkpoint
 
 
 def test_a_model_folder_stands_alone_on_disk_or_on_the_hub(zits_run, monkeypatch, capsys):
@@ -39,12 +41,43 @@ def test_onnx_agrees_with_pytorch_at_any_size(zits_run, kind):
     source = str(zits_run) if kind == "zits" else published.big_lama("big-lama")
     main(["export", source, "-o", "model.onnx"])
     session = onnxruntime.InferenceSession("model.onnx")
-    model, _ = open_model(source, {})
+    model, _ = load_model(source)
     for size in ((32, 32), (72, 104), (128, 56)):
         maps = {"image": picture(1, *size), "mask": box_hole(*size)}
         if kind == "zits":
-            maps["sketch"] = picture(2, *size)[..., :2]
-        batch = painter_inputs(model.config, "cpu", **{key: one[None] for key, one in maps.items()})
-        expected = torch.lerp(batch["image"], model.painter(batch), batch["mask"])
-        (filled,) = session.run(None, {key: one.numpy() for key, one in batch.items()})
+            maps["structure"] = picture(2, *size)[..., :2]
+        batch = generator_inputs(
+            model.config, "cpu", **{key: one[None] for key, one in maps.items()}
+        )
+        expected = torch.lerp(batch["image"], model.generator(batch), batch["mask"])
+        (filled,) = session.run(
+            None, {key.replace("structure", "sketch"): maps.numpy() for key, maps in batch.items()}
+        )
         np.testing.assert_allclose(filled, expected, atol=1e-4)
+
+
+def test_overwrite_replaces_only_a_whole_earlier_export(zits_run, monkeypatch, capsys):
+    lama = str(zits_run / "stages/lama")
+
+    def refusal(*arguments):
+        before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+        with pytest.raises(SystemExit, match="2"):
+            main(["export", *arguments])
+        assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == before
+        return capsys.readouterr().err
+
+    main(["export", str(zits_run), "-o", "model"])
+    assert "add --overwrite" in refusal(lama, "-o", "model")
+    assert "holds the model itself" in refusal("model", "-o", "model", "--overwrite")
+    shutil.copytree(newest_checkpoint(lama), "checkpoint")
+    assert "not just an earlier export" in refusal(lama, "-o", "checkpoint", "--overwrite")
+    Path("model/notes.txt").write_text("mine")
+    assert "not just an earlier export" in refusal(lama, "-o", "model", "--overwrite")
+    Path("model/notes.txt").unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr("safetensors.torch.save_file", Mock(side_effect=OSError(28, "No space")))
+        assert "No space" in refusal(lama, "-o", "model", "--overwrite")
+
+    main(["export", lama, "-o", "model", "--overwrite"])
+    assert [path.stem for path in Path("model").glob("*.safetensors")] == ["generator"]
+    assert not list(Path().glob(".partial*"))

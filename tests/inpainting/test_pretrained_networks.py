@@ -8,7 +8,7 @@ import timm
 import torch
 from torch import nn
 
-from recipes.inpainting import learned_scores
+from recipes.inpainting import metrics
 from recipes.inpainting.networks.perceptual import load_perceptual_loss
 from tests.inpainting.tiny import picture
 from toolkit import UserError
@@ -52,8 +52,8 @@ class MeanColour(nn.Module):
 
 
 def test_the_frechet_distance_sees_a_shift_in_the_features(monkeypatch):
-    monkeypatch.setattr(learned_scores, "DinoFeatures", MeanColour)
-    scores = learned_scores.LearnedScores(["dino"], torch.device("cpu"))
+    monkeypatch.setattr(metrics, "DinoFeatures", MeanColour)
+    scores = metrics.LearnedScores(["dino"], torch.device("cpu"))
     for shift in (2, 0):
         for seed in range(8):
             true = picture(seed) // 2
@@ -66,6 +66,6 @@ def test_lpips_is_zero_only_for_equal_pictures(monkeypatch):
 
     build = torchvision.models.alexnet
     monkeypatch.setattr(torchvision.models, "alexnet", lambda weights: build())
-    scores = learned_scores.LearnedScores(["lpips"], torch.device("cpu"))
+    scores = metrics.LearnedScores(["lpips"], torch.device("cpu"))
     assert scores.add(picture(0), picture(0)) == {"lpips": 0}
     assert scores.add(picture(0), picture(1))["lpips"] > 0

@@ -7,25 +7,24 @@ from einops import rearrange, repeat
 from torch.testing import assert_close
 
 from recipes import ftr
-from recipes.inpainting import foreign
-from recipes.inpainting.batched_edges import find_edges_in_batch
-from recipes.inpainting.losses import discriminator_losses, generator_losses, sketch_losses, total
+from recipes.inpainting.compat import checkpoints
+from recipes.inpainting.loading import Pretrained, load_networks
+from recipes.inpainting.losses import DiscriminatorLoss, GeneratorLoss, total, transformer_losses
+from recipes.inpainting.model import InpaintingModel
+from recipes.inpainting.networks import fast_forms
 from recipes.inpainting.networks.discriminator import Discriminator
 from recipes.inpainting.networks.encoder import StructureEncoder, sinusoid_table
-from recipes.inpainting.networks.generator import Generator
-from recipes.inpainting.networks.painter import Painter
+from recipes.inpainting.networks.generator import Generator, GuidedGenerator
 from recipes.inpainting.networks.perceptual import Ade20kEncoder, PerceptualLoss
-from recipes.inpainting.networks.transformer import StructureTransformer, complete_sketch
+from recipes.inpainting.networks.transformer import StructureTransformer, complete_structure
 from recipes.inpainting.networks.upsampler import StructureUpsampler
 from recipes.inpainting.networks.wireframe import WireframeDetector
-from recipes.inpainting.pretrained import Pretrained
-from recipes.inpainting.sketches import draw_lines, find_edges
-from recipes.inpainting.training import Networks
-from recipes.inpainting.tuning import widen
+from recipes.inpainting.structure.batched_edges import find_edges_in_batch
+from recipes.inpainting.structure.maps import draw_lines, find_edges
 from tests import references
 from tests.inpainting.tiny import encode_hole
 from tests.references import tap
-from toolkit import Run, load_config
+from toolkit import Run, load_config, set_learning_rate
 from toolkit.checkpoint.weights import load_weights
 from toolkit.performance.options import Performance
 
@@ -41,14 +40,14 @@ BUILDERS = {
 
 
 def pretrained(name):
-    ((role, weights),) = foreign.networks_in(references.weights(f"inpainting/{name}")).items()
+    ((role, weights),) = checkpoints.networks_in(references.weights(f"inpainting/{name}")).items()
     return Pretrained(role, name, weights)
 
 
 def network(name):
     given = pretrained(name)
     built = WireframeDetector() if given.role == "detector" else BUILDERS[given.role](given.shape())
-    given.load_into(built)
+    load_weights(built, given.weights, name)
     return built.eval()
 
 
@@ -66,7 +65,7 @@ def batch_of(data):
     given = {key.removeprefix("input/"): one.float() for key, one in data.items()}
     batch = {"image": given["image"] / 255, "mask": given["mask"]} if "image" in given else given
     if "edge" in given:
-        batch["sketch"] = torch.cat([given["edge"], given["line"] / 255], 1)
+        batch["structure"] = torch.cat([given["edge"], given["line"] / 255], 1)
         batch["distance"] = given["rel_pos"][:, None]
         batch["direction"] = rearrange(given["direct"], "b h w flag -> b flag h w")
     return batch
@@ -101,9 +100,9 @@ def test_the_papers_preset_has_the_published_shapes():
 @pytest.mark.parametrize("by_products", [False, True])
 def test_lama_generator(by_products):
     data, generator = case("lama_generator"), network("lama_generator")
-    for block in generator.middle:
-        for unit in (block.ffc1, block.ffc2):
-            unit.ffc["convg2g"].fu.by_products = by_products
+    if by_products:
+        fast_forms.use_real_fourier_transforms(generator)
+        assert "forward" in vars(generator.middle[0].ffc1.ffc["convg2g"].fu)
     taps = tap(generator, "bn4", "middle.0.ffc1.ffc.convg2g.fu", "middle")
     close(generator(**batch_of(data)), data["output/prediction"])
     for name, output in taps.items():
@@ -125,7 +124,9 @@ def test_big_lama_generator():
 def test_structure_encoder():
     data, encoder = case("structure_encoder"), network("structure_encoder")
     batch, taps = batch_of(data), tap(encoder, "conv1", "bn4", "middle")
-    embedding, *features = encoder(*(batch[k] for k in ("sketch", "mask", "distance", "direction")))
+    embedding, *features = encoder(
+        *(batch[k] for k in ("structure", "mask", "distance", "direction"))
+    )
     for index, thinning in enumerate([(8, 3), (8, 3), (16, 1), (8, 1)]):
         close(features[index], data[f"output/feature{index}"], *thinning)
     close(embedding, data["output/distance_embedding"] + data["output/direction_embedding"], 8, 3)
@@ -135,20 +136,22 @@ def test_structure_encoder():
         close(output, data[f"tap/{name}"], 8, 3 if name == "conv1" else 1)
 
 
-def tuned(module):
+def optimized(module):
     """In the forms that a GPU gets."""
-    tuning = Performance(torch.device("cpu"), compiles=True)
-    widen(tuning.place(module), tuning)
+    Performance(torch.device("cpu")).place(module)
+    fast_forms.widen_convolutions(module, pad_ends=isinstance(module, Discriminator))
+    if isinstance(module, Discriminator):
+        assert fast_forms.use_explicit_r1_gradient(module)
     return module
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("form", [lambda plain: plain, tuned], ids=["plain", "tuned"])
+@pytest.mark.parametrize("form", [lambda plain: plain, optimized], ids=["plain", "optimized"])
 def test_ftr_generator(form):
     data = case("ftr_generator")
-    painter = form(Painter(network("ftr_generator"), network("structure_encoder")))
-    taps = tap(painter.generator, "bn1", "bn4", "middle")
-    close(painter(batch_of(data)), data["output/prediction"])
+    generator = form(GuidedGenerator(network("ftr_generator"), network("structure_encoder")))
+    taps = tap(generator.generator, "bn1", "bn4", "middle")
+    close(generator(batch_of(data)), data["output/prediction"])
     for name, output in taps.items():
         close(output, data[f"tap/{name}"], 8, 3 if name == "bn1" else 1)
 
@@ -194,13 +197,13 @@ def test_ssu():
 def test_tsr():
     data, transformer = case("tsr"), network("tsr")
     image = repeat(data["input/image_half"] / 255, "b c h w -> b c (h 2) (w 2)")
-    sketch = torch.cat([data["input/edge"], data["input/line"] / 255], 1)
+    structure = torch.cat([data["input/edge"], data["input/line"] / 255], 1)
     mask = data["input/mask"].float()
     taps = tap(transformer, "conv4", "blocks.0", "blocks.1", "blocks.15")
-    logits = transformer(image, mask, sketch, mask)
+    logits = transformer(image, mask, structure, mask)
     close(logits[:, :1], data["output/edge_logits"], 1, 5)
     close(logits[:, 1:], data["output/line_logits"], 1, 5)
-    close_losses({"loss": total(sketch_losses(logits, sketch, mask))}, data, "output/")
+    close_losses({"loss": total(transformer_losses(logits, structure, mask))}, data, "output/")
     for name, output in taps.items():
         maps = output if name == "conv4" else rearrange(output, "b h w c -> b c h w")
         close(maps, data[f"tap/{name}"], 32, 3)
@@ -209,14 +212,14 @@ def test_tsr():
 def test_tsr_sampling():
     data, fed = case("tsr_sampling"), []
 
-    def stand_in(image, hole, sketch, unknown):
-        fed.append(torch.cat([sketch, unknown], 1))
+    def stand_in(image, hole, structure, unknown):
+        fed.append(torch.cat([structure, unknown], 1))
         return torch.cat(
             [data[f"input/{kind}_logits"][len(fed) - 1] for kind in ("edge", "line")], 1
         )
 
-    sketch = torch.cat([data["input/edge"], data["input/line"] / 255], 1)
-    done = complete_sketch(stand_in, None, data["input/mask"].float(), sketch, rounds=5)
+    structure = torch.cat([data["input/edge"], data["input/line"] / 255], 1)
+    done = complete_structure(stand_in, None, data["input/mask"].float(), structure, rounds=5)
     close(done, torch.cat([data["output/edge"], data["output/line"]], 1))
     expected = torch.cat([data[f"tap/{kind}_fed"] for kind in ("edge", "line", "mask")], 2)
     assert_close(torch.stack(fed), expected)
@@ -246,7 +249,8 @@ def test_masking_positional_encoding(size):
 
 
 def test_sinusoid_table():
-    assert_close(sinusoid_table(128, 64), case("mpe_table")["output/table"], atol=1e-6, rtol=0)
+    table = case("mpe_table")["output/table"]
+    assert_close(sinusoid_table(*table.shape), table, atol=1e-6, rtol=0)
 
 
 def test_edges_and_line_drawing():
@@ -260,21 +264,25 @@ def test_edges_and_line_drawing():
     np.testing.assert_allclose(draw_lines(segments, 160, 160), data["output/line_map"], atol=1e-6)
 
 
-@pytest.mark.parametrize(("mode", "is_tuned"), [("eval", False), ("train", False), ("train", True)])
-def test_losses(mode, is_tuned):
+@pytest.mark.parametrize(
+    ("mode", "is_optimized"), [("eval", False), ("train", False), ("train", True)]
+)
+def test_losses(mode, is_optimized):
     data, trains = case("losses"), mode == "train"
     discriminator, perceptual = network("discriminator").train(trains), perceptual_loss(trains)
-    if is_tuned:
-        discriminator, perceptual = tuned(discriminator), tuned(perceptual)
+    if is_optimized:
+        discriminator, perceptual = optimized(discriminator), optimized(perceptual)
     image, mask = batch_of(data).values()
     prediction = (data["input/prediction"] / 255).requires_grad_()
 
-    losses = discriminator_losses(discriminator, image, prediction, mask, PAPER.losses)
+    losses = DiscriminatorLoss(PAPER)(discriminator, prediction, image, mask)
     close_losses({**losses, "dis_total": total(losses)}, data, f"output/{mode}/")
     total(losses).backward()
     close_gradient(discriminator.conv1[0].weight.grad, data[f"tap/{mode}/dis_grad_conv1"])
 
-    losses = generator_losses(discriminator, perceptual, image, prediction, mask, PAPER.losses)
+    g_loss = GeneratorLoss(load_config(ftr.Config, "zits", mode="test"))
+    g_loss.perceptual = perceptual
+    losses = g_loss(discriminator, prediction, image, mask)
     close_losses({**losses, "gen_total": total(losses)}, data, f"output/{mode}/")
     total(losses).backward()
     close_gradient(prediction.grad[:, :, ::2, ::2], data[f"tap/{mode}/gen_grad_prediction"])
@@ -285,17 +293,26 @@ def test_a_whole_ftr_step():
     torch.save(references.weights("inpainting/perceptual"), "ade20k.pth")
     losses = {"perceptual_network": "ade20k.pth", "perceptual_batch_statistics": True}
     with Run(load_config(ftr.Config, "zits", losses=losses, threads=1, plain=True)) as run:
-        nets = Networks(run.config)
-        given = map(pretrained, ("ftr_generator", "structure_encoder", "discriminator"))
-        nets.load({one.role: one for one in given})
-        nets.prepare(run)
-        nets.set_learning_rates(step=0, length=1)
-        generator, encoder = nets.model.painter.generator, nets.model.painter.encoder
+        config = run.config
+        model, discriminator = InpaintingModel.build(config), Discriminator(config.discriminator)
+        weights = map(pretrained, ("ftr_generator", "structure_encoder", "discriminator"))
+        networks = {**model.networks(), "discriminator": discriminator}
+        load_networks(networks, {network.role: network for network in weights})
+        optimizers = ftr.build_optimizers(model, discriminator, config)
+        set_learning_rate(optimizers[1], config.discriminator_lr)
+        prepared = run.prepare(model.generator, discriminator, *optimizers)
+        generator, encoder = model.generator.children()
         watched = [generator.convt4.weight, *(getattr(encoder, f"alpha{n}") for n in range(1, 7))]
-        gradients, taps = {}, tap(nets.model.painter, "generator")
+        gradients, taps = {}, tap(model.generator, "generator")
         for index, parameter in enumerate(watched):
             parameter.register_hook(lambda grad, index=index: gradients.update({index: grad}))
-        losses = ftr.update(nets, batch_of(data), run.accelerator)
+        losses = ftr.update(
+            *prepared,
+            GeneratorLoss(config),
+            DiscriminatorLoss(config),
+            batch_of(data),
+            run.accelerator,
+        )
 
     assert len(losses) == 7
     close_losses(losses, data, "output/")

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -12,11 +13,9 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from recipes import ftr, ssu, tsr
-from recipes.inpainting.data import Data
-from recipes.inpainting.samples import InpaintingSamples
-from recipes.inpainting.training import Networks
 from tests.harness import (
     ROOT,
     Fault,
@@ -64,7 +63,7 @@ def test_zits_starts_out_equal_to_its_lama(zits_run):
 
 @pytest.mark.parametrize("processes", [1, 3])
 def test_kills_in_any_stage_change_no_bit(processes):
-    flags = ("--data", photo_folder("photos", 5), "--average", 0.5)
+    flags = ("--data", photo_folder("photos", 5), "--ema_decay", 0.5)
     train("calm", *flags, processes=processes).succeeded()
     faults = [
         Fault(2, while_saving=True),  # LaMa
@@ -83,29 +82,27 @@ def test_kills_in_any_stage_change_no_bit(processes):
 
 def gradients_of_two_steps(config):
     """In float64, so that what is left is not rounding."""
-    data, seen = Data(config), []
-    with Run(config) as run:
-        nets = Networks(config)
-        for network in (nets.painter, nets.discriminator):
-            network.double()
-        nets.prepare(run)
-        clock = run.resume()
+    seen, optimize, training_inputs = [], ftr.optimize, ftr.training_inputs
 
-        def keep(optimizer, *_):
-            parameters = (one for group in optimizer.param_groups for one in group["params"])
-            seen.append(torch.cat([one.grad.flatten() for one in parameters if one.requires_grad]))
+    def optimize_doubles(model, discriminator, *others):
+        model.generator.double()
+        optimize(model, discriminator.double(), *others)
 
-        for optimizer in (nets.optimizer, nets.discriminator_optimizer):
-            optimizer.optimizer.register_step_pre_hook(keep)
-        samples = InpaintingSamples(
-            config, data.training_holes, data.training_lines(None, run.device)
-        )
-        for batch in run.batches(data.training, samples):
-            nets.set_learning_rates(clock.step + 1, 10)
-            batch = nets.complete(batch, run)
-            batch["sketch"] = batch["sketch"].round(decimals=2)
-            ftr.update(nets, {key: one.double() for key, one in batch.items()}, run.accelerator)
-            clock.tick()
+    def double_inputs(*arguments):
+        batch = training_inputs(*arguments)
+        batch["structure"] = batch["structure"].round(decimals=2)
+        return {key: maps.double() for key, maps in batch.items()}
+
+    def keep(optimizer, *_):
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        seen.append(torch.cat([p.grad.flatten() for p in parameters if p.requires_grad]))
+
+    # This is a process of its own, so nothing needs putting back.
+    ftr.optimize, ftr.training_inputs = optimize_doubles, double_inputs
+    ftr.stages.plan_stages = lambda *_: {}
+    Run.checkpoints_to_test = lambda _: ()
+    register_optimizer_step_pre_hook(keep)
+    ftr.train(config)
     return seen
 
 
@@ -118,7 +115,9 @@ def test_two_processes_give_the_gradients_of_one(accumulate):
     )
     (alone,) = in_processes(1, gradients_of_two_steps, config).succeeded().values
     assert len(alone) == 4
-    for shared in in_processes(2, gradients_of_two_steps, config).succeeded().values:
+    for shared in (
+        in_processes(2, gradients_of_two_steps, replace(config, path="two")).succeeded().values
+    ):
         for actual, expected in zip(shared, alone, strict=True):
             assert expected.abs().max() > 1e-3
             torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-7)
@@ -141,8 +140,8 @@ def test_eleven_photos_score_the_same_on_any_number_of_processes(zits_run):
 @pytest.mark.parametrize(("blend", "share"), [(False, 0.75), (True, 0.95)])
 def test_lama_learns(blend, share):
     changes = {"generator.blend": blend, "losses.adversarial": 0, "losses.feature_matching": 0}
-    photos = photo_folder("photos", 4)
-    common = {"lama": True, "data": photos, "val_data": photos, "save_every": 0, **changes}
+    photos, unseen = photo_folder("photos", 32), photo_folder("unseen", 8, first_seed=100)
+    common = {"lama": True, "data": photos, "val_data": unseen, "save_every": 0, **changes}
     ftr.train(tiny_config(path="before", steps=0, **common))
     ftr.train(tiny_config(path="after", steps=80, schedule={"rate": 1e-2}, **common))
     assert results("after")[0]["hole_l1"] < share * results("before")[0]["hole_l1"]
@@ -164,8 +163,8 @@ def test_the_structure_networks_learn(recipe, changes, key):
     assert list(Path("run/samples").glob("*.png"))
 
 
-def test_the_average_trails_the_weights_and_is_what_gets_tested():
-    ftr.train(tiny_config(path="run", lama=True, average=0.9, keep=0, steps=2))
+def test_the_ema_trails_the_weights_and_is_what_gets_tested():
+    ftr.train(tiny_config(path="run", lama=True, ema_decay=0.9, keep=0, steps=2))
     ftr.train(tiny_config(path="raw", lama=True, steps=2))
     first, second = (Path(f"run/checkpoints/step-0000000{step}") for step in (1, 2))
     key = "convt4.weight"

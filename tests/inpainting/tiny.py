@@ -8,7 +8,7 @@ import yaml
 from PIL import Image
 
 from recipes.ftr import Config
-from recipes.inpainting.model import painter_inputs
+from recipes.inpainting.model import generator_inputs
 from toolkit import load_config
 
 TINY = {
@@ -58,5 +58,5 @@ def box_hole(height=60, width=80):
 
 def encode_hole(hole):
     """Its distances `[h, w]` and direction flags `[h, w, 4]`."""
-    maps = painter_inputs(Config(), "cpu", mask=hole[None])
+    maps = generator_inputs(Config(), "cpu", mask=hole[None])
     return maps["distance"][0, 0].numpy(), maps["direction"][0].permute(1, 2, 0).numpy()

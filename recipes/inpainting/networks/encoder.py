@@ -5,7 +5,7 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recipes.inpainting.networks.layers import ThinConv
+from recipes.inpainting.networks.layers import conv7x7
 from recipes.inpainting.networks.shapes import EncoderShape
 
 
@@ -43,7 +43,7 @@ class DilatedBlock(nn.Module):
 
 
 class StructureEncoder(nn.Module):
-    """Its outputs enter through weights that start at 0, so ZITS starts out equal to its LaMa."""
+    """Its outputs are scaled by weights that start at 0 (ReZero), so ZITS starts as its LaMa."""
 
     def __init__(self, shape: EncoderShape, width: int) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ class StructureEncoder(nn.Module):
         def up(channels: int) -> Gated:
             return Gated(nn.ConvTranspose2d(channels, channels, 4, 2, 1))
 
-        self.conv1, self.bn1 = Gated(ThinConv(3, 2 * width)), nn.BatchNorm2d(width)
+        self.conv1, self.bn1 = Gated(conv7x7(3, 2 * width)), nn.BatchNorm2d(width)
         self.conv2, self.bn2 = (
             Gated(nn.Conv2d(width, 4 * width, 4, 2, 1)),
             nn.BatchNorm2d(2 * width),
@@ -70,10 +70,10 @@ class StructureEncoder(nn.Module):
             self.alpha5, self.alpha6 = (_zero() if shape.rezero else 1.0 for _ in range(2))
 
     def forward(
-        self, sketch: Tensor, mask: Tensor, distance: Tensor, direction: Tensor
+        self, structure: Tensor, mask: Tensor, distance: Tensor, direction: Tensor
     ) -> list[Tensor]:
         """The generator's guidance: the hole's embedding, then features from fine to coarse."""
-        x = F.relu(self.bn1(self.conv1(torch.cat([sketch, mask], 1))))
+        x = F.relu(self.bn1(self.conv1(torch.cat([structure, mask], 1))))
         x = F.relu(self.bn2(self.conv2(x)))
         x = F.relu(self.bn3(self.conv3(x)))
         eighth = self.middle(F.relu(self.bn4(self.conv4(x))))

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 
 def smooth_fill(image: Tensor, mask: Tensor) -> Tensor:
-    """Let the known colours diffuse into the hole, from coarse to fine."""
+    """Interpolate the known colours smoothly across the hole, from coarse to fine."""
     pyramid = [torch.cat([image * (1 - mask), 1 - mask], 1)]
     for _ in range(6):
         pyramid.append(F.avg_pool2d(pyramid[-1], 2, ceil_mode=True))
@@ -15,12 +15,12 @@ def smooth_fill(image: Tensor, mask: Tensor) -> Tensor:
     for level in reversed(pyramid):
         sums, known = level[:, :3], level[:, 3:]
         means = sums / known.clamp(min=1e-6)
-        trust = 1 if level is pyramid[-1] else (2 * known).clamp(max=1)
+        known_weight = 1 if level is pyramid[-1] else (2 * known).clamp(max=1)
         filled = F.interpolate(filled, level.shape[-2:], mode="bilinear")
-        filled = filled + trust * (means - filled)
+        filled = filled + known_weight * (means - filled)
         for _ in range(2):
             filled = F.avg_pool2d(filled, 3, 1, 1, count_include_pad=False)
-            filled = filled + trust * (means - filled)
+            filled = filled + known_weight * (means - filled)
     return filled
 
 
@@ -29,8 +29,8 @@ def _along_rows(image: Tensor, mask: Tensor, smooth: Tensor) -> Tensor:
     bands = F.avg_pool2d(torch.cat([image * (1 - mask), 1 - mask], 1), (7, 1), 1, (3, 0))
     places = torch.arange(image.shape[-1], device=image.device).to(image.dtype)
     sums = bands @ ((places[:, None] - places).abs() + 1) ** -2
-    doubt = 3e-4
-    return (sums[:, :3] + doubt * smooth) / (sums[:, 3:] + doubt)
+    smooth_weight = 3e-4
+    return (sums[:, :3] + smooth_weight * smooth) / (sums[:, 3:] + smooth_weight)
 
 
 def three_fills(image: Tensor, mask: Tensor) -> Tensor:

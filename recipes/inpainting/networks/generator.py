@@ -1,6 +1,6 @@
 """LaMa's generator (Suvorov et al., 2022), with the entry points that ZITS adds to it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from recipes.inpainting.networks.fills import three_fills
 from recipes.inpainting.networks.fourier import FourierBlock, Halves
-from recipes.inpainting.networks.layers import ThinConv
+from recipes.inpainting.networks.layers import conv7x7
 from recipes.inpainting.networks.shapes import GeneratorShape
 
 
@@ -26,7 +26,7 @@ class Generator(nn.Module):
         def up(channels: int) -> nn.ConvTranspose2d:
             return nn.ConvTranspose2d(channels, channels // 2, 3, 2, 1, output_padding=1)
 
-        self.conv1, self.bn1 = ThinConv(4, width, bias=is_zits), nn.BatchNorm2d(width)
+        self.conv1, self.bn1 = conv7x7(4, width, bias=is_zits), nn.BatchNorm2d(width)
         self.conv2, self.bn2 = down(width), nn.BatchNorm2d(2 * width)
         self.conv3, self.bn3 = down(2 * width), nn.BatchNorm2d(4 * width)
         self.conv4, self.bn4 = down(4 * width), nn.BatchNorm2d(8 * width)
@@ -35,7 +35,7 @@ class Generator(nn.Module):
         self.convt1, self.bnt1 = up(8 * width), nn.BatchNorm2d(4 * width)
         self.convt2, self.bnt2 = up(4 * width), nn.BatchNorm2d(2 * width)
         self.convt3, self.bnt3 = up(2 * width), nn.BatchNorm2d(width)
-        self.convt4 = ThinConv(width, 3)
+        self.convt4 = conv7x7(width, 3)
 
     def forward(self, image: Tensor, mask: Tensor, guidance: Sequence[Tensor] = ()) -> Tensor:
         """Predict the whole image, in [0, 1], from its known pixels. Sides must divide by 8.
@@ -61,7 +61,7 @@ class Generator(nn.Module):
         x = F.relu_(self.bn3(self.conv3(guided(x, 2))))
         x = F.relu(self.bn4(self.conv4(guided(x, 3))))
         local, spectral = guided(x, 4).split(self.halves, 1)
-        # Copied, so that the first block gets the same strides as the others.
+        # Copied, so that the first block gets the others' strides and shares their compiled code.
         return local.clone(), spectral.clone()
 
     def decode(self, halves: Halves) -> Tensor:
@@ -69,3 +69,25 @@ class Generator(nn.Module):
         x = F.relu_(self.bnt2(self.convt2(x)))
         x = F.relu_(self.bnt3(self.convt3(x)))
         return self.convt4(x)
+
+
+class GuidedGenerator(nn.Module):
+    """What is trained against the discriminator: a generator and, for ZITS, its encoder."""
+
+    def __init__(self, generator: nn.Module, encoder: nn.Module | None) -> None:
+        super().__init__()
+        self.generator, self.encoder = generator, encoder
+
+    def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
+        """Needs `image` and `mask`; with an encoder, `structure`, `distance` and `direction`."""
+        image, mask = batch["image"], batch["mask"]
+        if self.encoder is None:
+            return self.generator(image, mask)
+        guidance = self.encoder(batch["structure"], mask, batch["distance"], batch["direction"])
+        return self.generator(image, mask, guidance)
+
+    def parameter_groups(self) -> list[dict]:
+        """One for each network. The names let a later stage take over the optimiser's state."""
+        return [
+            {"params": list(child.named_parameters(name))} for name, child in self.named_children()
+        ]

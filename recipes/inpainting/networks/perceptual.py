@@ -1,4 +1,4 @@
-"""Dilated ResNets, whose wide view makes LaMa's perceptual loss."""
+"""Dilated ResNets, whose large receptive field LaMa's perceptual loss relies on."""
 
 from pathlib import Path
 
@@ -96,7 +96,9 @@ class PerceptualLoss(nn.Module):
             [cv2.resize(rgb, (128, 128), interpolation=cv2.INTER_AREA) for rgb in chosen]
         )
         features = self.features(torch.from_numpy(batch).permute(0, 3, 1, 2) / 255)
-        self.stage_weights = _STAGE_ENERGY / torch.stack([one.square().mean() for one in features])
+        self.stage_weights = _STAGE_ENERGY / torch.stack(
+            [tensor.square().mean() for tensor in features]
+        )
 
 
 def load_perceptual_loss(
@@ -124,7 +126,9 @@ def _from_ade20k(name: str) -> nn.Module:
     # The published file also holds the working buffers of its authors' own batch norm.
     leftovers = ("._tmp_running_mean", "._tmp_running_var", "._running_iter")
     weights = {
-        key: one for key, one in read_weights_file(path).items() if not key.endswith(leftovers)
+        key: tensor
+        for key, tensor in read_weights_file(path).items()
+        if not key.endswith(leftovers)
     }
     encoder = Ade20kEncoder()
     load_weights(encoder, weights, path)

@@ -17,6 +17,8 @@ class GeneratorShape:
     """ZITS's variant of the network, or big-lama's. They differ in padding, biases and output."""
     blend: bool = True
     """Mix three smooth fills rather than paint from nothing. Not in the papers; for short runs."""
+    factory: str | None = None
+    """`module:name` of your own generator class, which is called with these settings."""
 
     def check(self) -> None:
         check_at_least(1, self, "width", "blocks")

@@ -7,7 +7,7 @@ from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from recipes.inpainting.networks.layers import ThinConv
+from recipes.inpainting.networks.layers import conv7x7
 from recipes.inpainting.networks.shapes import TransformerShape
 
 
@@ -85,7 +85,7 @@ class StructureTransformer(nn.Module):
         self.shape = shape
         width, heads, side = shape.width, shape.heads, shape.size // 8
         self.pos_emb = nn.Parameter(torch.zeros(1, side * side, width))
-        self.conv1 = ThinConv(6, width // 4)
+        self.conv1 = conv7x7(6, width // 4)
         self.conv2 = nn.Conv2d(width // 4, width // 2, 4, 2, 1)
         self.conv3 = nn.Conv2d(width // 2, width, 4, 2, 1)
         self.conv4 = nn.Conv2d(width, width, 4, 2, 1)
@@ -99,19 +99,19 @@ class StructureTransformer(nn.Module):
         self.convt1 = nn.ConvTranspose2d(width, width, 4, 2, 1)
         self.convt2 = nn.ConvTranspose2d(width, width // 2, 4, 2, 1)
         self.convt3 = nn.ConvTranspose2d(width // 2, width // 4, 4, 2, 1)
-        self.convt4 = ThinConv(width // 4, 2)
+        self.convt4 = conv7x7(width // 4, 2)
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Conv2d | nn.ConvTranspose2d):
                 nn.init.normal_(module.weight, std=0.02)
             if isinstance(module, nn.Linear):
                 nn.init.zeros_(module.bias)
 
-    def forward(self, image: Tensor, hole: Tensor, sketch: Tensor, unknown: Tensor) -> Tensor:
-        """Logits for the sketch, whose two channels are edges and lines.
+    def forward(self, image: Tensor, hole: Tensor, structure: Tensor, unknown: Tensor) -> Tensor:
+        """Logits for the structure maps, whose two channels are edges and lines.
 
-        The image, in [0, 1], is hidden in `hole`, and the sketch in `unknown`, a part of it.
+        The image, in [0, 1], is hidden in `hole`, and the maps in `unknown`, a part of the hole.
         """
-        x = torch.cat([(2 * image - 1) * (1 - hole), sketch * (1 - unknown), unknown], 1)
+        x = torch.cat([(2 * image - 1) * (1 - hole), structure * (1 - unknown), unknown], 1)
         for conv in (self.conv1, self.conv2, self.conv3, self.conv4):
             x = F.relu(conv(x))
         grid = rearrange(x, "b c h w -> b h w c")
@@ -123,20 +123,20 @@ class StructureTransformer(nn.Module):
 
 
 @torch.no_grad()
-def complete_sketch(
-    transformer: Callable[..., Tensor], image: Tensor, hole: Tensor, sketch: Tensor, rounds: int
+def complete_structure(
+    transformer: Callable[..., Tensor], image: Tensor, hole: Tensor, structure: Tensor, rounds: int
 ) -> Tensor:
-    """Fill the sketch's hole over several rounds, each of which fixes its most confident pixels."""
-    sketch, unknown = sketch * (1 - hole), hole
+    """Fill the maps' hole over several rounds, each of which fixes its most confident pixels."""
+    structure, unknown = structure * (1 - hole), hole
     places = torch.arange(hole[0].numel(), device=hole.device)
     for number in range(1, rounds + 1):
-        logits = transformer(image, hole, sketch, unknown).float()
+        logits = transformer(image, hole, structure, unknown).float()
         edge, line = torch.sigmoid(logits[:, :1]), torch.sigmoid(4 * (logits[:, 1:] + 0.05))
         confidence = torch.maximum(1 - edge, edge + 0.5) + torch.maximum(1 - line, line + 0.5)
         order = (confidence * unknown).flatten(1).argsort(dim=1, descending=True, stable=True)
         quota = unknown.flatten(1).sum(1, keepdim=True).long() * number // rounds
         chosen = torch.zeros_like(order, dtype=hole.dtype)
         chosen = chosen.scatter(1, order, (places < quota).to(hole.dtype)).view_as(hole)
-        sketch = sketch + chosen * torch.cat([(edge >= 0.25).to(line.dtype), line], 1)
+        structure = structure + chosen * torch.cat([(edge >= 0.25).to(line.dtype), line], 1)
         unknown = unknown - chosen
-    return sketch
+    return structure

@@ -23,15 +23,15 @@ class StructureUpsampler(nn.Module):
         )
 
     def forward(self, maps: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits at twice the size, and the auxiliary head's at the size given."""
+        """Logits at twice the size, and the auxiliary head's at the input's size."""
         logits = self._doubled(maps)
         return logits, self.out(logits)
 
     def _doubled(self, maps: Tensor) -> Tensor:
         return self.convs(F.interpolate(maps, scale_factor=2, mode="bilinear"))
 
-    def enlarge(self, sketch: Tensor, shift: float = 2, gain: float = 2) -> Tensor:
+    def enlarge(self, structure: Tensor, shift: float = 2, gain: float = 2) -> Tensor:
         """Each channel at twice the size, thickened by `shift` and sharpened by `gain`."""
-        logits = self._doubled(rearrange(sketch, "b c h w -> (b c) 1 h w"))
-        logits = rearrange(logits.float(), "(b c) 1 h w -> b c h w", b=len(sketch))
+        logits = self._doubled(rearrange(structure, "b c h w -> (b c) 1 h w"))
+        logits = rearrange(logits.float(), "(b c) 1 h w -> b c h w", b=len(structure))
         return torch.sigmoid((logits + shift) * gain)

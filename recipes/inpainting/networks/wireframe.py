@@ -138,8 +138,8 @@ def _cells(maps: Tensor) -> Tensor:
 
 
 def _junctions(maps: Tensor) -> Tensor:
-    chance = maps[5:7].softmax(0)[1:]
-    peaks = (chance * (chance == F.max_pool2d(chance, 3, 1, 1))).flatten()
+    probability = maps[5:7].softmax(0)[1:]
+    peaks = (probability * (probability == F.max_pool2d(probability, 3, 1, 1))).flatten()
     best = peaks.topk(min(300, int((peaks > 0.008).sum()))).indices
     return (_cells(maps) + maps[7:9].sigmoid()).flatten(1).T[best]
 

@@ -1,4 +1,4 @@
-# The best that two CPU cores give in half an hour. An adversary or a perceptual network would
+# The best that two CPU cores give in half an hour. A discriminator or a perceptual network would
 # not repay its time in a run this short, so the loss is L1 alone.
 lama: false
 steps: 150
@@ -11,7 +11,7 @@ validate_every: 150
 log_every: 50
 schedule: {lr: 3e-4}
 encoder_warmup: 20
-sketches: {sigma: 2.0}
+structure: {sigma: 2.0}
 losses: {adversarial: 0, feature_matching: 0}
 generator: {width: 16, blocks: 3}
 transformer: {size: 128, width: 48, layers: 2, heads: 4}

@@ -10,9 +10,9 @@ save_every: 1_000
 validate_every: 2_000
 log_every: 100
 schedule: {lr: 3e-4, warmup: 0, decay: step, every: 400_000, factor: 0.5, floor: 0}
-discriminator_rate: 1e-4
+discriminator_lr: 1e-4
 encoder_warmup: 2_000
-sketches: {sigma: 3.0, sigma_512: 3.75}
+structure: {sigma: 3.0, sigma_512: 3.75}
 losses: {known: 10, hole: 0, adversarial: 10, feature_matching: 100, r1: 0.001, perceptual: 30}
 generator: {width: 64, blocks: 9, blend: false}
 discriminator: {width: 64}

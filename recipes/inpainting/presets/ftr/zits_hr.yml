@@ -1,4 +1,4 @@
-# ZITS for large pictures: the last stage's batches move between 512 and 256 pixels.
+# ZITS for large images: the last stage's batches move between 512 and 256 pixels.
 config: zits
 batch_size: 18
 max_size: 512

@@ -7,5 +7,5 @@ save_every: 2_000
 validate_every: 2_000
 log_every: 100
 schedule: {lr: 4.24e-4, warmup: 1_500, decay: cosine, floor: 0.1}
-sketches: {sigma: 3.0, sigma_512: 3.75}
+structure: {sigma: 3.0, sigma_512: 3.75}
 transformer: {size: 256, width: 256, layers: 16, heads: 8}

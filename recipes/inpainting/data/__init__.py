@@ -1,0 +1,1 @@
+"""Photos and masks: reading them, making training samples, and writing results."""
