@@ -119,7 +119,7 @@ def plan_stages(config: FtrConfig, pretrained: PretrainedNetworks) -> dict[str, 
 
 
 def _stage_config(config: FtrConfig, name: str) -> PhotoConfig:
-    kind = {"lama": FtrConfig, "tsr": TsrConfig, "ssu": SsuConfig}[name]
+    kind: Any = {"lama": FtrConfig, "tsr": TsrConfig, "ssu": SsuConfig}[name]
     stage: Stage = getattr(config.stages, name)
     inherited = {field.name for field in dataclasses.fields(kind)} - {"stages", "scores"}
     values = {key: value for key, value in vars(config).items() if key in inherited}
