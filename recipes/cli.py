@@ -1,66 +1,63 @@
 """The `steadyloop` command: use and export trained models, and list runs.
 
-Each domain folder brings a `commands.py` that imports no torch until it is used, with:
-
-    RECIPES                   the names of the recipes whose models it handles
-    add_commands(commands)    adds its sub-commands, each with a `run(arguments)` default
-    recognises(path)          whether a file is one of the original project's checkpoints
-    export(model, out)        writes a model folder, or ONNX if `out` ends in .onnx
-    add_export_flags(parser)  optional: flags of `export`, which reach it as keywords when given
+Each domain's `commands.py` adds its own sub-commands, and imports no torch until one of them runs.
 """
 
 import argparse
 import importlib
-import inspect
+import pkgutil
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
 
+from recipes.inpainting.commands import add_generator_flag
 from toolkit import UserError, exit_on_user_error, files, logger, require
 from toolkit.config import MODEL_HELP, Parser
 from toolkit.logs import describe_runs
 
-# The arguments of `export` that are not a domain's.
-_SHARED = ("model", "out", "overwrite", "run")
+# The domain of each recipe whose models can be used and exported.
+DOMAINS = {"ftr": "inpainting", "tracker": "tracking", "policy": "rl", "segmentation": "volumes"}
 
 
-def _domains() -> list[ModuleType]:
-    found = sorted(Path(__file__).parent.glob("*/commands.py"))
-    return [importlib.import_module(f"recipes.{path.parent.name}.commands") for path in found]
+def _domain_of_original(path: Path) -> str | None:
+    """The domain that reads this checkpoint of an original project. AllenAct's cannot be read."""
+    for domain in ("inpainting", "tracking", "volumes"):
+        # Another domain's file may be refused, and so may a domain whose extra is not installed.
+        with suppress(UserError):
+            if pkgutil.resolve_name(f"recipes.{domain}.loading:is_original_checkpoint")(path):
+                return domain
+    return None
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from toolkit.checkpoint import SavedModel, find_model
+    from toolkit.checkpoint import find_model, read_weights_file
 
     model = find_model(arguments.model)
-    if isinstance(model, SavedModel):
-        owners = (domain for domain in _domains() if model.recipe in domain.RECIPES)
-    else:
-        owners = (domain for domain in _domains() if domain.recognises(model))
-    owner = next(owners, None)
-    if owner is None:
-        raise UserError(f"{arguments.model} is not a model that can be exported")
-    options = {key: value for key, value in vars(arguments).items() if value and key not in _SHARED}
-    for key in options.keys() - inspect.signature(owner.export).parameters.keys():
-        raise UserError(f"{arguments.model} is a kind of model that has no {key.replace('_', ' ')}")
+    source = model if isinstance(model, Path) else model.folder
+    domain = _domain_of_original(model) if isinstance(model, Path) else DOMAINS.get(model.recipe)
+    if not domain and source.is_file():
+        read_weights_file(source)  # If it is damaged, this says how.
+    require(domain, f"{arguments.model} is not a model that can be exported")
+    code = [arguments.generator_factory] if arguments.generator_factory else []
+    require(domain == "inpainting" or not code, f"{arguments.model} has no generator factory")
+    export = importlib.import_module(f"recipes.{domain}.export").export
     out = arguments.out.expanduser()
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        owner.export(model, out, **options)
-        return
-
-    source = model.folder if isinstance(model, SavedModel) else model
-    require(
-        not source.resolve().is_relative_to(out.resolve()),
-        f"{out} already exists, and holds the model itself; choose another -o",
-    )
-    require(
-        _is_export(out),
-        f"{out} already exists, and is not just an earlier export; choose another -o",
-    )
-    require(arguments.overwrite, f"{out} exists; add --overwrite to replace it")
-    _replace(out, lambda staged: owner.export(model, staged, **options))
+        export(model, out, *code)
+    else:
+        require(
+            not source.resolve().is_relative_to(out.resolve()),
+            f"{out} already exists, and holds the model itself; choose another -o",
+        )
+        require(
+            _is_export(out),
+            f"{out} already exists, and is not just an earlier export; choose another -o",
+        )
+        require(arguments.overwrite, f"{out} exists; add --overwrite to replace it")
+        _replace(out, lambda staged: export(model, staged, *code))
+    logger.info(f"wrote {out}")
 
 
 def _is_export(path: Path) -> bool:
@@ -88,7 +85,6 @@ def _replace(out: Path, write: Callable[[Path], None]) -> None:
             staged.replace(target)
     except OSError as error:
         raise UserError(f"cannot replace {out}: {error.strerror}") from None
-    logger.info(f"moved it to {out}, in place of the earlier export")
 
 
 def _runs(arguments: argparse.Namespace) -> None:
@@ -100,16 +96,14 @@ def _runs(arguments: argparse.Namespace) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(prog="steadyloop", description="Use and export models, and list runs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for domain in _domains():
-        domain.add_commands(commands)
+    for domain in DOMAINS.values():
+        importlib.import_module(f"recipes.{domain}.commands").add_commands(commands)
 
     export = commands.add_parser("export", help="write a model folder or an ONNX file")
     export.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     export.add_argument("-o", "--out", type=Path, required=True, help="a new folder, or NAME.onnx")
     export.add_argument("--overwrite", action="store_true", help="replace an earlier export")
-    for domain in _domains():
-        if hasattr(domain, "add_export_flags"):
-            domain.add_export_flags(export)
+    add_generator_flag(export)
     export.set_defaults(run=_export)
 
     runs = commands.add_parser("runs", help="list runs, with their progress and best scores")

@@ -1,16 +1,11 @@
-"""`steadyloop inpaint`, and `steadyloop export` for inpainters."""
+"""`steadyloop inpaint`."""
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from toolkit import UserError, logger, require
 from toolkit.config import MODEL_HELP
-
-if TYPE_CHECKING:
-    from toolkit.checkpoint import SavedModel
-
-RECIPES = ("ftr",)
 
 
 def add_commands(commands: Any) -> None:
@@ -31,11 +26,11 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "--overwrite", action="store_true", help="earlier results are replaced, with or without it"
     )
-    add_export_flags(parser)
+    add_generator_flag(parser)
     parser.set_defaults(run=_inpaint)
 
 
-def add_export_flags(parser: argparse.ArgumentParser) -> None:
+def add_generator_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--generator.factory",
         dest="generator_factory",
@@ -68,18 +63,3 @@ def _inpaint(arguments: argparse.Namespace) -> None:
         f"{failures} of the {len(jobs)} photos could not be filled; {done} are in {arguments.out}",
     )
     logger.info(f"wrote {jobs[0].out}" if done == 1 else f"wrote {done} photos to {arguments.out}")
-
-
-def recognises(path: Path) -> bool:
-    from recipes.inpainting.loading import open_pretrained
-
-    try:
-        return "generator" in open_pretrained(path, for_training=False)
-    except UserError:
-        return False
-
-
-def export(model: "SavedModel | Path", out: Path, generator_factory: str | None = None) -> None:
-    from recipes.inpainting.export import export
-
-    export(model, out, generator_factory)

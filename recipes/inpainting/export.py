@@ -13,7 +13,7 @@ from recipes.inpainting.loading import Pretrained, load_model
 from recipes.inpainting.model import InpaintingModel, generator_inputs
 from recipes.inpainting.networks.fast_forms import use_real_fourier_transforms
 from recipes.inpainting.networks.generator import GuidedGenerator
-from toolkit import UserError, logger
+from toolkit import UserError
 from toolkit.checkpoint import SavedModel, export_folder, export_onnx
 
 # The first is traced. The others check smaller, odd and non-square maps in the Fourier units.
@@ -68,7 +68,6 @@ def _to_folder(model: InpaintingModel, generator: Pretrained, out: Path) -> None
         name=name, tag=name.lower(), parameters=parameters, origin=origin, options=options
     )
     export_folder(out, _without_paths(model.config), model.networks(), card, generator.step)
-    logger.info(f"wrote {out}")
 
 
 def _without_paths(config: FtrConfig) -> FtrConfig:
@@ -130,9 +129,7 @@ def _to_onnx(model: InpaintingModel, out: Path) -> None:
     free = {2: torch.export.Dim.DYNAMIC, 3: torch.export.Dim.DYNAMIC}
     shapes = (tuple(free for _ in examples[0]),)
     try:
-        difference = export_onnx(out, _OnnxGenerator(model.generator), examples, ["filled"], shapes)
+        export_onnx(out, _OnnxGenerator(model.generator), examples, ["filled"], shapes)
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).splitlines()[0]
         raise UserError(f"this generator cannot be written as ONNX: {cause}") from None
-    sizes = ", ".join(f"{width}×{height}" for height, width in _CHECKED_SIZES)
-    logger.info(f"wrote {out}; onnxruntime is within {difference:.1g} of PyTorch at {sizes}")

@@ -153,6 +153,11 @@ def open_pretrained(model: str | Path | SavedModel, *, for_training: bool) -> Pr
     return networks
 
 
+def is_original_checkpoint(path: Path) -> bool:
+    """Whether `path` holds a generator of ZITS or LaMa. Raises `UserError` if it is unreadable."""
+    return "generator" in open_pretrained(path, for_training=False)
+
+
 def _from_original(path: Path) -> PretrainedNetworks:
     content = read_weights_file(path)
     networks = checkpoints.networks_in(content)

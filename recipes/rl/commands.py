@@ -1,4 +1,4 @@
-"""`steadyloop play` and `steadyloop record`, and the export of policies."""
+"""`steadyloop play` and `steadyloop record`."""
 
 import argparse
 from collections.abc import Callable, Iterator
@@ -8,8 +8,6 @@ from typing import Any
 
 from toolkit import UserError, files, require
 from toolkit.config import MODEL_HELP
-
-RECIPES = ("policy",)
 
 
 def add_commands(commands: Any) -> None:
@@ -96,15 +94,3 @@ def _record(arguments: argparse.Namespace) -> None:
         require(config.expert, "name who acts: a MODEL, or an --expert")
     with _output(arguments, _is_recording) as out:
         record(network, config, arguments.episodes, out)
-
-
-def recognises(path: Path) -> bool:
-    """Never: an AllenAct checkpoint cannot be read without the experiment code that made it."""
-    return False
-
-
-def export(model: Any, out: Path) -> None:
-    from recipes.rl.export import export as export_policy
-
-    export_policy(model, out)
-    print(f"wrote {out}")

@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from recipes.rl.envs.spaces import Spaces
+import numpy as np
+
+from recipes.rl.spaces import Spaces
 from toolkit import RunConfig, Schedule, require
 from toolkit.config import Renamed, check_at_least, check_fractions
 
@@ -232,6 +234,11 @@ class Config(RunConfig):
     def progress(self, step: int) -> float:
         """How far `step` is through the stage's schedules, from 0 to 1."""
         return min(step / max(self.schedule_steps or self.steps, 1), 1.0)
+
+    def teacher_probability(self, step: int) -> float:
+        """The probability that the expert's action replaces the policy's at `step`."""
+        points = self.teacher_forcing or [0.0]
+        return float(np.interp(self.progress(step), np.linspace(0, 1, len(points)), points))
 
     def variant(self) -> list[str]:
         memory = self.network.memory

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from recipes.rl.envs.spaces import EnvError, stack
 from recipes.rl.loading import find_policy, load_network
 from recipes.rl.networks.distributions import distribution_for
+from recipes.rl.spaces import EnvError, stack
 from toolkit import UserError
 from toolkit.data import rng_for
 

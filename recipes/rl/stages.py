@@ -1,9 +1,7 @@
-"""A run's stages: their settings and their teacher forcing."""
+"""A run's stages: their settings, and the plan that a launch prints."""
 
 import dataclasses
 import re
-
-import numpy as np
 
 from recipes.rl.config import Config
 from recipes.rl.losses import check_loss_names
@@ -32,12 +30,6 @@ def describe_plan(config: Config) -> str:
         length = f"{'up to ' * stage.stop.is_set}{stage.steps:,} steps"
         lines.append(f"  {name}: {length} of {losses}{forcing}")
     return "\n".join(lines)
-
-
-def teacher_forcing(config: Config, step: int) -> float:
-    """The probability that the expert's action replaces the policy's."""
-    points = config.teacher_forcing or [0.0]
-    return float(np.interp(config.progress(step), np.linspace(0, 1, len(points)), points))
 
 
 def check_stages(config: Config) -> None:

@@ -10,9 +10,9 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from recipes.rl.config import Config
 from recipes.rl.data.episodes import Episode, episode_pool, play
 from recipes.rl.envs.seeds import task_seeds
-from recipes.rl.envs.spaces import Spaces
 from recipes.rl.envs.views import Snapshot
 from recipes.rl.networks.actor_critic import ActorCritic
+from recipes.rl.spaces import Spaces
 from toolkit import UserError, files, logger, require
 from toolkit.data import contact_sheet
 

@@ -1,17 +1,13 @@
-"""`steadyloop track`, and this recipe's part of `steadyloop export`."""
+"""`steadyloop track`."""
 
 import argparse
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from recipes.tracking.config import TrackerConfig
 from toolkit.config import MODEL_HELP
 
-if TYPE_CHECKING:
-    from toolkit.checkpoint import SavedModel
-
-RECIPES = ("tracker",)
 _SETTINGS = [field.name for field in dataclasses.fields(TrackerConfig)]
 
 
@@ -28,20 +24,6 @@ def add_commands(commands: Any) -> None:
     for name in _SETTINGS:
         group.add_argument(f"--tracker.{name}", dest=name, metavar="X", default=argparse.SUPPRESS)
     parser.set_defaults(run=_track)
-
-
-def recognises(path: Path) -> bool:
-    """Whether `path` is one of the original program's checkpoints."""
-    from recipes.tracking.loading import is_original_checkpoint
-
-    return is_original_checkpoint(path)
-
-
-def export(model: "SavedModel | Path", out: Path) -> None:
-    """Write a model folder, or ONNX if `out` ends in .onnx."""
-    from recipes.tracking.export import export
-
-    export(model, out)
 
 
 def _track(arguments: argparse.Namespace) -> None:

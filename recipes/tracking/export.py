@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from recipes.tracking.loading import load_network
 from recipes.tracking.networks.siamabc import SiamABC, random_crops
-from toolkit import logger
 from toolkit.checkpoint import SavedModel, export_folder, export_onnx
 
 _CARD = """\
@@ -47,9 +46,7 @@ def export(model: SavedModel | Path, out: Path) -> None:
     if out.suffix.lower() == ".onnx":
         graph = _OnnxModel(network, config.tracker.adaptation)
         examples = [random_crops(config.model, 1, seed) for seed in range(2)]
-        difference = export_onnx(out, graph, examples, ["scores", "distances"])
-        logger.info(f"wrote {out}; onnxruntime agrees with PyTorch to {difference:.1g}")
+        export_onnx(out, graph, examples, ["scores", "distances"])
         return
     step = model.manifest["step"] if isinstance(model, SavedModel) else 0
     export_folder(out, config, {"model": network}, _CARD.format(model=config.model), step)
-    logger.info(f"wrote {out}")

@@ -1,17 +1,11 @@
-"""`steadyloop segment`, and this recipe's part of `steadyloop export`."""
+"""`steadyloop segment`."""
 
 import argparse
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from toolkit import UserError, files, logger, require
 from toolkit.config import MODEL_HELP
-
-if TYPE_CHECKING:
-    from toolkit.checkpoint import SavedModel
-
-RECIPES = ("segmentation",)
 
 
 def add_commands(commands: Any) -> None:
@@ -23,21 +17,6 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace existing label maps")
     parser.add_argument("--compile", action="store_true", help="faster for hundreds of scans")
     parser.set_defaults(run=_segment)
-
-
-def recognises(path: Path) -> bool:
-    """Whether `path` is one of the original project's checkpoints."""
-    if not (find_spec("monai") and find_spec("nibabel")):
-        return False
-    from recipes.volumes.loading import is_original_checkpoint
-
-    return is_original_checkpoint(path)
-
-
-def export(model: "SavedModel | Path", out: Path) -> None:
-    from recipes.volumes.export import export
-
-    export(model, out)
 
 
 def _segment(arguments: argparse.Namespace) -> None:

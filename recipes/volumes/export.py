@@ -7,7 +7,6 @@ import torch
 from recipes.volumes.config import Config
 from recipes.volumes.loading import load_network
 from recipes.volumes.networks.network import Network
-from toolkit import logger
 from toolkit.checkpoint import SavedModel, export_folder, export_onnx
 
 _CARD = """\
@@ -44,8 +43,7 @@ def export_network(network: Network, config: Config, out: Path, step: int = 0) -
         generator, shape = torch.Generator().manual_seed(0), (config.channels, *config.model.window)
         examples = [{"image": torch.randn(batch, *shape, generator=generator)} for batch in (2, 1)]
         shapes = {"image": {0: torch.export.Dim.DYNAMIC}}
-        difference = export_onnx(out, network, examples, ["logits"], shapes)
-        logger.info(f"wrote {out}; onnxruntime agrees with PyTorch to {difference:.1g}")
+        export_onnx(out, network, examples, ["logits"], shapes)
         return
     card = _CARD.format(
         kind="Token-sparse" if config.model.is_sparse else "Dense",
@@ -53,4 +51,3 @@ def export_network(network: Network, config: Config, out: Path, step: int = 0) -
         labels="\n".join(f"    {value}: {name!r}" for name, value in config.labels.items()),
     )
     export_folder(out, config, {"model": network}, card, step)
-    logger.info(f"wrote {out}")

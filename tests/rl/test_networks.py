@@ -6,11 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recipes.rl.envs.spaces import Spaces
 from recipes.rl.networks.distributions import Categorical, Gaussian
 from recipes.rl.networks.memory import Memory
 from recipes.rl.networks.normalisers import Normaliser
 from recipes.rl.networks.twins import TwinPerceptrons
+from recipes.rl.spaces import Spaces
 
 
 def test_gaussian_probabilities_are_joint_and_in_the_environments_units():

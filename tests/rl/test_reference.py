@@ -13,7 +13,6 @@ from recipes.rl.data.rollouts import Rollout
 from recipes.rl.losses import Prediction, policy_losses
 from recipes.rl.metrics import score
 from recipes.rl.networks.distributions import Categorical
-from recipes.rl.stages import teacher_forcing
 from tests import references
 from toolkit import Means
 from toolkit.checkpoint.discovery import nearest_multiples
@@ -117,7 +116,7 @@ def test_linear_decay():
     reference = REFERENCE["linear_decay"]
     line = reference["params"]
     config = Config(steps=line["steps"], teacher_forcing=[line["startp"], line["endp"]])
-    close([teacher_forcing(config, step) for step in reference["at"]], reference["expected"])
+    close([config.teacher_probability(step) for step in reference["at"]], reference["expected"])
 
 
 def test_checkpoint_selection():

@@ -14,6 +14,7 @@ from toolkit.checkpoint.storage import atomic_checkpoint
 from toolkit.checkpoint.weights import weights_of
 from toolkit.config.loading import CONFIG_FILE, to_yaml
 from toolkit.config.run_config import RunConfig
+from toolkit.console import logger
 from toolkit.errors import UserError, require
 
 
@@ -88,6 +89,7 @@ def export_onnx(
             worst <= tolerance,
             f"onnxruntime differs from PyTorch by {worst:.2g}; nothing was written",
         )
+    logger.info(f"onnxruntime agrees with PyTorch to {worst:.1g}")
     return worst
 
 

@@ -18,11 +18,10 @@ from recipes.rl.envs.native import NativeEnvs
 from recipes.rl.envs.pools import expert_labels
 from recipes.rl.envs.sampler import Record, Sampler
 from recipes.rl.envs.seeded import SeededEnvs
-from recipes.rl.envs.spaces import Observations, stack
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.rl.networks.distributions import distribution_for
 from recipes.rl.networks.normalisers import LIMIT
-from recipes.rl.stages import teacher_forcing
+from recipes.rl.spaces import Observations, stack
 from toolkit import distributed, logger
 from toolkit.data import rng_for
 
@@ -106,7 +105,7 @@ class Collector:
         # Drawn for all environments and then sliced, to be the same for any number of processes.
         rng, shape = rng_for(config.seed, "actions", step), (config.rollout_steps, config.envs)
         noises = self._distribution.noise(rng, *shape, config.spaces.actions)[:, slots]
-        may_force = rng.random(shape)[:, slots] < teacher_forcing(config, step)
+        may_force = rng.random(shape)[:, slots] < config.teacher_probability(step)
         labels = np.zeros((len(slots), config.spaces.actions), np.float32)
         labelled = forced = np.zeros(len(slots), bool)
         episodes = []

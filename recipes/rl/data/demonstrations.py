@@ -19,8 +19,8 @@ from recipes.rl.data.collector import Collector
 from recipes.rl.data.episodes import Episode, episode_pool, play
 from recipes.rl.envs.sampler import Outcome, Records
 from recipes.rl.envs.seeds import training_seed
-from recipes.rl.envs.spaces import MASK, Observation, Spaces
 from recipes.rl.networks.actor_critic import ActorCritic
+from recipes.rl.spaces import MASK, Observation, Spaces
 from toolkit import Evaluation, UserError, files, format_values, logger, require
 
 MAX_BYTES = 4 << 30

@@ -11,10 +11,10 @@ from recipes.rl.config import Config
 from recipes.rl.envs.guard import require_finite
 from recipes.rl.envs.pools import Pool, expert_labels, make_pool
 from recipes.rl.envs.sampler import Record, Sampler
-from recipes.rl.envs.spaces import Observation, stack
 from recipes.rl.envs.views import Snapshot
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.rl.networks.distributions import distribution_for
+from recipes.rl.spaces import Observation, stack
 from toolkit.data import preserved_globals, rng_for, seed_globals
 
 # The network always sees this many rows, because its rounding depends on the batch's shape.

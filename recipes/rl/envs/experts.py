@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recipes.rl.envs.guard import cause_of
-from recipes.rl.envs.spaces import Spaces
+from recipes.rl.spaces import Spaces
 from toolkit import UserError, require
 from toolkit.config import import_user_callable
 

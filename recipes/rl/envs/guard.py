@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from recipes.rl.envs.spaces import EnvError, Observations
+from recipes.rl.spaces import EnvError, Observations
 from toolkit import UserError
 
 

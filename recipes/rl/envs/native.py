@@ -12,7 +12,7 @@ from recipes.rl.envs.making import info_row, make_raw
 from recipes.rl.envs.sampler import episode_record
 from recipes.rl.envs.seeded import Transition
 from recipes.rl.envs.seeds import training_seed
-from recipes.rl.envs.spaces import EnvError, Observation, Observations
+from recipes.rl.spaces import EnvError, Observation, Observations
 from toolkit import UserError, distributed
 
 

@@ -13,7 +13,7 @@ from recipes.rl.envs.experts import is_minigrid
 from recipes.rl.envs.guard import guarded
 from recipes.rl.envs.making import make_env
 from recipes.rl.envs.sampler import Sampler
-from recipes.rl.envs.spaces import MASK, TEXT_BUCKETS, EnvError, Input, Spaces, find_mask
+from recipes.rl.spaces import MASK, TEXT_BUCKETS, EnvError, Input, Spaces, find_mask
 from toolkit import require
 
 MAX_FEATURES = 100_000

@@ -10,8 +10,8 @@ import numpy as np
 from recipes.rl.config import Config
 from recipes.rl.envs.experts import Expert
 from recipes.rl.envs.making import make_env
-from recipes.rl.envs.spaces import EnvError, Observation
 from recipes.rl.envs.views import Snapshot, take_snapshot
+from recipes.rl.spaces import EnvError, Observation
 
 Record = dict[str, Any]
 """A finished episode's metrics."""

@@ -11,7 +11,7 @@ from recipes.rl.config import Config
 from recipes.rl.envs.pools import make_pool
 from recipes.rl.envs.sampler import Record
 from recipes.rl.envs.seeds import training_seed
-from recipes.rl.envs.spaces import Observation, Observations, stack
+from recipes.rl.spaces import Observation, Observations, stack
 
 
 @dataclass

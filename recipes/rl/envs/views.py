@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from recipes.rl.envs.experts import is_minigrid
-from recipes.rl.envs.spaces import Observation, Spaces
+from recipes.rl.spaces import Observation, Spaces
 
 _SIDE = 320
 

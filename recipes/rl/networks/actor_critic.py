@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from recipes.rl.config import Network
-from recipes.rl.envs.spaces import MASK, Observations, Spaces
 from recipes.rl.networks.distributions import Categorical, Gaussian
 from recipes.rl.networks.encoders import build_encoder
 from recipes.rl.networks.memory import Memory
 from recipes.rl.networks.normalisers import Normaliser
 from recipes.rl.networks.twins import TwinPerceptrons
+from recipes.rl.spaces import MASK, Observations, Spaces
 
 
 class ActorCritic(nn.Module):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from recipes.rl.envs.spaces import Spaces
+from recipes.rl.spaces import Spaces
 
 # Finite, so that a forbidden action adds 0 × logit, not NaN, to an entropy.
 _FORBIDDEN = -1e9

@@ -7,8 +7,8 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from recipes.rl.config import Network
-from recipes.rl.envs.spaces import Input
 from recipes.rl.networks.normalisers import Normaliser, PixelNormaliser
+from recipes.rl.spaces import Input
 
 
 class OneHot(nn.Module):

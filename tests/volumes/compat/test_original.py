@@ -9,9 +9,14 @@ import pytest
 import torch
 
 from recipes.segmentation import train
-from recipes.volumes import Config, Segmenter, commands
+from recipes.volumes import Config, Segmenter
 from recipes.volumes.compat.checkpoints import renamed
-from recipes.volumes.loading import build_network, load_pretrained, matching_preset
+from recipes.volumes.loading import (
+    build_network,
+    is_original_checkpoint,
+    load_pretrained,
+    matching_preset,
+)
 from tests import references
 from tests.volumes.scans import TINY, save, two_folders
 from toolkit import UserError, load_config
@@ -147,7 +152,7 @@ def test_impossible_settings_are_refused_at_once(values, message):
 
 
 def test_a_checkpoint_segments_with_its_yaml(checkpoint):
-    assert commands.recognises(checkpoint)
+    assert is_original_checkpoint(checkpoint)
     segmenter, saved = (
         Segmenter.load(checkpoint, "tiny.yaml"),
         references.tensors("segmentation/tiny_brats"),
