@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
 from toolkit.config import settings
+from toolkit.config.added_settings import shared_setting, yield_taken_names
 from toolkit.errors import require
 
 _GENERIC_FOLDER_NAMES = {"data", "images", "train", "training"}
@@ -36,6 +37,7 @@ class RunConfig:
     """Keys that name code to import. Each launch must give them itself, and not through a file."""
     gains_from_cpu_bf16: ClassVar[bool] = True
     """False for networks so small that casting would cost a CPU more than it saves."""
+    _taken_names: ClassVar[frozenset[str]] = frozenset()
 
     config: str | None = None
     """A preset's name or a YAML file. A file may build on another with its own `config:` key."""
@@ -91,6 +93,18 @@ class RunConfig:
     """Trackers to log to beside TensorBoard: any that Accelerate supports, such as wandb."""
     keep: int = 3
     """How many checkpoints to keep besides the best. 0 keeps all."""
+    epochs: float | None = field(default=None, kw_only=True)
+    """Train for this many passes over the data, in place of `steps`."""
+    graphs: bool = field(default=True, kw_only=True)
+    """Replay steps as CUDA graphs, where the recipe offers that."""
+    sync_batch_norm: bool = field(default=True, kw_only=True)
+    """Take batch norm's statistics over all processes. If not, results depend on their number."""
+    timeout_minutes: float = field(default=120.0, kw_only=True)
+    """How long a process waits for the others before the launch fails."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        yield_taken_names(cls, RunConfig)
 
     def check(self) -> None:
         """Raise a `UserError` for values that make no sense. Nested groups may have their own."""
@@ -99,6 +113,9 @@ class RunConfig:
             0, self, "seed", "steps", "workers", "keep", "max_hours", "save_minutes"
         )
         settings.check_at_least(0, self, "save_every", "validate_every", "log_every")
+        for name in ("epochs", "timeout_minutes"):
+            value = shared_setting(self, name)
+            require(value is None or value > 0, f"{name} must be more than 0, not {value}")
         require(
             self.job_name is None or Path(self.job_name).name == self.job_name != "..",
             f"job_name {self.job_name!r} must be a plain name; give a folder with --path",
