@@ -9,7 +9,13 @@ import dataclasses
 import inspect
 from typing import Any, ClassVar
 
-ADDED_SETTINGS = {"epochs": None, "graphs": True, "sync_batch_norm": True, "timeout_minutes": 120.0}
+ADDED_SETTINGS = {
+    "epochs": None,
+    "graphs": True,
+    "sync_batch_norm": True,
+    "timeout_minutes": 120.0,
+    "data_version": None,
+}
 
 
 def shared_setting(config: Any, name: str) -> Any:

@@ -101,6 +101,8 @@ class RunConfig:
     """Take batch norm's statistics over all processes. If not, results depend on their number."""
     timeout_minutes: float = field(default=120.0, kw_only=True)
     """How long a process waits for the others before the launch fails."""
+    data_version: int | None = field(default=None, kw_only=True)
+    """How files are listed, split and read. By default the newest way, or the run's own."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
