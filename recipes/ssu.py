@@ -19,14 +19,7 @@ from recipes.inpainting.networks.tensors import to_floats
 from recipes.inpainting.networks.upsampler import StructureUpsampler
 from recipes.inpainting.performance import optimize_upsampler
 from recipes.inpainting.stages import open_init
-from toolkit import (
-    Run,
-    launch,
-    mean_losses,
-    micro_batches,
-    set_learning_rate,
-    step_optimizer,
-)
+from toolkit import Run, launch, mean_losses, micro_batches, set_learning_rate, step_optimizer
 
 __all__ = ["Config", "train"]
 

@@ -1,8 +1,6 @@
 """Finding and loading pretrained weights, from Steadyloop or from the original projects."""
 
 import dataclasses
-import math
-import os
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,10 +11,8 @@ import torch
 from torch import nn
 
 from recipes.inpainting.compat import checkpoints
-from recipes.inpainting.compat.checkpoints import Moments
 from recipes.inpainting.config import FtrConfig, PhotoConfig, SsuConfig, StructureMaps, TsrConfig
 from recipes.inpainting.model import InpaintingModel
-from recipes.inpainting.networks import shapes
 from recipes.inpainting.networks.wireframe import WireframeDetector
 from toolkit import EMA, UserError, load_config, require
 from toolkit.checkpoint import (
@@ -34,16 +30,6 @@ ROLES = ("generator", "encoder", "discriminator", "transformer", "upsampler", "d
 SHAPED_ROLES = ROLES[:-1]
 _KINDS: dict[str, type[PhotoConfig]] = {"ftr": FtrConfig, "tsr": TsrConfig, "ssu": SsuConfig}
 _PAPERS_NAMES = {"transformer": "TSR", "upsampler": "SSU", "detector": "LSM-HAWP"}
-# What to open when given one of the original projects' folders, in order of preference.
-_MAIN_FILES = (
-    *("models/best.ckpt", "best.ckpt", "InpaintingModel_best_gen.pth"),
-    *("InpaintingModel_best_gen_HR.pth", "InpaintingModel_gen.pth", "best.pth", "latest.pth"),
-)
-_COMPANION_FILES = {
-    "transformer": "best_transformer*.pth",
-    "upsampler": "StructureUpsampling.pth",
-    "detector": "best_lsm_hawp.pth",
-}
 
 
 @dataclass
@@ -56,13 +42,13 @@ class Pretrained:
     config: PhotoConfig | None = None
     """The config that it was trained with, if by this project."""
     step: int = 0
-    moments: Moments = field(default_factory=dict)
+    moments: checkpoints.Moments = field(default_factory=dict)
 
     def shape(self) -> Any:
         if self.config:
             return getattr(self.config, self.role)
         try:
-            return _infer_shape(self.role, self.weights)
+            return checkpoints.infer_shape(self.role, self.weights)
         except (KeyError, IndexError, ValueError) as error:
             raise UserError(f"{self.source} is not a whole {self.role}: it lacks {error}") from None
 
@@ -109,29 +95,6 @@ def ema_networks(ema: EMA | None) -> dict[str, nn.Module]:
     return {f"{role}_average": network for role, network in children}
 
 
-def _count(weights: Weights, prefix: str) -> int:
-    return len({key.split(".")[1] for key in weights if key.startswith(prefix)})
-
-
-def _infer_shape(role: str, weights: Weights) -> Any:
-    if role == "generator":
-        width, blocks = len(weights["conv1.weight"]), _count(weights, "middle.")
-        layout = "zits" if "conv1.bias" in weights else "lama"
-        return shapes.GeneratorShape(width, blocks, layout, blend=False)  # type: ignore[arg-type]
-    if role == "encoder":
-        distances = len(weights.get("rel_pos_emb.weight", ()))
-        return shapes.EncoderShape(_count(weights, "middle."), distances, "alpha5" in weights)
-    if role == "discriminator":
-        return shapes.DiscriminatorShape(len(weights["conv1.0.weight"]))
-    if role == "transformer":
-        _, tokens, width = weights["pos_emb"].shape
-        heads = len(weights["blocks.0.row_rel_pos_bias.weight"])
-        return shapes.TransformerShape(
-            8 * math.isqrt(tokens), width, _count(weights, "blocks."), heads
-        )
-    return shapes.UpsamplerShape(len(weights["convs.1.weight"]))
-
-
 def open_pretrained(model: str | Path | SavedModel, *, for_training: bool) -> PretrainedNetworks:
     """Every network in a run, checkpoint, exported folder, Hub model or original file, by role.
 
@@ -141,7 +104,7 @@ def open_pretrained(model: str | Path | SavedModel, *, for_training: bool) -> Pr
     if isinstance(found, SavedModel):
         return _from_steadyloop(found, for_training)
     if found.is_dir():
-        main = next((found / name for name in _MAIN_FILES if (found / name).is_file()), None)
+        main = next(filter(Path.is_file, map(found.joinpath, checkpoints.MAIN_FILES)), None)
         if main is None:
             raise UserError(f"{found} holds no checkpoint, of Steadyloop, ZITS or LaMa")
         found = main
@@ -199,8 +162,8 @@ def find_companions(generator: Pretrained, roles: Iterable[str]) -> PretrainedNe
     folders = () if generator.config else generator.source.absolute().parents[:2]
     found = {}
     for role in roles:
-        paths = [path for folder in folders for path in sorted(folder.glob(_COMPANION_FILES[role]))]
-        if paths:
+        pattern = checkpoints.COMPANION_FILES[role]
+        if paths := [path for folder in folders for path in sorted(folder.glob(pattern))]:
             found[role] = open_network(paths[0], role)
     return found
 
@@ -230,7 +193,7 @@ def open_detector(source: str | None) -> WireframeDetector | None:
     if source is None:
         return None
     detector = WireframeDetector()
-    load_networks({"detector": detector}, {"detector": open_network(source, "detector")})
+    load_weights(detector, open_network(source, "detector").weights, source)
     return detector.requires_grad_(False).eval()
 
 
@@ -253,9 +216,7 @@ def complete_zits(
         config, pretrained["generator"].config or load_config(FtrConfig, "zits")
     )
     if "detector" in pretrained:
-        structure = dataclasses.replace(
-            structure, detector=os.fspath(pretrained["detector"].source)
-        )
+        structure = dataclasses.replace(structure, detector=str(pretrained["detector"].source))
     return dataclasses.replace(config, structure=structure), pretrained
 
 

@@ -3,13 +3,7 @@
 import dataclasses
 from typing import Any, TypeVar
 
-from recipes.inpainting.config import (
-    FtrConfig,
-    PhotoConfig,
-    SsuConfig,
-    Stage,
-    TsrConfig,
-)
+from recipes.inpainting.config import FtrConfig, PhotoConfig, SsuConfig, Stage, TsrConfig
 from recipes.inpainting.loading import (
     SHAPED_ROLES,
     PretrainedNetworks,
@@ -60,10 +54,8 @@ def open_init(config: Config, role: str) -> tuple[Config, PretrainedNetworks]:
 
 def open_initial_weights(config: FtrConfig) -> tuple[FtrConfig, PretrainedNetworks]:
     """All the weights that a fresh run starts from, and the config with their architecture."""
-    stages = config.stages
-    stage_weights = (
-        {} if config.lama else {name: stage.weights for name, stage in vars(stages).items()}
-    )
+    stages = {} if config.lama else vars(config.stages)
+    stage_weights = {name: stage.weights for name, stage in stages.items()}
     if trained := _resumed_config(config, bool(config.init) or any(stage_weights.values())):
         return trained, {}
     has_generator = config.init or stage_weights.get("lama")
@@ -138,7 +130,9 @@ def describe_plan(
     for name, role in _STAGE_ROLES.items():
         if stage := planned.get(name):
             length = (
-                f"{stage.steps:,} steps" if stage.steps else f"{getattr(stage, 'epochs', 0)} epochs"
+                f"{stage.steps:,} steps"
+                if stage.steps
+                else f"{vars(stage).get('epochs', 0)} epochs"
             )
             lines.append(f"  {name:<5}{length} of {stage.batch_size}, in {stage.folder}")
         else:

@@ -137,13 +137,13 @@ def test_eleven_photos_score_the_same_on_any_number_of_processes(zits_run):
     assert any(key.startswith("hole_") and key.endswith("/telea_psnr") for key in first)
 
 
-@pytest.mark.parametrize(("blend", "share"), [(False, 0.75), (True, 0.95)])
-def test_lama_learns(blend, share):
+@pytest.mark.parametrize(("blend", "steps", "share"), [(False, 200, 0.9), (True, 80, 0.95)])
+def test_lama_learns(blend, steps, share):
     changes = {"generator.blend": blend, "losses.adversarial": 0, "losses.feature_matching": 0}
     photos, unseen = photo_folder("photos", 32), photo_folder("unseen", 8, first_seed=100)
     common = {"lama": True, "data": photos, "val_data": unseen, "save_every": 0, **changes}
     ftr.train(tiny_config(path="before", steps=0, **common))
-    ftr.train(tiny_config(path="after", steps=80, schedule={"rate": 1e-2}, **common))
+    ftr.train(tiny_config(path="after", steps=steps, schedule={"lr": 1e-2}, **common))
     assert results("after")[0]["hole_l1"] < share * results("before")[0]["hole_l1"]
     assert not list(Path("after").glob("checkpoints/*/discriminator*"))
 

@@ -1,5 +1,6 @@
 """The published layouts of ZITS's and LaMa's checkpoints, as this project's networks want them."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -8,11 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recipes.inpainting.networks import shapes
 from toolkit.checkpoint import SavedModel, Weights, find_model, read_weights_file, with_prefix
 
 Moments = dict[str, dict[str, Any]]
 """Adam's state, by parameter name."""
 
+# What to open when given one of the original projects' folders, in order of preference.
+MAIN_FILES = (
+    *("models/best.ckpt", "best.ckpt", "InpaintingModel_best_gen.pth"),
+    *("InpaintingModel_best_gen_HR.pth", "InpaintingModel_gen.pth", "best.pth", "latest.pth"),
+)
+COMPANION_FILES = {
+    "transformer": "best_transformer*.pth",
+    "upsampler": "StructureUpsampling.pth",
+    "detector": "best_lsm_hawp.pth",
+}
 # A key that only this network has.
 _SIGNATURES = {
     "middle.0.ffc1.ffc.convl2l.weight": "generator",
@@ -124,3 +136,27 @@ def read_step(path: Path) -> int:
         if isinstance(found, SavedModel)
         else step_in(read_weights_file(found))
     )
+
+
+def _count(weights: Weights, prefix: str) -> int:
+    return len({key.split(".")[1] for key in weights if key.startswith(prefix)})
+
+
+def infer_shape(role: str, weights: Weights) -> Any:
+    """The architecture of an original network, which its file does not state."""
+    if role == "generator":
+        width, blocks = len(weights["conv1.weight"]), _count(weights, "middle.")
+        layout = "zits" if "conv1.bias" in weights else "lama"
+        return shapes.GeneratorShape(width, blocks, layout, blend=False)  # type: ignore[arg-type]
+    if role == "encoder":
+        distances = len(weights.get("rel_pos_emb.weight", ()))
+        return shapes.EncoderShape(_count(weights, "middle."), distances, "alpha5" in weights)
+    if role == "discriminator":
+        return shapes.DiscriminatorShape(len(weights["conv1.0.weight"]))
+    if role == "transformer":
+        _, tokens, width = weights["pos_emb"].shape
+        heads = len(weights["blocks.0.row_rel_pos_bias.weight"])
+        return shapes.TransformerShape(
+            8 * math.isqrt(tokens), width, _count(weights, "blocks."), heads
+        )
+    return shapes.UpsamplerShape(len(weights["convs.1.weight"]))
