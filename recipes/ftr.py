@@ -150,7 +150,10 @@ def build_optimizers(
     model: InpaintingModel, discriminator: nn.Module | None, config: Config
 ) -> tuple[Optimizer, Optimizer | None]:
     """The generator's, with a second group for ZITS's encoder, and the discriminator's."""
-    g_optimizer = AdamW(model.generator.parameter_groups(), weight_decay=config.weight_decay)
+    # Parameters are named, so that a later stage can take over their Adam state.
+    networks = model.generator.named_children()
+    groups = [{"params": list(network.named_parameters(role))} for role, network in networks]
+    g_optimizer = AdamW(groups, weight_decay=config.weight_decay)
     if discriminator is None:
         return g_optimizer, None
     parameters = discriminator.named_parameters("discriminator")

@@ -23,7 +23,8 @@ class InpaintingModel:
     """LaMa, or ZITS with its frozen `restorer`. It holds no wrapper of DDP's."""
 
     config: FtrConfig
-    generator: GuidedGenerator
+    generator: nn.Module
+    """A `GuidedGenerator`, or its EMA copy."""
     restorer: StructureRestorer | None
 
     @classmethod

@@ -39,9 +39,10 @@ def training(run: Run[Config], batch_size: int) -> Workload:
     discriminator = Discriminator(config.discriminator) if config.trains_discriminator else None
     g_loss, d_loss = GeneratorLoss(config, pretrained=False), DiscriminatorLoss(config)
     optimize(model, discriminator, g_loss, d_loss, run)
-    networks = run.prepare(model.generator, discriminator)
-    optimizers = run.prepare(*build_optimizers(model, discriminator, config))
-    step = optimize_update(partial(update, *networks, *optimizers, g_loss, d_loss), run)
+    generator, prepared = run.prepare(model.generator, discriminator)
+    g_optimizer, d_optimizer = run.prepare(*build_optimizers(model, discriminator, config))
+    bound = partial(update, generator, prepared, g_optimizer, d_optimizer, g_loss, d_loss)
+    step = optimize_update(bound, run)
 
     samples = InpaintingSamples(config, generated_holes(run), None if config.lama else no_lines)
     batch, performance = loaded(samples, batch_size, run), training_performance(run)
@@ -53,5 +54,5 @@ def training(run: Run[Config], batch_size: int) -> Workload:
         nn.ModuleDict(parts),
         parts,
         "a {0}×{0} photo".format(batch["image"].shape[1]),
-        list(filter(None, optimizers)),
+        [g_optimizer, d_optimizer] if discriminator else [g_optimizer],
     )

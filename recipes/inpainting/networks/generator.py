@@ -85,9 +85,3 @@ class GuidedGenerator(nn.Module):
             return self.generator(image, mask)
         guidance = self.encoder(batch["structure"], mask, batch["distance"], batch["direction"])
         return self.generator(image, mask, guidance)
-
-    def parameter_groups(self) -> list[dict]:
-        """One for each network. The names let a later stage take over the optimiser's state."""
-        return [
-            {"params": list(child.named_parameters(name))} for name, child in self.named_children()
-        ]
