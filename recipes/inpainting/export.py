@@ -12,7 +12,6 @@ from recipes.inpainting.data.masks import generate_hole, resize_hole
 from recipes.inpainting.loading import Pretrained, load_model
 from recipes.inpainting.model import InpaintingModel, generator_inputs
 from recipes.inpainting.networks.fast_forms import use_real_fourier_transforms
-from recipes.inpainting.networks.generator import GuidedGenerator
 from toolkit import UserError
 from toolkit.checkpoint import SavedModel, export_folder, export_onnx
 
@@ -89,7 +88,7 @@ def _without_paths(config: FtrConfig) -> FtrConfig:
 class _OnnxGenerator(nn.Module):
     """The generator with padding before it and compositing after, for any side from 24 up."""
 
-    def __init__(self, generator: GuidedGenerator) -> None:
+    def __init__(self, generator: nn.Module) -> None:
         super().__init__()
         self.generator = generator
         use_real_fourier_transforms(generator)

@@ -129,11 +129,8 @@ def describe_plan(
     lines = ["stages:"]
     for name, role in _STAGE_ROLES.items():
         if stage := planned.get(name):
-            length = (
-                f"{stage.steps:,} steps"
-                if stage.steps
-                else f"{vars(stage).get('epochs', 0)} epochs"
-            )
+            epochs = getattr(stage, "epochs", 0)
+            length = f"{stage.steps:,} steps" if stage.steps else f"{epochs} epochs"
             lines.append(f"  {name:<5}{length} of {stage.batch_size}, in {stage.folder}")
         else:
             lines.append(f"  {name:<5}pretrained: {pretrained[role].source}")
