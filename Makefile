@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := policy,box2d,mujoco,vizdoom,segmentation,export,scores,benchmark,dev
+EXTRAS := policy,box2d,mujoco,vizdoom,segmentation,export,scores,serve,benchmark,dev
 INSTALLED := .venv/.installed
 
 .PHONY: setup demo test test-slow lint bench
