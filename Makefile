@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := policy,box2d,mujoco,vizdoom,segmentation,export,scores,serve,benchmark,dev
+EXTRAS := policy,box2d,mujoco,vizdoom,segmentation,export,scores,serve,examples,benchmark,dev
 INSTALLED := .venv/.installed
 
 .PHONY: setup demo test test-slow lint bench
