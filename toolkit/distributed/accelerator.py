@@ -3,6 +3,8 @@
 import atexit
 import os
 import warnings
+from collections.abc import Mapping
+from typing import Any
 
 import torch.distributed as dist
 from accelerate import Accelerator
@@ -11,16 +13,13 @@ from accelerate.utils import (
     AutocastKwargs,
     DistributedDataParallelKwargs,
     GradientAccumulationPlugin,
+    parse_flag_from_env,
 )
 
 from toolkit.config.run_config import RunConfig
 from toolkit.console import logger
 from toolkit.distributed import processes
-from toolkit.distributed.devices import (
-    best_device,
-    has_accelerator,
-    has_fast_bf16,
-)
+from toolkit.distributed.devices import best_device, has_fast_bf16
 from toolkit.distributed.launching import check_connected, check_launch
 from toolkit.distributed.notebooks import connect_notebook_worker, is_notebook_worker
 from toolkit.errors import require
@@ -56,38 +55,80 @@ def set_accelerate_state(state: dict) -> None:
     AcceleratorState._shared_state = state
 
 
-def make_accelerator(config: RunConfig) -> Accelerator:
-    """May be called again in one process, with other settings: by a later stage, or a notebook."""
+def make_accelerator(
+    config: RunConfig,
+    accelerator_options: Mapping[str, Any] | None = None,
+    ddp_options: Mapping[str, Any] | None = None,
+) -> Accelerator:
+    """May be called again in one process, with other settings: by a later stage, or a notebook.
+
+    Args:
+        config: The run's settings.
+        accelerator_options: Arguments of `Accelerator`, which win over ours. Each of its
+            `kwargs_handlers` replaces ours of the same class.
+        ddp_options: Fields of `DistributedDataParallelKwargs`, which win over ours.
+    """
+    options = dict(accelerator_options or {})
+    kind = "cpu" if options.get("cpu") else best_device().type
+    _check_sharding(options, kind)
     if processes.is_launched():
         processes.die_with_parent()
     was_distributed = dist.is_initialized()
     if not was_distributed:
-        check_launch(best_device().type)
+        check_launch(kind)
         if is_notebook_worker():
-            connect_notebook_worker(best_device().type)
+            connect_notebook_worker(kind)
         PartialState._shared_state = {}  # A notebook's may have come through the fork.
-    precision = _precision(config)
-    set_accelerate_state({})
     # Looking for unused parameters also stops DDP from rearranging its buckets after the first
     # step, which would change the order of a sum, and so the bits, after a resume.
-    ddp = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
+    ddp = {"find_unused_parameters": True, "broadcast_buffers": False, **(ddp_options or {})}
     warnings.filterwarnings("ignore", message=".*broadcast_buffers.*")
-    accelerator = Accelerator(
-        cpu=not has_accelerator(),
-        mixed_precision=precision.replace("fp32", "no"),
-        gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=config.accumulate),
-        kwargs_handlers=[ddp, AutocastKwargs(cache_enabled=False)],
-        dynamo_backend="no",  # A profile's would compile each network whole, over our regions.
-    )
+    handlers = [
+        DistributedDataParallelKwargs(**ddp),
+        AutocastKwargs(cache_enabled=False),
+        *(options.pop("kwargs_handlers", None) or ()),
+    ]
+    defaults = {
+        "cpu": kind == "cpu",
+        "mixed_precision": _precision(config).replace("fp32", "no"),
+        "gradient_accumulation_plugin": GradientAccumulationPlugin(num_steps=config.accumulate),
+        "kwargs_handlers": list({type(handler): handler for handler in handlers}.values()),
+    }
+    if "dynamo_plugin" not in options:
+        defaults["dynamo_backend"] = "no"  # A profile's would compile networks whole.
+    set_accelerate_state({})
+    accelerator = Accelerator(**defaults | options)
     if dist.is_initialized() and not was_distributed:
         atexit.register(_leave_process_group)
     check_connected(accelerator.num_processes)
-    sharded = accelerator.distributed_type.value
-    require(
-        sharded not in ("DEEPSPEED", "FSDP", "MEGATRON_LM"),
-        f"the launch profile asks for {sharded}, and only DDP is supported; choose MULTI_GPU",
-    )
     return accelerator
+
+
+def _check_sharding(options: Mapping[str, Any], kind: str) -> None:
+    """Admit only FSDP2 on launched GPU processes. Elsewhere Accelerate silently drops sharding."""
+
+    def is_asked_for(name: str) -> bool:
+        in_profile = parse_flag_from_env(f"ACCELERATE_USE_{name.upper()}")
+        return bool(in_profile or options.get(f"{name}_plugin") or options.get(f"{name}_plugins"))
+
+    for name in ("DeepSpeed", "Megatron_LM"):
+        require(
+            not is_asked_for(name.lower()),
+            f"the launch asks for {name}, which is not supported; choose MULTI_GPU, or FSDP with "
+            "`fsdp_version: 2`",
+        )
+    if not is_asked_for("fsdp"):
+        return
+    plugin = options.get("fsdp_plugin")
+    require(
+        str(plugin.fsdp_version if plugin else os.environ.get("FSDP_VERSION")) == "2",
+        "the launch asks for FSDP1, which is not supported; set `fsdp_version: 2`",
+    )
+    require(
+        kind == "cuda" and "LOCAL_RANK" in os.environ,
+        "the launch asks for FSDP, which needs CUDA GPUs and `accelerate launch`. Here nothing "
+        "would be sharded; choose a profile without FSDP",
+    )
 
 
 def _leave_process_group() -> None:

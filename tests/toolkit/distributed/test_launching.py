@@ -50,6 +50,7 @@ def test_accelerate_reads_every_profile():
     assert shapes == {
         "cpu": ("NO", True, 1, 1),
         "cpu_multi": ("MULTI_GPU", False, 2, 1),
+        "fsdp": ("FSDP", False, 2, 1),
         "gpu": ("NO", False, 1, 1),
         "gpu_multi": ("MULTI_GPU", False, 2, 1),
         "multi_node": ("MULTI_GPU", False, 16, 2),
