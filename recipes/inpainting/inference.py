@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from recipes.inpainting.config import MAX_SIDE
 from recipes.inpainting.data import image_files
-from recipes.inpainting.data.masks import hole_in
+from recipes.inpainting.data.mask_images import hole_in
 from recipes.inpainting.loading import load_model
 from recipes.inpainting.windows import fill_in_windows
 from toolkit import require

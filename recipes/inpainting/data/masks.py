@@ -6,11 +6,11 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import Image
 
 from recipes.inpainting.config import Masks
+from recipes.inpainting.data.mask_images import hole_in
 from toolkit import Draw, SkipSample, files
-from toolkit.data import Photos, open_photos, to_rgb
+from toolkit.data import Photos, open_photos
 
 Range = tuple[int, int]
 """Both ends included."""
@@ -71,21 +71,6 @@ def _draw_boxes(canvas: np.ndarray, style: _Style, rng: np.random.Generator) -> 
         sides = rng.integers(*style.box_side, size=2, endpoint=True)
         top, left = rng.integers(style.margin, len(canvas) - style.margin - sides, endpoint=True)
         canvas[top : top + sides[0], left : left + sides[1]] = 1
-
-
-def hole_in(mask: Image.Image) -> np.ndarray:
-    """What is painted on a mask of any mode: white or a colour on black, or on transparency."""
-    if mask.mode.startswith(("I", "F")):
-        paint = np.asarray(mask)
-    else:
-        paint = np.maximum.reduce(cv2.split(to_rgb(mask)))
-    if mask.has_transparency_data and not mask.mode.startswith("I"):
-        alpha = np.asarray(mask.convert("RGBA").getchannel("A"))
-        if alpha.min() < alpha.max():
-            visible = np.minimum(paint, alpha)
-            paint = visible if visible.any() else alpha
-    # Half the peak, so that masks of 0 and 1 work like those of 0 and 255.
-    return paint > max(paint.max() / 2, 0)
 
 
 def resize_hole(hole: np.ndarray, height: int, width: int) -> np.ndarray:

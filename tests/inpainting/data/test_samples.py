@@ -12,7 +12,7 @@ from PIL import Image
 
 from recipes.ftr import Config
 from recipes.inpainting.config import Masks, TsrConfig
-from recipes.inpainting.data.masks import TrainingHoles, ValidationHoles, generate_hole, hole_in
+from recipes.inpainting.data.masks import TrainingHoles, ValidationHoles, generate_hole
 from recipes.inpainting.data.samples import (
     InpaintingSamples,
     TransformerSamples,
@@ -22,7 +22,7 @@ from recipes.inpainting.networks.tensors import to_floats
 from recipes.inpainting.structure import lines
 from recipes.inpainting.structure.maps import draw_lines
 from tests.harness import Trap
-from tests.inpainting.tiny import box_hole, encode_hole, photo_folder, tiny_config
+from tests.inpainting.tiny import encode_hole, photo_folder, tiny_config
 from toolkit import Draw, SkipSample, UserError, load_config
 from toolkit.data.photos import open_photos
 
@@ -43,31 +43,6 @@ def test_generated_holes_are_repeatable_and_neither_empty_nor_full(style, side, 
     assert hole.shape == (side, side)
     assert 0 < hole.mean() <= (0.99 if style == "training" else 0.5)
     assert np.array_equal(hole, again)
-
-
-def as_palette(hole):
-    image = Image.fromarray(hole.astype(np.uint8)).convert("P")
-    image.putpalette([0, 0, 0, 128, 0, 0])
-    return image
-
-
-@pytest.mark.parametrize(
-    "paint",
-    [
-        Image.fromarray,
-        lambda hole: Image.fromarray(hole.astype(np.uint8)),
-        lambda hole: Image.fromarray(hole * np.uint16(65535)),
-        lambda hole: Image.fromarray(hole.astype(np.float32)),
-        lambda hole: Image.fromarray(hole[..., None] * np.uint8([0, 0, 255])),
-        lambda hole: Image.fromarray(hole).convert("RGBA"),
-        lambda hole: Image.fromarray(hole).convert("CMYK"),
-        lambda hole: Image.fromarray(hole[..., None] * np.uint8([0, 0, 0, 255])),
-        lambda hole: Image.fromarray(hole[..., None] * np.uint8([0, 255]) + np.uint8([255, 0])),
-        as_palette,
-    ],
-)
-def test_a_mask_in_any_mode_gives_the_same_hole(paint):
-    assert np.array_equal(hole_in(paint(box_hole())), box_hole())
 
 
 def mask_folder(name, *rows):
