@@ -88,6 +88,8 @@ def translate_original_keys(values: Mapping[str, Any], base: Any) -> dict[str, A
         folder, name = (data.parent, data.name) if data.suffix == ".json" else (data, "")
         result["data"] = str(Path(pending.pop("data_path", folder), pending.pop("json_list", name)))
     result |= _architecture(pending, base)
+    if "epochs" in pending and not (is_whole_file or _are_original_epochs(pending, base)):
+        result["epochs"] = pending.pop("epochs")
     result |= _budget(pending, base)
 
     if is_whole_file:
@@ -124,6 +126,22 @@ def _architecture(pending: dict[str, Any], base: Any) -> dict[str, Any]:
     return result
 
 
+def _training_cases(base: Any) -> int | None:
+    """The length of the original's epoch. Its two datasets are recognised by their labels."""
+    for name, count in _TRAINING_CASES.items():
+        if apply_layers(type(base)(), name, {}).labels == base.labels:
+            return count
+    return None
+
+
+def _are_original_epochs(pending: dict[str, Any], base: Any) -> bool:
+    """The original's come with its batch size and dataset. Others are the shared setting."""
+    is_saved_config = {"schedule_steps", "model"} <= pending.keys()
+    if is_saved_config or pending["epochs"] in ("", "null", "~", None):
+        return False
+    return "batch_size" in pending and bool(_training_cases(base))
+
+
 def _budget(pending: dict[str, Any], base: Any) -> dict[str, Any]:
     """The original counts its batch in volumes, scales `lr` by it, and counts time in epochs."""
     if pending.keys().isdisjoint(("lr", "num_samples", *_IN_EPOCHS)):
@@ -139,12 +157,11 @@ def _budget(pending: dict[str, Any], base: Any) -> dict[str, Any]:
     result: dict[str, Any] = {"batch_size": round(volumes * crops)}
     if "lr" in pending:
         result["schedule.lr"] = _number(pending, "lr") * volumes / 256
-    # An epoch's length depends on the dataset, which is recognised by its labels.
-    presets = {name: apply_layers(type(base)(), name, {}) for name in _TRAINING_CASES}
-    cases = [_TRAINING_CASES[name] for name in presets if presets[name].labels == base.labels]
+    cases = _training_cases(base)
     for old in _IN_EPOCHS.keys() & pending.keys():
-        require(cases, f"{old} needs the key dataset beside it; or use {_IN_EPOCHS[old]}")
-        result[_IN_EPOCHS[old]] = round(_number(pending, old) * math.ceil(cases[0] / volumes))
+        if not cases:
+            raise UserError(f"{old} needs the key dataset beside it; or use {_IN_EPOCHS[old]}")
+        result[_IN_EPOCHS[old]] = round(_number(pending, old) * math.ceil(cases / volumes))
     return result
 
 

@@ -21,7 +21,7 @@ from tests import references
 from tests.volumes.scans import TINY, save, two_folders
 from toolkit import UserError, load_config
 from toolkit.cli import parse_config
-from toolkit.config.loading import preset_names
+from toolkit.config.loading import preset_names, to_yaml
 
 SPARSE_YAML = """\
 proj_name: AdaSeg3D
@@ -193,3 +193,11 @@ def test_pretrain_fills_the_encoder_except_embeddings_of_another_size(checkpoint
         key for key, tensor in network.state_dict().items() if not torch.equal(tensor, before[key])
     }
     assert changed == {key for key in before if key.startswith("encoder.")} - {"encoder.pos_embed"}
+
+
+@pytest.mark.parametrize(("preset", "epochs"), [("btcv", None), ("btcv", 3), ("hippocampus", 3)])
+def test_the_shared_epochs_are_not_taken_for_the_originals(preset, epochs):
+    config = load_config(Config, preset, epochs=epochs)
+    Path("saved.yml").write_text(to_yaml(config))
+    again = load_config(Config, "saved.yml")
+    assert (again.epochs, again.steps) == (epochs, load_config(Config, preset).steps)
