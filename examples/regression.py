@@ -72,6 +72,7 @@ def train(config: Config) -> None:
         width = config.width
         hidden = [nn.Linear(2, width), nn.BatchNorm1d(width), nn.GELU(), nn.Linear(width, width)]
         model = nn.Sequential(*hidden, nn.GELU(), nn.Linear(width, 1))
+        run.load_init(model=model)
         model, optimizer = run.prepare(model, torch.optim.AdamW(model.parameters()))
         clock = run.resume(model=model, optimizer=optimizer)
 

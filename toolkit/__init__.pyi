@@ -1,6 +1,10 @@
 from . import distributed as distributed
 from . import files as files
 from .checkpoint.discovery import newest_checkpoint as newest_checkpoint
+from .checkpoint.networks import trainable_only as trainable_only
+from .checkpoint.per_process import PerProcess as PerProcess
+from .checkpoint.standalone import load_checkpoint as load_checkpoint
+from .checkpoint.standalone import save_checkpoint as save_checkpoint
 from .cli import launch as launch
 from .cli import split_launch_flags as split_launch_flags
 from .cli import use_launch_flags as use_launch_flags
@@ -9,6 +13,7 @@ from .config.loading import load_config as load_config
 from .config.run_config import RunConfig as RunConfig
 from .console import is_main_process as is_main_process
 from .console import logger as logger
+from .data.fingerprints import fingerprint as fingerprint
 from .data.loader import infinite_loader as infinite_loader
 from .data.sampling import Draw as Draw
 from .data.sampling import SkipSample as SkipSample
@@ -19,6 +24,7 @@ from .errors import exit_on_user_error as exit_on_user_error
 from .errors import require as require
 from .metrics import Evaluation as Evaluation
 from .metrics import Means as Means
+from .metrics import compute_metric as compute_metric
 from .metrics import format_values as format_values
 from .opening import as_stage as as_stage
 from .run import Run as Run
@@ -30,6 +36,7 @@ from .speed import measure_speed as measure_speed
 from .speed import measure_step as measure_step
 from .updates import evaluating as evaluating
 from .updates import frozen as frozen
+from .updates import global_denominator as global_denominator
 from .updates import mean_losses as mean_losses
 from .updates import micro_batches as micro_batches
 from .updates import step_optimizer as step_optimizer

@@ -1,10 +1,14 @@
 """Means weighted by count, merged across processes."""
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
+
+import torch
+from accelerate.utils import send_to_device
 
 from toolkit.distributed import processes
 from toolkit.errors import require
@@ -39,6 +43,10 @@ class Means:
         return everyone.local()
 
 
+class RepeatedIndex(int):
+    """The index of a sample that every process evaluates, as they must with a sharded model."""
+
+
 @dataclass
 class Evaluation:
     """The outcome of a pass over the evaluation data, the same on every process."""
@@ -63,7 +71,7 @@ class Evaluation:
             for index, record in records.items()
         }
         for part in processes.all_gather(plain):
-            if repeated := merged.keys() & part.keys():
+            if repeated := [i for i in part if i in merged and not isinstance(i, RepeatedIndex)]:
                 raise ValueError(f"samples {sorted(repeated)} were evaluated by two processes")
             merged |= part
         require(merged, "none of the evaluation samples could be used")
@@ -74,6 +82,35 @@ class Evaluation:
             count = numbers.pop(weight) if weight else 1
             means.add(numbers, count)
         return cls(tasks, {**means.local(), "num_tasks_evaled": len(tasks)})
+
+
+def compute_metric(metric: Any) -> Any:
+    """A torchmetrics `metric.compute()` over all processes, even if some had no samples.
+
+    Every process must call it. The result is on the CPU.
+
+    Args:
+        metric: A `Metric` or a `MetricCollection`. It is left as it was.
+    """
+    if hasattr(metric, "items"):
+        return {name: compute_metric(member) for name, member in metric.items()}
+    state = send_to_device(metric.metric_state, "cpu") if metric.update_called else None
+    parts = [part for part in processes.all_gather(state) if part is not None]
+    require(parts, f"no process has updated the {type(metric).__name__}")
+
+    def compute() -> Any:
+        merged = copy.deepcopy(metric).cpu()
+        merged.distributed_available_fn = lambda: False
+        for name, reduction in merged._reductions.items():
+            values = [part[name] for part in parts]
+            if isinstance(values[0], list):
+                setattr(merged, name, [item for value in values for item in value])
+            else:
+                stacked = torch.stack(values)
+                setattr(merged, name, reduction(stacked) if reduction else stacked)
+        return merged.compute()
+
+    return processes.on_main_process(compute)
 
 
 def _plain(value: Any) -> Any:

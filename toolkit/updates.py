@@ -8,6 +8,8 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from toolkit.batching import split
+from toolkit.distributed.batch_norm import sum_over_processes
 from toolkit.ema import unwrapped
 
 Batch = TypeVar("Batch")
@@ -19,7 +21,8 @@ def micro_batches(batch: Batch, accelerator: Accelerator, *models: nn.Module) ->
     Unlike `accelerator.accumulate` it keeps no counter, so a step may use it once per optimiser.
 
     Args:
-        batch: A tensor, or dicts and lists of them, with samples along the first axis.
+        batch: Tensors with samples along the first axis, and lists with an item per sample, in
+            any nesting of dicts, lists and tuples.
         accelerator: The run's.
         *models: The prepared networks that the loop's `backward` reaches.
 
@@ -29,20 +32,33 @@ def micro_batches(batch: Batch, accelerator: Accelerator, *models: nn.Module) ->
         step_optimizer(optimizer, accelerator)
     """
     count = accelerator.gradient_accumulation_steps
-    for number in range(count):
+    for number, part in enumerate(split(batch, count)):
         with ExitStack() as stack:
             for model in models if number < count - 1 else ():
                 stack.enter_context(accelerator.no_sync(model))
-            yield batch if count == 1 else _part(batch, number, count)
+            yield part
 
 
-def _part(batch: Any, number: int, count: int) -> Any:
-    if isinstance(batch, Mapping):
-        return {key: _part(value, number, count) for key, value in batch.items()}
-    if isinstance(batch, list | tuple) and not isinstance(batch[0], str):
-        return [_part(value, number, count) for value in batch]
-    size = len(batch) // count
-    return batch[number * size : (number + 1) * size]
+def global_denominator(count: Tensor | float, accelerator: Accelerator) -> Tensor:
+    """What to divide a summed loss by, to get its mean over the global batch's tokens or boxes.
+
+    Gradients and logged losses are averaged over processes and micro-batches, so this is the
+    global count over their number. Every process must call it. It never waits for the device.
+
+    Args:
+        count: How many terms this process's whole batch has. A global count of 0 is taken as 1.
+        accelerator: The run's.
+
+    Example:
+        tokens = global_denominator((batch["labels"] != -100).sum(), accelerator)
+        for part in micro_batches(batch, accelerator, model):
+            accelerator.backward(summed_loss(part) / tokens)
+    """
+    if not isinstance(count, Tensor):
+        count = torch.full((), count, device=accelerator.device)
+    total = sum_over_processes(count.detach().to(accelerator.device, torch.float32))
+    parts = accelerator.num_processes * accelerator.gradient_accumulation_steps
+    return total.masked_fill(total == 0, 1) / parts
 
 
 def step_optimizer(
@@ -63,6 +79,7 @@ def step_optimizer(
             parameter for group in optimizer.param_groups for parameter in group["params"]
         ]
         norm = nn.utils.clip_grad_norm_(parameters, clip_norm)
+        norm = getattr(norm, "full_tensor", lambda: norm)()  # FSDP's is in parts.
     optimizer.step()
     optimizer.zero_grad()
     return norm

@@ -5,11 +5,12 @@ from .export import export_onnx as export_onnx
 from .models import SavedModel as SavedModel
 from .models import find_model as find_model
 from .models import tested_init as tested_init
+from .optimizers import load_optimizer as load_optimizer
+from .plain_state import read_state as read_state
 from .run_folder import is_stage as is_stage
 from .run_folder import read_results as read_results
 from .run_folder import recipe_of as recipe_of
 from .state import STATE_FILE as STATE_FILE
-from .state import load_optimizer as load_optimizer
 from .weights import InertUnpickler as InertUnpickler
 from .weights import Weights as Weights
 from .weights import load_weights as load_weights

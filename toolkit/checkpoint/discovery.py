@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from toolkit import files
+from toolkit.checkpoint.accelerate_states import newest_saved_state
 from toolkit.checkpoint.storage import (
     PARTIAL_PREFIX,
     DamagedCheckpoint,
@@ -79,9 +80,11 @@ def newest_checkpoint(folder: str | Path) -> Path | None:
     """The whole checkpoint with the highest step, or None. Damaged ones are skipped with a warning.
 
     Args:
-        folder: A run, or a folder of runs.
+        folder: A run, or a folder of runs or of checkpoints. If it has none of ours, the folders
+            of `accelerator.save_state` count, by the number in their names.
     """
-    return next(verified(reversed(checkpoints_under(Path(folder)))), None)
+    newest = next(verified(reversed(checkpoints_under(Path(folder)))), None)
+    return newest or newest_saved_state(Path(folder))
 
 
 def best_or_newest(folder: Path) -> Path | None:

@@ -4,12 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-
 from toolkit.checkpoint import run_folder
 from toolkit.checkpoint.discovery import best_or_newest, checkpoints_under
 from toolkit.checkpoint.storage import manifest_of, verify
-from toolkit.checkpoint.weights import Weights
+from toolkit.checkpoint.weights import Weights, read_safetensors
 from toolkit.config.loading import saved_config
 from toolkit.config.run_config import Config, RunConfig
 from toolkit.errors import UserError, require
@@ -41,7 +39,7 @@ class SavedModel:
     def weights(self, name: str) -> Weights:
         """The tensors of the network `name`."""
         require(name in self, f"{self.folder} holds no {name} weights (recipe: {self.recipe})")
-        return safetensors.torch.load_file(self.folder / f"{name}.safetensors")
+        return read_safetensors(self.folder / f"{name}.safetensors")
 
 
 def find_model(model: str | Path) -> SavedModel | Path:

@@ -24,6 +24,8 @@ from toolkit.config.run_config import RunConfig
 from toolkit.distributed import processes
 from toolkit.errors import require
 
+_EARLY_STOP = "finished.json"
+
 
 def starting_checkpoint(config: RunConfig) -> Path | None:
     """The one that `resume` names, else the run's newest whole one."""
@@ -70,6 +72,10 @@ class Saver:
         if self._sign * score >= (self._sign * self._best["value"] if self._best else -math.inf):
             self._best = {"step": step, "metric": self._metric, "value": float(score)}
 
+    @property
+    def has_best(self) -> bool:
+        return self._best is not None
+
     def is_best(self, step: int) -> bool:
         return self._best is not None and self._best["step"] == step
 
@@ -88,7 +94,9 @@ class Saver:
         if step == self._saved_step:
             return
         self.wait()
-        snapshot, self._saved_step, self._saved_at = state.snapshot(), step, time.monotonic()
+        snapshot = state.snapshot()
+        snapshot.stage_shards(self.folder_for(step), step)
+        self._saved_step, self._saved_at = step, time.monotonic()
 
         def write() -> None:
             snapshot.write(self.folder_for(step), to_yaml(config), {**manifest, "best": best})
@@ -97,6 +105,23 @@ class Saver:
 
         if processes.rank() == 0:
             self._writing = self._writer.submit(write)
+
+    def record_early_stop(self, step: int, steps: int) -> None:
+        """Beside the checkpoints, since that of `step` may be written already."""
+        if processes.rank() == 0:
+            files.write_json(self._run / "checkpoints" / _EARLY_STOP, {"step": step, "of": steps})
+
+    def early_stop_at(self, step: int) -> int | None:
+        """How many steps the run was to take, if it stopped early at `step`."""
+
+        def read() -> int | None:
+            path = self._run / "checkpoints" / _EARLY_STOP
+            if path.is_file() and (record := files.read_json(path))["step"] == step:
+                return record["of"]
+            path.unlink(missing_ok=True)
+            return None
+
+        return processes.on_main_process(read)
 
     def wait(self) -> None:
         """Until the last save is on the disk. If it failed, all processes raise."""

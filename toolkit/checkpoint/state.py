@@ -1,47 +1,60 @@
 """Everything that a checkpoint holds, and how it gets there and back."""
 
+import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import nn
 
-from toolkit.checkpoint.storage import atomic_checkpoint
-from toolkit.checkpoint.weights import Weights, load_weights, weights_of
+from toolkit.checkpoint.networks import Network, TrainableOnly
+from toolkit.checkpoint.optimizers import load_optimizer, take_shards, with_shards
+from toolkit.checkpoint.per_process import PerProcess, gather_states, state_for_this_process
+from toolkit.checkpoint.plain_state import on_host, read_state
+from toolkit.checkpoint.shards import SHARDS, is_sharded, write_shards
+from toolkit.checkpoint.storage import PARTIAL_PREFIX, atomic_checkpoint
+from toolkit.checkpoint.weights import Weights, copy_to_host, to_safetensors
 from toolkit.config.loading import CONFIG_FILE
+from toolkit.data.fingerprints import content_digest
 from toolkit.distributed import processes
 from toolkit.errors import UserError, require
 
 STATE_FILE = "state.pt"
-# Optimiser options that depend on this launch's device, so a checkpoint must not restore them.
-_KERNEL_OPTIONS = ("capturable", "foreach", "fused")
+_PER_PROCESS = ".per_process"
 
 
 @dataclass
 class Snapshot:
-    weights: dict[str, Weights]
-    state: dict[str, Any]
+    weights: dict[str, Weights] = field(default_factory=dict)
+    state: dict[str, Any] = field(default_factory=dict)
+    layouts: dict[str, dict[str, Any]] = field(default_factory=dict)
+    shards: Weights = field(default_factory=dict)
+    """Not copies, so `stage_shards` must write them before training goes on."""
 
-    def write(self, folder: Path, config: str, manifest: dict[str, Any]) -> None:
+    def stage_shards(self, folder: Path, step: int) -> None:
+        """Write any sharded tensors beside `folder`, for `write` to move in. All must call it."""
+        if self.shards:
+            local = {key: tensor.to_local() for key, tensor in self.shards.items()}  # type: ignore[attr-defined]
+            processes.on_all_processes(lambda: _require_finite(local, "", step))
+            processes.on_main_process(lambda: shutil.rmtree(_staged(folder), ignore_errors=True))
+            write_shards(self.shards, _staged(folder))
+
+    def write(self, folder: Path, config: str | None, manifest: dict[str, Any]) -> None:
         for name, weights in self.weights.items():
-            for key, tensor in weights.items():
-                # Integer buffers cannot be NaN, and -inf is a fair value for a fixed mask.
-                require(
-                    not tensor.is_floating_point()
-                    or not (tensor.isnan() | tensor.isposinf()).any(),
-                    f"{name}.{key} is not finite at step {manifest['step']}, so it was not saved. "
-                    "Earlier checkpoints are intact",
-                )
+            _require_finite(weights, f"{name}.", manifest["step"])
         try:
             with atomic_checkpoint(folder, manifest) as partial:
                 for name, weights in self.weights.items():
-                    (partial / f"{name}.safetensors").write_bytes(safetensors.torch.save(weights))
+                    content = to_safetensors(weights, self.layouts.get(name))
+                    (partial / f"{name}.safetensors").write_bytes(content)
+                if self.shards:
+                    _staged(folder).rename(partial / SHARDS)
                 with (partial / STATE_FILE).open("wb") as file:
                     torch.save(self.state, file)
-                (partial / CONFIG_FILE).write_text(config, encoding="utf-8")
+                if config:
+                    (partial / CONFIG_FILE).write_text(config, encoding="utf-8")
         except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter.
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             raise UserError(
@@ -49,21 +62,55 @@ class Snapshot:
             ) from None
 
 
+def _staged(folder: Path) -> Path:
+    return folder.with_name(f"{PARTIAL_PREFIX}{folder.name}-{SHARDS}")
+
+
+def _require_finite(weights: Weights, prefix: str, step: int) -> None:
+    for key, tensor in weights.items():
+        # Integer buffers cannot be NaN, and -inf is a fair value for a fixed mask.
+        require(
+            not tensor.is_floating_point() or not (tensor.isnan() | tensor.isposinf()).any(),
+            f"{prefix}{key} is not finite at step {step}, so it was not saved. "
+            "Earlier checkpoints are intact",
+        )
+
+
 class TrainingState:
     """Named networks, and other objects with `state_dict` and `load_state_dict`.
 
-    Each network gets its own safetensors file. The rest may hold only tensors, containers and
-    scalars, so that loading runs no code. Their methods are called on every process, and what the
-    main process returns is saved.
+    Each network gets its own safetensors file. Parameters and optimisers are taken to be the same
+    on all processes. Buffers and other objects are compared, and saved per process if they differ.
+    Every process must make the same calls.
     """
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
-        present = {name: value for name, value in objects.items() if value is not None}
-        self.modules = {
-            name: value for name, value in present.items() if isinstance(value, nn.Module)
-        }
-        self._others = {name: value for name, value in present.items() if name not in self.modules}
+        self._networks: dict[str, Network] = {}
+        self._others: dict[str, Any] = {}
+        self._declared: dict[str, PerProcess] = {}
+        for name, value in objects.items():
+            if isinstance(value, nn.Module | TrainableOnly):
+                self._networks[name] = Network(value)
+            elif isinstance(value, PerProcess):
+                self._declared[name], self._others[name] = value, value.stateful
+            elif value is not None:
+                self._others[name] = value
+        for name, stateful in self._others.items():
+            require(
+                hasattr(stateful, "state_dict") and hasattr(stateful, "load_state_dict"),
+                f"{name} cannot be saved: a {type(stateful).__name__} has no state_dict and "
+                "load_state_dict",
+            )
+        self.modules = {name: network.module for name, network in self._networks.items()}
+        self._compared = [
+            name
+            for name, stateful in self._others.items()
+            if name in self._declared or not isinstance(stateful, torch.optim.Optimizer)
+        ]
         self._unclaimed: dict[str, Any] = {}
+
+    def holds(self, stateful: Any) -> bool:
+        return any(stateful is other for other in self._others.values())
 
     def add(self, name: str, stateful: Any) -> None:
         """An object that joins after `load`. It takes its saved state, if there is one."""
@@ -71,19 +118,59 @@ class TrainingState:
         if name in self._unclaimed:
             stateful.load_state_dict(self._unclaimed.pop(name))
 
+    def check(self) -> None:
+        """Refuse state that could not be saved, without waiting for the first save."""
+        self._copy({name: self._others[name].state_dict() for name in self._compared})
+
     def snapshot(self) -> Snapshot:
-        """A copy on the host, safe from further training."""
-        state = {name: stateful.state_dict() for name, stateful in self._others.items()}
-        if processes.rank():
-            return Snapshot({}, {})
-        weights = {name: weights_of(module) for name, module in self.modules.items()}
-        return Snapshot(weights, _on_host(state))
+        """A copy on the host, safe from further training. Only the main process's is whole."""
+        snapshot, is_main = Snapshot(), processes.rank() == 0
+        for name, network in self._networks.items():
+            tensors, snapshot.layouts[name] = network.to_save()
+            whole = {key: tensor for key, tensor in tensors.items() if not is_sharded(tensor)}
+            snapshot.shards |= {
+                f"{name}/{key}": tensors[key] for key in tensors if key not in whole
+            }
+            if is_main:
+                snapshot.weights[name] = copy_to_host(whole)
+        states = {name: stateful.state_dict() for name, stateful in self._others.items()}
+        for name, stateful in self._others.items():
+            if isinstance(stateful, torch.optim.Optimizer):
+                states[name] = take_shards(states[name], name, snapshot.shards)
+        snapshot.state = self._copy(
+            {name: state for name, state in states.items() if is_main or name in self._compared}
+        )
+        if per_process := self._per_process(snapshot.state):
+            snapshot.state[_PER_PROCESS] = per_process
+        return snapshot
+
+    def _copy(self, states: dict[str, Any]) -> dict[str, Any]:
+        copies: dict[str, Any] = {}
+        processes.on_all_processes(
+            lambda: copies.update({name: on_host(state, name) for name, state in states.items()})
+        )
+        return copies
+
+    def _per_process(self, states: dict[str, Any]) -> dict[str, list[Any]]:
+        local = {name: states[name] for name in self._compared}
+        differing = set(self._declared)
+        if processes.world_size() > 1:
+            local |= {name: copy_to_host(net.buffers()) for name, net in self._networks.items()}
+            # An object that gathers its own state may return nothing on the other processes.
+            digests = {
+                name: content_digest(state)
+                for name, state in local.items()
+                if name not in differing and not _is_nothing(state)
+            }
+            main, *others = processes.all_gather(digests)
+            differing |= {name for part in others for name in part if part[name] != main.get(name)}
+        return {name: gather_states(local[name], name) for name in sorted(differing)}
 
     def load_weights(self, folder: Path) -> None:
-        for name, module in self.modules.items():
+        for name, network in self._networks.items():
             path = folder / f"{name}.safetensors"
             require(path.is_file(), f"{folder} holds no {name} weights")
-            load_weights(module, safetensors.torch.load_file(path), path)
+            network.load(path)
 
     def load(self, folder: Path) -> None:
         self.load_weights(folder)
@@ -91,35 +178,24 @@ class TrainingState:
             (folder / STATE_FILE).is_file(),
             f"{folder} holds weights but no training state; start from it with --init",
         )
-        saved = torch.load(folder / STATE_FILE, map_location="cpu", weights_only=True)
+        saved = read_state(folder / STATE_FILE)
+        per_process = {name: [saved[name]] for name in self._declared if name in saved}
+        for name, states in (per_process | saved.pop(_PER_PROCESS, {})).items():
+            saved[name] = state_for_this_process(states, name, self._declared.get(name))
+        for name, network in self._networks.items():
+            if name in saved:
+                for key, buffer in network.buffers().items():
+                    buffer.copy_(saved[name][key])
         self._unclaimed = {name: state for name, state in saved.items() if name not in self._others}
         for name, stateful in self._others.items():
             if name == "scaler" and name not in saved:
                 continue  # The precision changed to fp16.
             require(name in saved, f"{folder} holds no state for {name}")
             if isinstance(stateful, torch.optim.Optimizer):
-                load_optimizer(stateful, saved[name])
+                load_optimizer(stateful, with_shards(saved[name], name, stateful, folder))
             else:
                 stateful.load_state_dict(saved[name])
 
 
-def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """Load the state dict `saved` into `optimizer`, keeping this launch's choice of kernels."""
-    for group, current in zip(saved["param_groups"], optimizer.param_groups, strict=True):
-        group.update(
-            {key: current[key] for key in _KERNEL_OPTIONS if key in current}, lr=float(group["lr"])
-        )
-    optimizer.load_state_dict(saved)
-    # Fused kernels need each moment laid out in memory like its parameter.
-    for parameter, moments in optimizer.state.items():
-        for key, moment in moments.items():
-            if torch.is_tensor(moment) and moment.ndim > 1 and moment.shape == parameter.shape:
-                moments[key] = torch.empty_like(parameter).copy_(moment)
-
-
-def _on_host(value: Any) -> Any:
-    if torch.is_tensor(value):
-        return value.detach().to("cpu", copy=True)
-    if isinstance(value, dict):
-        return {key: _on_host(item) for key, item in value.items()}
-    return type(value)(map(_on_host, value)) if type(value) in (list, tuple) else value
+def _is_nothing(state: Any) -> bool:
+    return state is None or (isinstance(state, dict) and not state)

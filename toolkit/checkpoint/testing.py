@@ -1,6 +1,7 @@
 """Which checkpoints a launch tests, and its record of each test."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from toolkit import files
@@ -20,20 +21,22 @@ from toolkit.errors import UserError, require
 from toolkit.metrics import Evaluation, format_values
 
 
-def chosen_checkpoints(config: RunConfig, every: int, trained: int) -> Iterator[tuple[Path, int]]:
-    """Each with its step. Every process must take them all."""
-    for folder in processes.on_main_process(lambda: _untested(config, every, trained)):
+def chosen_checkpoints(config: RunConfig, every: int) -> Iterator[tuple[Path, int, bool]]:
+    """Each with its step, and whether it is tested already. Every process must take them all."""
+    for folder in processes.on_main_process(lambda: _chosen(config, every)):
         manifest = files.read_json(folder / MANIFEST)
         require(
             all(other == manifest for other in processes.all_gather(manifest)),
             f"the processes see different checkpoints at {folder}",
         )
-        yield folder, manifest["step"]
+        has_result = partial(run_folder.has_final_result, config.folder, folder)
+        is_tested = config.mode == "train" and processes.on_main_process(has_result)
+        yield folder, manifest["step"], is_tested
     if config.mode == "train":
         processes.on_main_process(lambda: run_folder.mark_finished(config.folder))
 
 
-def _untested(config: RunConfig, every: int, trained: int) -> list[Path]:
+def _chosen(config: RunConfig, every: int) -> list[Path]:
     """In test mode those that `resume` names, thinned to multiples of `every`; else the best."""
     if config.resume and config.mode == "test":
         found = verified(find_checkpoints(config.resume))
@@ -47,9 +50,6 @@ def _untested(config: RunConfig, every: int, trained: int) -> list[Path]:
             f"{config.folder} has no checkpoint to test; name a run with --path, "
             "or weights with --init"
         )
-    if config.mode == "train" and run_folder.has_final_result(config.folder, best):
-        logger.info(f"finished at step {trained}; {best} is already tested")
-        return []
     return [best]
 
 

@@ -1,5 +1,6 @@
 """Weights on disk: our safetensors files, and other projects' pickles read without running them."""
 
+import json
 import pickle
 import types
 import warnings
@@ -12,11 +13,13 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from toolkit.checkpoint.shards import laid_out_like, read_shards
 from toolkit.ema import unwrapped
 from toolkit.errors import UserError, require
 
 Weights = dict[str, Tensor]
 
+_LAYOUT = "steadyloop_layout"
 _TENSOR_PARTS = {
     ("collections", "OrderedDict"),
     ("torch", "Size"),
@@ -25,15 +28,40 @@ _TENSOR_PARTS = {
 }
 
 
+def plain_key(key: str) -> str:
+    """`key` without the wrappers of compilation and activation checkpointing."""
+    return key.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+
+
+def copy_to_host(weights: Mapping[str, Tensor]) -> Weights:
+    return {
+        plain_key(key): tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for key, tensor in weights.items()
+    }
+
+
 def weights_of(module: nn.Module) -> Weights:
     """A copy on the CPU, whose keys carry no trace of DDP or compilation."""
-    module = unwrapped(module)
-    return {
-        key.replace("_orig_mod.", ""): tensor.detach().to(
-            "cpu", copy=True, memory_format=torch.contiguous_format
-        )
-        for key, tensor in module.state_dict().items()
-    }
+    return copy_to_host(unwrapped(module).state_dict())
+
+
+def to_safetensors(weights: Weights, layout: Mapping[str, Any] | None) -> bytes:
+    """The layout names what the file leaves out: "tied", "frozen" and "sharded" tensors."""
+    return safetensors.torch.save(weights, {_LAYOUT: json.dumps(layout)} if layout else None)
+
+
+def read_layout(path: Path) -> dict[str, Any]:
+    with safetensors.safe_open(path, "pt") as file:
+        return json.loads((file.metadata() or {}).get(_LAYOUT, "{}"))
+
+
+def read_safetensors(path: Path, models: Mapping[str, Tensor] | None = None) -> Weights:
+    """With tied tensors under each name, and sharded ones whole, or sharded like `models`."""
+    weights, layout = safetensors.torch.load_file(path), read_layout(path)
+    places = {key: f"{path.stem}/{key}" for key in layout.get("sharded", ())}
+    shards = read_shards(path.parent, {places[key]: (models or {}).get(key) for key in places})
+    weights |= {key: shards[place] for key, place in places.items()}
+    return weights | {key: weights[first] for key, first in layout.get("tied", {}).items()}
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: object) -> None:
@@ -46,7 +74,7 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: objec
     """
     module = unwrapped(module)
     current = module.state_dict()
-    keys = {key.replace("_orig_mod.", ""): key for key in current}
+    keys = {plain_key(key): key for key in current}
     # Older files have no batch counters, and nothing here reads them.
     counters = {key: current[keys[key]] for key in keys if key.endswith("num_batches_tracked")}
     weights = {**counters, **weights}
@@ -61,7 +89,9 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: objec
         more = f", and {len(problems) - 2} more differences" if len(problems) > 2 else ""
         cause = "; ".join(problems[:2]) + more
         raise UserError(f"{source} does not fit this {type(module).__name__}: {cause}")
-    module.load_state_dict({keys[key]: tensor for key, tensor in weights.items()})
+    module.load_state_dict(
+        {key: laid_out_like(weights[name], current[key]) for name, key in keys.items()}
+    )
 
 
 def with_prefix(weights: Mapping[str, Any], prefix: str) -> Weights:
@@ -105,7 +135,7 @@ def read_weights_file(path: str | Path) -> dict[str, Any]:
     require(path.is_file(), f"the weights file {path} does not exist")
     try:
         if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
+            return read_safetensors(path)
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 # torch.load would hand such a file to the TorchScript interpreter.

@@ -23,6 +23,12 @@ def shared_setting(config: Any, name: str) -> Any:
     return ADDED_SETTINGS[name] if name in config._taken_names else getattr(config, name)
 
 
+def unused_settings(config: Any) -> list[str]:
+    """Those at their defaults. They are not saved, as a `translate` may read them as its own."""
+    shared = ADDED_SETTINGS.keys() - config._taken_names
+    return [name for name in shared if getattr(config, name) == ADDED_SETTINGS[name]]
+
+
 def yield_taken_names(kind: Any, base: type) -> None:
     """Let `kind`, a subclass of `base` that `dataclass` has yet to see, keep the names it uses."""
     classes = [ancestor for ancestor in kind.__mro__ if ancestor is not base]
@@ -32,6 +38,7 @@ def yield_taken_names(kind: Any, base: type) -> None:
         for name in ADDED_SETTINGS
         if name in vars(ancestor) or name in inspect.get_annotations(ancestor)
     }
+    owners = dict.fromkeys(ADDED_SETTINGS.keys() & kind.key_aliases.keys(), kind) | owners
     kind._taken_names = frozenset(owners)
     if not owners:
         return

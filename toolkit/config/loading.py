@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from toolkit.config import settings
+from toolkit.config.added_settings import unused_settings
 from toolkit.config.run_config import Config, RunConfig
 from toolkit.config.user_code import require_code_is_named
 from toolkit.console import logger
@@ -76,7 +77,8 @@ def _apply_file(base: Config, source: str, beside: Path, children: tuple[Path, .
 def to_yaml(config: RunConfig) -> str:
     """The whole experiment. As a config file it needs no preset behind it."""
     values = settings.as_plain(config)
-    kept = {key: value for key, value in values.items() if key not in ("config", *LAUNCH_KEYS)}
+    left_out = ("config", *LAUNCH_KEYS, *unused_settings(config))
+    kept = {key: value for key, value in values.items() if key not in left_out}
     return yaml.safe_dump(kept, sort_keys=False, default_flow_style=None, width=100)
 
 

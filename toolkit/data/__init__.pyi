@@ -4,6 +4,7 @@ from .images import open_image as open_image
 from .images import read_rgb as read_rgb
 from .images import to_rgb as to_rgb
 from .images import white_level as white_level
+from .iterables import DatasetStream as DatasetStream
 from .loader import evaluation_loader as evaluation_loader
 from .loader import evaluation_sample as evaluation_sample
 from .photos import Photo as Photo
@@ -12,6 +13,9 @@ from .photos import built_in_photos as built_in_photos
 from .photos import holds_images as holds_images
 from .photos import open_photos as open_photos
 from .photos import photos_in_memory as photos_in_memory
+from .samplers import LengthGrouped as LengthGrouped
+from .samplers import Mix as Mix
+from .samplers import Weighted as Weighted
 from .sampling import Transform as Transform
 from .sampling import check_batch_size as check_batch_size
 from .seeding import preserved_globals as preserved_globals

@@ -11,14 +11,16 @@ import torch
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from toolkit.batching import Collator
 from toolkit.clock import Clock
 from toolkit.config.run_config import RunConfig
 from toolkit.console import logger
+from toolkit.data.iterables import is_streamed, require_indexable
+from toolkit.data.samplers import order_of, substitute_from
 from toolkit.data.sampling import (
     Collate,
     Draw,
     Indexable,
-    SampleOrder,
     SkipSample,
     Transform,
     local_offsets,
@@ -65,11 +67,12 @@ class _Batches(Dataset):
         try:
             with preserved_globals() if self.preserves_globals else nullcontext():
                 drawn = [self._draw(request, step, skipped) for request in requests]
+                kept = [pair for pair in drawn if pair]
+                # A random collator goes on from the last sample's seed, so it repeats too.
+                batch = self.collate([sample for _, sample in kept]) if kept else None
         except UserError as error:
             # Returned, because a worker's exception arrives with a traceback in its message.
             return UserError(str(error))
-        kept = [pair for pair in drawn if pair]
-        batch = self.collate([sample for _, sample in kept]) if kept else None
         names = [name for draw, _ in kept for name in draw.names]
         return Loaded(batch, [draw.index for draw, _ in kept], names, skipped)
 
@@ -78,7 +81,7 @@ class _Batches(Dataset):
         for attempt in range(_MAX_REPLACEMENTS):
             rng = rng_for(self.seed, self.stream, position, attempt)
             if attempt:
-                index, item = int(rng.integers(len(self.samples))), None
+                index, item = substitute_from(self.samples, rng), None
             # For datasets and third-party transforms that use the global generators.
             seed_globals_like(rng)
             try:
@@ -112,7 +115,9 @@ def _load(
                     reported.add(reason)
                     logger.warning(f"{reason}; skipping it", extra={"all_processes": True})
             if kind != "cpu":
-                loaded = loaded._replace(batch=send_to_device(loaded.batch, device, True))
+                # Only CUDA keeps the source of a non-blocking copy alive until it is done.
+                batch = send_to_device(loaded.batch, device, non_blocking=kind == "cuda")
+                loaded = loaded._replace(batch=batch)
             if loaded.indices:
                 yield loaded
 
@@ -182,9 +187,16 @@ def infinite_loader(
         device: Where to move each batch.
         collate: Makes a batch of a list of samples.
     """
+    collate = for_micro_batches(collate, accumulate)
     batches = _Batches(samples, transform, collate, seed, stream, replace=True)
-    work = _work(_in_order(len(samples), seed, stream), clock, accumulate)
+    work = _work(_in_order(samples, seed, stream, clock.batch_size), clock, accumulate)
     return (loaded.batch for loaded in _load(batches, work, workers, device))
+
+
+def for_micro_batches(collate: Collate, count: int, separately: bool = False) -> Collate:
+    """`collate`, made ready for `micro_batches`. The default one puts samples first in any case."""
+    is_plain = not separately and (count == 1 or collate is default_collate)
+    return collate if is_plain else Collator(collate, count, separately)
 
 
 def training_loader(
@@ -202,14 +214,17 @@ def training_loader(
         row_at, samples = samples.rows_at(clock, seed), samples.spares
         work = _work(lambda at: Request(at, at, row_at(at)), clock, config.accumulate)
     else:
-        work = _work(_in_order(len(samples), seed, "train"), clock, config.accumulate)
+        work = _work(_in_order(samples, seed, "train", clock.batch_size), clock, config.accumulate)
     batches = _Batches(samples, transform, collate, seed, "train", True, preserves_globals=False)
     return _load(batches, work, workers, device)
 
 
-def _in_order(size: int, seed: int, stream: str) -> Callable[[int], Request]:
-    order = SampleOrder(size, seed, stream)
-    return lambda position: Request(order[position], position)
+def _in_order(
+    samples: Indexable, seed: int, stream: str, batch_size: int
+) -> Callable[[int], Request]:
+    require_indexable(samples)
+    row_at = order_of(samples, seed, stream, batch_size)
+    return lambda position: Request(row_at(position), position)
 
 
 def _work(
@@ -234,6 +249,7 @@ def evaluation_loader(
     workers: int = 0,
     device: torch.device | None = None,
     collate: Collate = default_collate,
+    dealt: bool = True,
 ) -> Iterator[tuple[list[int], Any]]:
     """This process's `(indices, batch)` pairs, in one pass that sees each sample once.
 
@@ -241,18 +257,25 @@ def evaluation_loader(
     number of processes. Some may get none: run the unwrapped model on them, not DDP's wrapper.
 
     Args:
-        samples: Anything with `len` and indexing.
+        samples: Anything with `len` and indexing, or a `datasets.IterableDataset` that ends.
         transform: `transform(item, draw)`. Its draws are the same in every pass.
         batch_size: Samples per batch on one process.
         workers: The most processes that may prepare batches.
         device: Where to move each batch.
         collate: Makes a batch of a list of samples.
+        dealt: Without it, every process gets every batch.
     """
-    starts = range(0, len(samples), batch_size)[processes.rank() :: processes.world_size()]
-    rows = range(len(samples))
-    work = [
-        (0, [Request(row, row) for row in rows[start : start + batch_size]]) for start in starts
-    ]
+    if is_streamed(samples):
+        requests = (Request(row, row, item) for row, item in enumerate(samples))  # type: ignore[arg-type,var-annotated]
+    else:
+        require_indexable(samples)
+        requests = (Request(row, row) for row in range(len(samples)))
+    first, stride = (processes.rank(), processes.world_size()) if dealt else (0, 1)
+    chunks = iter(lambda: list(itertools.islice(requests, batch_size)), [])
+    work: Iterable[Any] = ((0, chunk) for chunk in itertools.islice(chunks, first, None, stride))
+    if not is_streamed(samples):
+        work = list(work)
+        workers = min(workers, len(work) // 4)
     batches = _Batches(samples, transform, collate, 0, "evaluation", replace=False)
-    loads = _load(batches, work, min(workers, len(work) // 4), device)
+    loads = _load(batches, work, workers, device)
     return ((loaded.indices, loaded.batch) for loaded in loads)

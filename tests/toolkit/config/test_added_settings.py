@@ -1,11 +1,14 @@
 """A config written before `RunConfig` gained a setting keeps working."""
 
 from dataclasses import dataclass, field, fields
+from typing import ClassVar
 
 import pytest
+import yaml
 
 from toolkit import RunConfig, UserError, load_config
 from toolkit.config.added_settings import ADDED_SETTINGS, shared_setting
+from toolkit.config.loading import to_yaml
 
 RELEASED = [setting.default for setting in fields(RunConfig) if not setting.kw_only]
 
@@ -53,6 +56,19 @@ def test_properties_constants_and_mixins_keep_their_names():
     config = load_config(Config, steps=50)
     assert (config.epochs, config.graphs, config.timeout_minutes) == (5, "cora", 3)
     assert shared_setting(config, "epochs") is None
+
+
+def test_an_alias_keeps_its_name():
+    @dataclass
+    class Config(RunConfig):
+        key_aliases: ClassVar = {"epochs": "steps"}
+
+    assert load_config(Config, epochs=7).steps == 7
+
+
+def test_unused_settings_are_not_saved():
+    saved = yaml.safe_load(to_yaml(Older(sync_batch_norm=False)))
+    assert saved.keys() & ADDED_SETTINGS.keys() == {"graphs", "epochs", "sync_batch_norm"}
 
 
 def test_no_epochs_are_refused():

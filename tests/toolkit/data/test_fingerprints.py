@@ -1,0 +1,50 @@
+import shutil
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from toolkit import UserError, fingerprint
+
+
+class Augmenting:
+    def __init__(self, value):
+        self.value = value
+
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, index):
+        return torch.rand(2) + self.value, Image.new("L", (2, 2), index % 9), object()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Augmenting,
+        lambda value: torch.arange(2000).bfloat16() * value,
+        lambda value: np.r_[np.zeros(2000), value, np.zeros(2000)],
+        lambda value: [f"text {value}"],
+        lambda value: f"owner/name-{value}",
+        lambda value: datasets.Dataset.from_dict({"x": [0, value]}),
+        lambda value: datasets.DatasetDict(train=datasets.Dataset.from_dict({"x": [value]})),
+        lambda value: datasets.Dataset.from_dict({"x": [0, value]}).to_iterable_dataset(),
+    ],
+)
+def test_it_follows_the_content(make):
+    assert fingerprint(make(1)) == fingerprint(make(1)) != fingerprint(make(2))
+
+
+def test_a_folder_may_move_but_not_change():
+    Path("a/cats").mkdir(parents=True)
+    Path("a/cats/1.jpg").write_text("cat")
+    shutil.copytree("a", "b")
+    Path("b/.DS_Store").touch()
+    assert fingerprint("a") == fingerprint(Path("b"))
+    Path("b/cats/1.jpg").write_text("dog")
+    assert fingerprint("a") != fingerprint("b")
+    with pytest.raises(UserError, match="c does not exist"):
+        fingerprint(Path("c"))

@@ -1,0 +1,57 @@
+"""An optimiser's state, loaded for this launch's kernels and sharding."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from toolkit.checkpoint.shards import is_sharded, laid_out_like, read_shards
+from toolkit.checkpoint.weights import Weights
+
+# Optimiser options that depend on this launch's device, so a checkpoint must not restore them.
+_KERNEL_OPTIONS = ("capturable", "foreach", "fused")
+_SHARDED = ".sharded"
+
+
+def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """Load the state dict `saved` into `optimizer`, keeping this launch's choice of kernels."""
+    for group, current in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+        group.update(
+            {key: current[key] for key in _KERNEL_OPTIONS if key in current}, lr=float(group["lr"])
+        )
+    optimizer.load_state_dict(saved)
+    # Fused kernels need each moment laid out in memory like its parameter.
+    for parameter, moments in optimizer.state.items():
+        for key, moment in moments.items():
+            if torch.is_tensor(moment) and moment.ndim and moment.shape == parameter.shape:
+                moments[key] = torch.empty_like(parameter).copy_(laid_out_like(moment, parameter))
+
+
+def take_shards(state: dict[str, Any], name: str, shards: Weights) -> dict[str, Any]:
+    """`state` without its sharded moments, which are added to `shards`."""
+    taken = [
+        (index, key)
+        for index, moments in state.get("state", {}).items()
+        if isinstance(moments, dict)
+        for key, moment in moments.items()
+        if is_sharded(moment)
+    ]
+    if not taken:
+        return state
+    kept = {index: dict(moments) for index, moments in state["state"].items()}
+    for index, key in taken:
+        shards[f"{name}/{index}/{key}"] = kept[index].pop(key)
+    return {**state, "state": kept, _SHARDED: taken}
+
+
+def with_shards(
+    state: dict[str, Any], name: str, optimizer: torch.optim.Optimizer, checkpoint: Path
+) -> dict[str, Any]:
+    """`state` with the moments that `take_shards` took, sharded like today's parameters."""
+    parameters = dict(enumerate(p for group in optimizer.param_groups for p in group["params"]))
+    places = {f"{name}/{index}/{key}": (index, key) for index, key in state.pop(_SHARDED, ())}
+    models = {place: parameters.get(index) for place, (index, _) in places.items()}
+    for place, moment in read_shards(checkpoint, models).items():
+        index, key = places[place]
+        state["state"][index][key] = moment
+    return state
