@@ -1,9 +1,8 @@
 # Several cooperating CPU processes on one machine:
 #   accelerate launch --config_file accelerate_configs/cpu_multi.yaml --num_processes 3 recipes/ftr.py
 #
-# MULTI_GPU is deliberate. Without MPI, MULTI_CPU silently starts one process, and `use_cpu: true`
-# starts several that all believe they are rank 0. The toolkit picks the CPU when it sees no GPU,
-# so on a machine that has one, put CUDA_VISIBLE_DEVICES= before the command.
+# MULTI_GPU is deliberate: Accelerate then starts the processes itself, and the toolkit picks the CPU
+# when it sees no GPU. On a machine that has one, put CUDA_VISIBLE_DEVICES= before the command.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 use_cpu: false

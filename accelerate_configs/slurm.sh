@@ -13,25 +13,44 @@
 set -u
 
 SECONDS_TO_SAVE=${SECONDS_TO_SAVE:-240}
-per_node=${PROCESSES_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
-processes=$((SLURM_JOB_NUM_NODES * per_node))
-if ((processes > 1)); then
-    options=(
-        --config_file accelerate_configs/multi_node.yaml
-        --num_machines "$SLURM_JOB_NUM_NODES" --num_processes "$processes"
-        --main_process_ip "$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)"
-        --main_process_port $((20000 + SLURM_JOB_ID % 10000))
-    )
-else
-    options=(--config_file accelerate_configs/gpu.yaml)
-fi
 
-# Pre-emption sends every process SIGTERM, and SLURM requeues the job itself. The launchers must
-# give the workers time to save.
+# One node's task. SLURM signals only this shell, not what it starts, so it passes signals on.
+run_node() {
+    local main_host=$1 gpus options
+    shift
+    # Counted here, as --exclusive gives the job all of a node's GPUs, and its step only those asked for.
+    IFS=, read -ra gpus <<<"${CUDA_VISIBLE_DEVICES:-}"
+    local per_node=${PROCESSES_PER_NODE:-$((${#gpus[@]} ? ${#gpus[@]} : 1))}
+    local processes=$((SLURM_JOB_NUM_NODES * per_node))
+    if ((processes > 1)); then
+        options=(
+            --config_file accelerate_configs/multi_node.yaml --machine_rank "$SLURM_NODEID"
+            --num_machines "$SLURM_JOB_NUM_NODES" --num_processes "$processes"
+            --main_process_ip "$main_host" --main_process_port $((20000 + SLURM_JOB_ID % 10000))
+        )
+    else
+        options=(--config_file accelerate_configs/gpu.yaml)
+    fi
+
+    # The workers take SIGUSR1 as a request to save and stop. It would kill their launcher.
+    trap '' USR1
+    accelerate launch "${options[@]}" "$@" &
+    local launcher=$! status terminated=
+    trap 'pkill -USR1 -P "$launcher"' USR1
+    # A launcher that got SIGTERM would soon kill its workers, so they get SIGUSR1 instead.
+    trap 'terminated=143; pkill -USR1 -P "$launcher"' TERM
+    while kill -0 "$launcher" 2>/dev/null; do wait "$launcher"; done
+    wait "$launcher"
+    status=$?
+    return "${terminated:-$status}"
+}
+
+# Pre-emption sends SIGTERM, and SLURM requeues the job itself. Where that reaches the launchers too,
+# this gives their workers time to save, with a torch that reads it. An older one allows 30 seconds.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=$SECONDS_TO_SAVE
 trap 'wait; exit 143' TERM
 
-# The time limit sends only this shell SIGUSR1. The workers take it as a request to save and stop.
+# The time limit sends only this shell SIGUSR1.
 requeue() {
     scancel --signal=USR1 "$SLURM_JOB_ID"
     while ((SECONDS_TO_SAVE-- > 0)) && kill -0 "$launch" 2>/dev/null; do sleep 1; done
@@ -40,9 +59,7 @@ requeue() {
 }
 trap requeue USR1
 
-# The launchers ignore SIGUSR1, which would kill them.
-srun --kill-on-bad-exit bash -c \
-    'trap "" USR1; exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' \
-    launch "${options[@]}" "$@" &
+main_host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+srun --kill-on-bad-exit bash -c "$(declare -f run_node)"'; run_node "$@"' node "$main_host" "$@" &
 launch=$!
 wait "$launch"
