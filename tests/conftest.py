@@ -1,8 +1,14 @@
 import os
 
+# Tests run on the CPU, but for those marked `gpu`, whose processes get the GPUs back.
+os.environ.setdefault("TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
 # Or a processor with AMX would choose bf16, and miss the tolerances.
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+
+import subprocess
+import sys
+from functools import cache
 
 import pytest
 import torch
@@ -10,6 +16,30 @@ from hypothesis import settings
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu(count=1): runs only where there are so many CUDA GPUs")
+
+
+@cache
+def count_gpus():
+    command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    return int(subprocess.check_output(command))
+
+
+@pytest.fixture(autouse=True)
+def gpus(request, monkeypatch):
+    """A test marked `gpu` does its work through `tests.harness`, in processes that see the GPUs."""
+    if not (mark := request.node.get_closest_marker("gpu")):
+        return
+    if os.environ["TEST_GPUS"] == "all":
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    else:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ["TEST_GPUS"])
+    needed = mark.args[0] if mark.args else mark.kwargs.get("count", 1)
+    if count_gpus() < needed:
+        pytest.skip(f"needs {needed} CUDA GPU{'s' * (needed > 1)}")
 
 
 @pytest.fixture(autouse=True)

@@ -78,12 +78,18 @@ class Fault:
         Run.save_if_due = faulty
 
 
+def _has_gpus():
+    return os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+
+
 def in_processes(count, function, *arguments, timeout=600):
     """Call a module-level function in `count` processes, set up as torchrun would.
 
     Like a launcher, it kills the rest when one fails.
     """
     shared = dict(os.environ)
+    # The fork server may have asked CUDA for its devices while they were hidden.
+    context = multiprocessing.get_context("spawn") if _has_gpus() else _CONTEXT
     if count > 1:
         shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
@@ -94,7 +100,7 @@ def in_processes(count, function, *arguments, timeout=600):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if count > 1 else {}
             stem.touch()
             work = (shared | own, Path.cwd(), stem, function, arguments)
-            children.append(_CONTEXT.Process(target=_child, args=work))
+            children.append(context.Process(target=_child, args=work))
             children[-1].start()
         try:
             running = children

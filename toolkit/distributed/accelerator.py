@@ -2,8 +2,10 @@
 
 import atexit
 import os
+import sys
 import warnings
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -13,14 +15,16 @@ from accelerate.utils import (
     AutocastKwargs,
     DistributedDataParallelKwargs,
     GradientAccumulationPlugin,
+    InitProcessGroupKwargs,
     parse_flag_from_env,
 )
 
+from toolkit.config.added_settings import shared_setting
 from toolkit.config.run_config import RunConfig
 from toolkit.console import logger
 from toolkit.distributed import processes
 from toolkit.distributed.devices import best_device, has_fast_bf16
-from toolkit.distributed.launching import check_connected, check_launch
+from toolkit.distributed.launching import check_connected, check_launch, start_dropped_processes
 from toolkit.distributed.notebooks import connect_notebook_worker, is_notebook_worker
 from toolkit.errors import require
 
@@ -74,10 +78,13 @@ def make_accelerator(
     if processes.is_launched():
         processes.die_with_parent()
     was_distributed = dist.is_initialized()
+    timeout = timedelta(minutes=shared_setting(config, "timeout_minutes"))
     if not was_distributed:
+        if kind == "cpu":
+            start_dropped_processes()
         check_launch(kind)
         if is_notebook_worker():
-            connect_notebook_worker(kind)
+            connect_notebook_worker(kind, timeout)
         PartialState._shared_state = {}  # A notebook's may have come through the fork.
     # Looking for unused parameters also stops DDP from rearranging its buckets after the first
     # step, which would change the order of a sum, and so the bits, after a resume.
@@ -86,6 +93,7 @@ def make_accelerator(
     handlers = [
         DistributedDataParallelKwargs(**ddp),
         AutocastKwargs(cache_enabled=False),
+        InitProcessGroupKwargs(timeout=timeout),
         *(options.pop("kwargs_handlers", None) or ()),
     ]
     defaults = {
@@ -132,5 +140,8 @@ def _check_sharding(options: Mapping[str, Any], kind: str) -> None:
 
 
 def _leave_process_group() -> None:
-    if dist.is_initialized():
+    # Under NCCL, leaving is a collective. A process that has failed would wait in it for the
+    # others, which wait for it, and the launcher would never hear of the failure.
+    has_failed = hasattr(sys, "last_value")
+    if dist.is_initialized() and not (has_failed and "nccl" in dist.get_backend()):
         dist.destroy_process_group()

@@ -1,5 +1,7 @@
 """Batch norm over all processes. Unlike torch's, it runs on a CPU and differentiates twice."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -12,6 +14,26 @@ from torch.overrides import TorchFunctionMode
 
 from toolkit.console import logger
 from toolkit.distributed import processes
+from toolkit.distributed.fused_batch_norm import FusedBatchNorm
+
+# The types of device on which the fused kernels are used.
+_fused_on = {"cuda"}
+
+
+def fuse_batch_norm(is_on: bool) -> None:
+    """Allow or forbid the fused kernels, which round differently, by `is_on`."""
+    (_fused_on.add if is_on else _fused_on.discard)("cuda")
+
+
+@contextmanager
+def unfused_batch_norm() -> Iterator[None]:
+    """While entered, batch norm makes the collectives that its compiled form does."""
+    devices = set(_fused_on)
+    _fused_on.clear()
+    try:
+        yield
+    finally:
+        _fused_on.update(devices)
 
 
 class _SumOverProcesses(torch.autograd.Function):
@@ -44,6 +66,19 @@ def _synced_batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """`F.batch_norm` in training, with the statistics of the global batch."""
+    # The compiler fuses the operators below by itself. The kernels keep statistics in the type
+    # of the running ones, so those must be there, in fp32.
+    if (
+        not torch.compiler.is_compiling()
+        and input.device.type in _fused_on
+        and input.numel() > 0
+        and running_mean is not None
+        and running_mean.dtype == torch.float32
+    ):
+        statistics = running_mean, running_var
+        return FusedBatchNorm.apply(
+            input, *statistics, weight, bias, momentum, eps, _synced_batch_norm
+        )
     values = input.to(torch.promote_types(input.dtype, torch.float32))
     variance, mean = torch.var_mean(values, dim=[0, *range(2, input.ndim)], correction=0)
     # One row per process. Merging centred moments avoids the cancellation in E[x²] − E[x]².

@@ -6,6 +6,7 @@ import socket
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 import psutil
@@ -137,6 +138,35 @@ def check_launch(kind: str) -> None:
         f"the machines would mix {' and '.join(sorted(kinds))} processes. Give each a GPU, or set "
         "CUDA_VISIBLE_DEVICES= on all of them",
     )
+
+
+def start_dropped_processes() -> None:
+    """If Accelerate started one CPU process of several, replace it with a launch of them all.
+
+    Without MPI it does that for a MULTI_CPU profile and for `--cpu`, and passes on no count.
+    """
+    if launched_processes() > 1 or not _launcher_dropped_processes():
+        return
+    from accelerate.commands.config.config_args import default_config_file, load_config_from_file
+    from accelerate.commands.launch import launch_command_parser
+
+    words = psutil.Process(os.getppid()).cmdline()
+    start = next((n for n, word in enumerate(words) if word.endswith(("launch", "launch.py"))), 0)
+    if not start:
+        return
+    asked = launch_command_parser().parse_args(words[start + 1 :])
+    has_profile = asked.config_file or (Path(default_config_file).is_file() and not asked.cpu)
+    profile = load_config_from_file(asked.config_file) if has_profile else None
+
+    def setting(name: str, default: int) -> int:
+        values = (getattr(source, name, None) for source in (asked, profile))
+        return int(next((value for value in values if value is not None), default))
+
+    nodes = setting("num_machines", 1)
+    os.environ.pop("KMP_AFFINITY", None)  # It would bind every process to the same cores.
+    count = max(setting("num_processes", nodes) // nodes, 1)
+    if count * nodes > 1:
+        relaunch(asked.training_script_args, [], count, nodes, setting("machine_rank", 0))
 
 
 def _launcher_dropped_processes() -> bool:

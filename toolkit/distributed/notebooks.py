@@ -1,6 +1,7 @@
 """What `notebook_launcher` needs, because it forks its workers from a kernel that has done work."""
 
 import os
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ def is_notebook_worker() -> bool:
     return _is_launching() and "TORCHELASTIC_ERROR_FILE" in os.environ
 
 
-def connect_notebook_worker(kind: str) -> None:
+def connect_notebook_worker(kind: str, timeout: timedelta) -> None:
     """Join a worker to the others. `kind` is its type of device."""
     require(
         not (torch.cuda._is_in_bad_fork() and torch.cuda.device_count()),
@@ -31,7 +32,7 @@ def connect_notebook_worker(kind: str) -> None:
     launch = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parents[2].name
     store, rank, count = next(dist.rendezvous("env://"))
     backend, own_store = "nccl" if kind == "cuda" else "gloo", dist.PrefixStore(launch, store)
-    dist.init_process_group(backend, store=own_store, rank=rank, world_size=count)
+    dist.init_process_group(backend, store=own_store, rank=rank, world_size=count, timeout=timeout)
 
 
 def _after_fork() -> None:

@@ -42,7 +42,7 @@ def any_process(condition: object) -> bool:
     if world_size() == 1:
         return bool(condition)
     flag = torch.tensor(
-        float(bool(condition)), device="cuda" if dist.get_backend() == "nccl" else "cpu"
+        float(bool(condition)), device="cuda" if "nccl" in dist.get_backend() else "cpu"
     )
     dist.all_reduce(flag)
     return bool(flag)

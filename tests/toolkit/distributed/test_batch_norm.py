@@ -1,11 +1,13 @@
 import copy
 
+import pytest
 import torch
 from timm.layers import BatchNormAct2d
 from torch import nn
 
+from tests.batch_norm_kernels import fused_on_the_cpu
 from tests.harness import in_processes
-from toolkit.distributed import rank, synchronise_batch_norms
+from toolkit.distributed import all_gather, rank, synchronise_batch_norms
 
 
 class Gated(nn.BatchNorm2d):
@@ -45,3 +47,43 @@ def test_a_subclass_keeps_its_forward_and_an_unknown_one_is_named():
     outcome = in_processes(2, compare_subclasses).succeeded()
     assert outcome.values == [[True, True]] * 2
     assert outcome.output.count("ByHand does not call torch's batch_norm") == 1
+
+
+def penalised_step(network, x):
+    """The gradients of a plain loss and then of a gradient penalty, and the running statistics."""
+    results, x = [], x.clone().requires_grad_()
+    for is_penalised in (False, True):
+        loss = network(x).square().sum()
+        if is_penalised:
+            loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+        gradients = torch.autograd.grad(loss, list(network.parameters()))
+        results.append(torch.cat([gradient.flatten().cpu() for gradient in gradients]))
+    return torch.stack(results), {key: value.cpu() for key, value in network.state_dict().items()}
+
+
+def compare_fused_kernels(device):
+    """On uneven shares of seven samples, with and without weights, in both layouts."""
+    torch.distributed.init_process_group("nccl" if device == "cuda" else "gloo")
+    if device == "cuda":
+        torch.cuda.set_device(rank())
+        torch.backends.cudnn.allow_tf32 = False
+    torch.manual_seed(0)
+    x = 3 + torch.randn(7, 2, 3, 3)
+    for layout in (torch.contiguous_format, torch.channels_last):
+        plain = nn.Sequential(
+            *(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3), nn.Tanh()),
+            *(nn.Conv2d(3, 4, 2), nn.BatchNorm2d(4, affine=False), nn.Sigmoid()),
+        )
+        synced = copy.deepcopy(plain).to(device, memory_format=layout)
+        synchronise_batch_norms(synced)
+        share = x.tensor_split(2)[rank()].to(device, memory_format=layout)
+        with fused_on_the_cpu():
+            assert "FusedBatchNorm" in copy.deepcopy(synced)[:2](share).grad_fn.name()
+            gradients, state = penalised_step(synced, share)
+        actual = sum(all_gather(gradients)), state
+        torch.testing.assert_close(actual, penalised_step(plain, x), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(2))])
+def test_the_fused_kernels_give_the_whole_batchs_first_and_second_derivatives(device):
+    in_processes(2, compare_fused_kernels, device).succeeded()

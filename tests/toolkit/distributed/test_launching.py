@@ -58,13 +58,16 @@ def test_accelerate_reads_every_profile():
     assert {one.mixed_precision for one in read.values()} == {"no"}
 
 
-def test_a_profile_that_would_start_one_process_of_several_is_stopped():
+@pytest.mark.slow
+def test_the_multi_cpu_profile_of_accelerate_config_trains_on_its_processes():
     ClusterConfig("LOCAL_MACHINE", "MULTI_CPU", "no", True, False, 2).to_yaml_file("mine.yaml")
-    launcher = accelerate("mine.yaml", REGRESSION)
+    flags = ("--steps", 3, "--log_every", 1)
+    launcher = accelerate("mine.yaml", REGRESSION, "--path", "my run", *flags)
     output, _ = launcher.communicate(timeout=300)
-    assert launcher.returncode != 0
-    assert "Accelerate started one. For several CPU processes, add -d" in output
-    assert not Path("runs").exists()
+    assert launcher.returncode == 0, output
+    assert "2 workers on these devices: cpu, cpu" in output
+    train(load_config(Config, path="alone", steps=3, log_every=1))
+    assert metrics("my run") == [pytest.approx(row, rel=1e-2) for row in metrics("alone")]
 
 
 def test_two_nodes_are_killed_and_one_goes_on_with_the_same_samples():
