@@ -4,6 +4,7 @@ As in a real capture, operators are recorded with their memory and their Python 
 replay runs no Python of the step's.
 """
 
+import itertools
 from contextlib import contextmanager, nullcontext
 from unittest.mock import Mock
 
@@ -55,8 +56,12 @@ def _capturing(graph, **_):
         yield
 
 
-def imitate_graphs(monkeypatch):
-    monkeypatch.setattr(Performance, "uses_graphs", property(lambda tuning: not tuning.plain))
+def imitate_graphs(monkeypatch, graph=RecordedGraph):
+    """Returns the stand-in for `torch.cuda`. Like the real one, it has 32 streams to deal out."""
+    monkeypatch.setattr(Performance, "targets_gpu", property(lambda self: not self.plain))
     monkeypatch.setattr(RecordedGraph, "replays", 0)
-    cuda = Mock(CUDAGraph=RecordedGraph, graph=_capturing, stream=nullcontext)
+    streams = itertools.cycle([Mock() for _ in range(32)])
+    cuda = Mock(CUDAGraph=graph, graph=_capturing, stream=nullcontext, device=nullcontext)
+    cuda.Stream = lambda device: next(streams)
     monkeypatch.setattr("toolkit.performance.graphs.cuda", cuda)
+    return cuda

@@ -2,6 +2,7 @@
 
 import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -37,6 +38,7 @@ def assert_matches_plain(name, count, backend, **changes):
         )
     )
     (expected, plain_graphs), (actual, graphs) = plain.values[0], tuned.values[0]
+    assert not Path("tuned/fallbacks.json").exists()
     assert graphs > 1  # One is the trial of the compiler.
     assert not plain_graphs
     for gradient, wanted in zip(actual, expected, strict=True):

@@ -1,6 +1,7 @@
 """Speed optimisations, applied from outside to the plain network."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,17 +28,25 @@ def optimize(model: Network, performance: Performance) -> Network:
 def predictor(model: nn.Module, performance: Performance) -> Predict:
     """A function from windows to logits. The model must be on its device and in eval mode."""
     forward, uses_onednn = performance.compile(model.__call__), _suits_onednn(model, performance)
+    return performance.graph(_Predictor(forward, performance, uses_onednn))
+
+
+@dataclass(frozen=True)
+class _Predictor:
+    """Those of one model are equal, so all of a run's validations share one CUDA graph."""
+
+    forward: Predict
+    performance: Performance
+    uses_onednn: bool
 
     @torch.no_grad()
-    def predict(windows: Tensor) -> Tensor:
-        with performance.autocast():
-            if not uses_onednn:
-                return forward(windows)
+    def __call__(self, windows: Tensor) -> Tensor:
+        with self.performance.autocast():
+            if not self.uses_onednn:
+                return self.forward(windows)
             with _OneDnnKernels():
-                logits = [forward(window) for window in windows.split(1)]
+                logits = [self.forward(window) for window in windows.split(1)]
             return logits[0] if len(logits) == 1 else torch.cat(logits)
-
-    return performance.graph(predict)
 
 
 def _suits_onednn(model: nn.Module, performance: Performance) -> bool:

@@ -1,8 +1,10 @@
 """What is done only for speed, chosen from the device. `--plain` turns all of it off."""
 
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import wraps
 from itertools import chain
 from types import MethodType
 from typing import Any, TypeVar, cast
@@ -10,10 +12,12 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
+from toolkit.config.added_settings import shared_setting
 from toolkit.config.run_config import RunConfig
-from toolkit.console import logger
 from toolkit.distributed import processes
 from toolkit.distributed.devices import best_device, has_fast_bf16
+from toolkit.performance.compiling import checked_compile, compiler_problem
+from toolkit.performance.fallbacks import Fallbacks
 from toolkit.performance.graphs import Graphed
 from toolkit.performance.kernels import keep_freed_memory
 
@@ -21,6 +25,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Network = TypeVar("Network", bound=nn.Module)
 # Compiling LaMa's step takes about as long as it saves in a thousand steps. Smaller ones save less.
 MIN_STEPS_TO_COMPILE = 5000
+_MOST_KEPT_GRAPHS = 4
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -29,7 +34,8 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 class Performance:
     """What a run does only for speed. A loop gets it as `run.performance`.
 
-    Each method gives back what it was given, or a faster form that computes the same.
+    Each method gives back what it was given, or a faster form that computes the same. A compiled
+    function or a graph is first compared with its eager form, and steps aside if that fails.
 
     Example:
         run.performance.compile_regions(run.performance.place(model), Block)
@@ -43,6 +49,10 @@ class Performance:
     compiles: bool = False
     keeps_layout: bool = False
     """For a network that is slower channels-last."""
+    graphs: bool = True
+    fallbacks: Fallbacks = field(default_factory=Fallbacks, compare=False, repr=False)
+    """The fast forms that have stepped aside."""
+    _kept_graphs: dict[Callable, Graphed] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def for_run(cls, config: RunConfig, device: torch.device, precision: str) -> "Performance":
@@ -51,7 +61,14 @@ class Performance:
         # The compiler picks kernels by timing them, so its bits differ from launch to launch.
         repays = is_long and config.mode == "train" and not config.deterministic
         wanted = (repays and device.type == "cuda") if config.compile is None else config.compile
-        return cls(device, config.plain, precision, wanted and not config.plain)
+        return cls(
+            device,
+            config.plain,
+            precision,
+            compiles=wanted and not config.plain,
+            graphs=shared_setting(config, "graphs"),
+            fallbacks=Fallbacks(config.folder),
+        )
 
     @classmethod
     def for_use(
@@ -63,9 +80,15 @@ class Performance:
         return cls(device, precision=precision, compiles=compiles)
 
     @property
+    def targets_gpu(self) -> bool:
+        """Whether to use the forms that are faster on a CUDA GPU."""
+        return self.device.type == "cuda" and not self.plain
+
+    @property
     def uses_graphs(self) -> bool:
         """Whether steps are replayed as CUDA graphs."""
-        return self.device.type == "cuda" and not self.plain
+        is_forbidden = os.environ.get("STEADYLOOP_GRAPHS", "").lower() in ("0", "false")
+        return self.targets_gpu and self.graphs and not is_forbidden
 
     @property
     def dtype(self) -> torch.dtype:
@@ -104,26 +127,38 @@ class Performance:
 
     def compile(self, function: Function, fixed_shapes: bool = True) -> Function:
         """`function`, compiled if this run compiles: for `fixed_shapes`, or for varying ones."""
-        if not (self.compiles and _has_compiler(self.device)):
+        if not self._can_compile():
             return function
-        # Blocks of one class share compiled code, and each of their shapes is a recompilation.
-        torch._dynamo.config.recompile_limit = 64
-        # Regions are too small to gain from being split at DDP's bucket boundaries.
-        torch._dynamo.config.optimize_ddp = False
-        return cast(Function, torch.compile(function, dynamic=False if fixed_shapes else None))
+        checked = checked_compile(
+            function, fixed_shapes, self.device, self.precision, self.fallbacks
+        )
+        return cast(Function, checked)
+
+    def _can_compile(self) -> bool:
+        if not self.compiles:
+            return False
+        if self.fallbacks.allows("compilation") and (problem := compiler_problem(self.device)):
+            self.fallbacks.report("compilation", f"it does not work here ({problem})")
+            return False
+        self.fallbacks.announce("compilation")
+        return self.fallbacks.allows("compilation")
 
     def compile_regions(self, network: nn.Module, *kinds: type, method: str = "forward") -> None:
         """Compile parts of a network in place, for training.
 
         Parts of one class share their code, so this takes a fraction of compiling the whole.
-        Evaluation stays eager, and state-dict keys stay as they are.
+        Evaluation stays eager, and state-dict keys stay as they are. Every process must call it.
 
         Args:
             network: The whole network.
             *kinds: The classes of the parts to compile.
             method: Which of their methods.
         """
-        for module in network.modules() if self.compiles else ():
+        if not self.compiles:
+            return
+        self._can_compile()
+        self.fallbacks.share()  # One machine of several may lack a compiler.
+        for module in network.modules():
             if isinstance(module, kinds):
                 _compile_method(module, method, self.compile)
 
@@ -131,7 +166,8 @@ class Performance:
         """Replay a step as one CUDA graph, where that is possible.
 
         A step that updates `optimizers` stays eager on several processes and in fp16, where DDP
-        and the loss scaler decide things on the host.
+        and the loss scaler decide things on the host. A step without them, as in validation, keeps
+        its graph: asking again for an equal `step` gives the same one.
 
         Args:
             step: Takes positional arguments of fixed shapes. Whatever changes between calls must
@@ -143,21 +179,14 @@ class Performance:
         is_capturable = all("capturable" in optimizer.defaults for optimizer in updated)
         if not self.uses_graphs or (updated and is_on_host) or not is_capturable:
             return step
-        return cast(Function, Graphed(step, updated))
-
-
-@cache
-def _has_compiler(device: torch.device) -> bool:
-    """Tries a trivial function, so that a missing C compiler or an old GPU costs only speed."""
-    try:
-        torch.compile(lambda x: x + 1)(torch.ones(8, device=device))
-    except Exception as error:  # The toolchain's errors share no base class.
-        logger.warning(
-            f"nothing is compiled, because that fails here: {str(error).splitlines()[0]}"
-        )
-        return False
-    logger.info("compiling: the first step takes a minute or two (--compile false skips it)")
-    return True
+        self.fallbacks.announce("CUDA graphs")
+        with suppress(KeyError, TypeError):  # A step need not be hashable.
+            return cast(Function, self._kept_graphs[step])
+        graphed = Graphed(step, updated, self.device, self.precision, self.fallbacks)
+        if not updated and len(self._kept_graphs) < _MOST_KEPT_GRAPHS:
+            with suppress(TypeError):
+                self._kept_graphs[step] = graphed
+        return cast(Function, graphed)
 
 
 def _compile_method(module: nn.Module, name: str, compile: Callable[[Any], Any]) -> None:
@@ -167,6 +196,7 @@ def _compile_method(module: nn.Module, name: str, compile: Callable[[Any], Any])
         return
     compiled = compile(eager)
 
+    @wraps(eager)
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return (compiled if self.training else eager)(self, *args, **kwargs)
 

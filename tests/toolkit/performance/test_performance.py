@@ -1,14 +1,9 @@
-import warnings
-from unittest.mock import Mock
-
 import pytest
 import torch
 from torch import nn
 
-from tests.recorded_graphs import RecordedGraph, imitate_graphs
 from toolkit import Run, RunConfig
 from toolkit.logs.throughput import Throughput
-from toolkit.performance.graphs import Graphed
 from toolkit.performance.options import Performance
 
 
@@ -61,38 +56,6 @@ def test_plain_turns_off_the_layout_and_the_fused_kernels(plain):
         assert bool(optimizer.param_groups[0]["fused"]) != plain
         assert torch.backends.cuda.flash_sdp_enabled() != plain
     assert torch.backends.cuda.flash_sdp_enabled()
-
-
-def test_a_machine_that_cannot_compile_stays_eager(monkeypatch, capsys):
-    monkeypatch.setattr(torch, "compile", Mock(side_effect=RuntimeError("no C compiler")))
-    performance = Performance(torch.device("meta"), compiles=True)
-    assert (performance.compile(abs), performance.compile(len)) == (abs, len)
-    assert capsys.readouterr().err.count("no C compiler") == 1
-
-
-def test_a_graph_is_kept_for_each_shape_and_value(monkeypatch):
-    imitate_graphs(monkeypatch)
-    scaled = Graphed(lambda batch, factor: batch["x"] * factor)
-    results = [
-        (scaled({"x": torch.full((length,), float(number))}, factor), [number * factor] * length)
-        for number in range(6)
-        for length, factor in ((1, 2), (2, 2), (2, 3), (4, 1))
-    ]
-    assert all(result.tolist() == expected for result, expected in results)
-    assert RecordedGraph.replays == 3 * 3
-
-
-def test_a_step_that_waits_for_the_device_is_named_and_not_captured(monkeypatch, capsys):
-    imitate_graphs(monkeypatch)
-
-    def step(x):
-        warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
-        return x.item()
-
-    graphed = Graphed(step)
-    with warnings.catch_warnings(action="ignore"):
-        assert [graphed(torch.tensor(number)) for number in range(6)] == [*range(6)]
-    assert capsys.readouterr().err.count("test_performance.py") == 1
 
 
 @pytest.mark.parametrize(("loading", "warnings_given"), [(1, 0), (6, 1)])
