@@ -1,45 +1,27 @@
-"""The `steadyloop` command: use and export trained models, and list runs.
+"""The `steadyloop` command: use and export trained models, compare runs, and check scripts.
 
 Each domain's `commands.py` adds its own sub-commands, and imports no torch until one of them runs.
 """
 
 import argparse
 import importlib
-import pkgutil
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
+from recipes.domains import DOMAINS, find_domain
 from recipes.inpainting.commands import add_generator_flag
+from recipes.serve.commands import add_serve
 from toolkit import UserError, exit_on_user_error, files, logger, require
+from toolkit.check import DEFAULT_STEPS, check_script
 from toolkit.config import MODEL_HELP, Parser
-from toolkit.logs import describe_runs
-
-# The domain of each recipe whose models can be used and exported.
-DOMAINS = {"ftr": "inpainting", "tracker": "tracking", "policy": "rl", "segmentation": "volumes"}
-
-
-def _domain_of_original(path: Path) -> str | None:
-    """The domain that reads this checkpoint of an original project. AllenAct's cannot be read."""
-    for domain in ("inpainting", "tracking", "volumes"):
-        # Another domain's file may be refused, and so may a domain whose extra is not installed.
-        with suppress(UserError):
-            if pkgutil.resolve_name(f"recipes.{domain}.loading:is_original_checkpoint")(path):
-                return domain
-    return None
+from toolkit.logs import compare_runs, describe_runs
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from toolkit.checkpoint import find_model, read_weights_file
-
-    model = find_model(arguments.model)
+    model, domain = find_domain(arguments.model)
     source = model if isinstance(model, Path) else model.folder
-    domain = _domain_of_original(model) if isinstance(model, Path) else DOMAINS.get(model.recipe)
-    if not domain and source.is_file():
-        read_weights_file(source)  # If it is damaged, this says how.
-    require(domain, f"{arguments.model} is not a model that can be exported")
     code = [arguments.generator_factory] if arguments.generator_factory else []
     require(domain == "inpainting" or not code, f"{arguments.model} has no generator factory")
     export = importlib.import_module(f"recipes.{domain}.export").export
@@ -93,11 +75,25 @@ def _runs(arguments: argparse.Namespace) -> None:
     print("there are no runs here yet" if is_new else describe_runs(folder))
 
 
+def _compare(arguments: argparse.Namespace) -> None:
+    print(compare_runs(arguments.runs, arguments.out))
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    if not check_script(arguments.script, arguments.flags, arguments.steps):
+        sys.exit(1)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser(prog="steadyloop", description="Use and export models, and list runs.")
+    parser = Parser(
+        prog="steadyloop",
+        description="Use models, compare runs, and check scripts.",
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for domain in DOMAINS.values():
         importlib.import_module(f"recipes.{domain}.commands").add_commands(commands)
+
+    add_serve(commands)
 
     export = commands.add_parser("export", help="write a model folder or an ONNX file")
     export.add_argument("model", metavar="MODEL", help=MODEL_HELP)
@@ -109,6 +105,31 @@ def main(argv: Sequence[str] | None = None) -> None:
     runs = commands.add_parser("runs", help="list runs, with their progress and best scores")
     runs.add_argument("folder", metavar="FOLDER", type=Path, nargs="?", help="(default: runs)")
     runs.set_defaults(run=_runs)
+
+    compare = commands.add_parser("compare", help="show how runs differ, and plot their curves")
+    compare.add_argument(
+        "runs", metavar="RUN", type=Path, nargs="+", help="a run, or a folder of runs"
+    )
+    compare.add_argument(
+        *("-o", "--out"),
+        type=Path,
+        default=Path("runs", "compare.png"),
+        help="the plot (default: %(default)s)",
+    )
+    compare.set_defaults(run=_compare)
+
+    check = commands.add_parser(
+        "check",
+        help="test whether a training script keeps the promises",
+        description="Train a few steps in temporary folders: straight through, killed and resumed, "
+        "on two processes, and with --plain. The status is 1 if a promise is broken.",
+    )
+    check.add_argument(
+        "--steps", type=int, default=DEFAULT_STEPS, help="for each launch (default: %(default)s)"
+    )
+    check.add_argument("script", metavar="SCRIPT", help="a Python file that trains inside a Run")
+    check.add_argument("flags", metavar="FLAG", nargs=argparse.REMAINDER, help="the script's flags")
+    check.set_defaults(run=_check)
 
     with exit_on_user_error():
         arguments = parser.parse_args(sys.argv[1:] if argv is None else argv)

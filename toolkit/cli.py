@@ -1,8 +1,11 @@
 """A recipe's `main`: from its command line, and its run's saved config, to a config."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import fields
+from pathlib import Path
 
 import psutil
 
@@ -15,9 +18,11 @@ from toolkit.config.flags import (
     add_launch_flags,
     parse_flags,
 )
-from toolkit.config.loading import apply_layers, preset_names, saved_config
+from toolkit.config.loading import LAUNCH_KEYS, apply_layers, preset_names, saved_config
 from toolkit.config.run_config import Config
+from toolkit.config.sweeps import folder_name, parse_sweeps, split_sweeps
 from toolkit.config.user_code import require_code_is_named
+from toolkit.console import is_main_process, logger
 from toolkit.errors import exit_on_user_error, require
 from toolkit.stopping import time_limit_from
 
@@ -27,7 +32,8 @@ def launch(
 ) -> None:
     """A recipe's `main`: read the command line, and call `train` with the config.
 
-    A `UserError` becomes one line on stderr and exit status 2.
+    With `--sweep`, `train` is called for each value. A `UserError` becomes one line on stderr and
+    exit status 2.
 
     Args:
         train: The recipe's training function.
@@ -36,9 +42,55 @@ def launch(
     """
     with exit_on_user_error(), time_limit_from(psutil.Process().create_time()):
         launch_flags, flags = split_launch_flags(sys.argv[1:] if argv is None else argv)
-        config = parse_config(kind, flags)
+        # A recipe may have a setting of that name.
+        has_sweep = "sweep" in {field.name for field in fields(kind)} | set(kind.key_aliases)
+        sweeps, shared = ([], flags) if has_sweep else split_sweeps(flags)
+        configs = _sweep_configs(kind, shared, sweeps) if sweeps else [parse_config(kind, flags)]
         use_launch_flags(launch_flags, flags)
-        train(config)
+        if sweeps:
+            _train_sweep(train, configs)
+        else:
+            train(configs[0])
+
+
+def _sweep_configs(kind: type[Config], argv: list[str], sweeps: list[str]) -> list[Config]:
+    """A config for each combination, in one folder. A mistake in any is refused now."""
+    flags, combinations = parse_flags(kind, argv), parse_sweeps(sweeps)
+    require("resume" not in flags, "a sweep resumes by itself; leave out --resume")
+    for key in combinations[0]:
+        require(key not in LAUNCH_KEYS, f"{key} cannot be swept")
+        require(key not in flags, f"{key} is given both as a flag and in --sweep; keep one")
+    base = apply_layers(kind(), flags.pop("config", None), flags)
+    root = base.folder if base.path or base.job_name else Path(f"{base.folder}-sweep")
+    require(
+        not run_folder.recipe_of(root),
+        f"{root} is a run, and a sweep needs a folder of its own; choose another --path",
+    )
+    configs = []
+    for setting in combinations:
+        values = {**setting, "path": root / folder_name(setting)}
+        configs.append(parse_config(kind, [*argv, *(f"--{k}={v}" for k, v in values.items())]))
+    return configs
+
+
+def _train_sweep(train: Callable[[Config], object], configs: list[Config]) -> None:
+    """Each run resumes, and a finished one returns at once. One that diverges holds up no other."""
+    from toolkit.logs.comparing import compare_runs
+    from toolkit.logs.loss_window import Diverged
+
+    diverged = []
+    for number, config in enumerate(configs, 1):
+        logger.info(f"\nsweep {number}/{len(configs)}: {config.folder.name}")
+        try:
+            train(config)
+        except Diverged as error:
+            logger.warning(str(error))
+            diverged.append(config.folder.name)
+        gc.collect()  # The last run's networks may be in a cycle, and would keep their memory.
+    folders = [config.folder for config in configs if run_folder.recipe_of(config.folder)]
+    if folders and is_main_process():
+        logger.info("\n" + compare_runs(folders, folders[0].parent / "compare.png"))
+    require(not diverged, f"these runs of the sweep diverged: {'; '.join(diverged)}")
 
 
 def split_launch_flags(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:

@@ -14,6 +14,7 @@ from .settings import flatten as flatten
 from .settings import override as override
 from .settings import parse_value as parse_value
 from .settings import read_yaml as read_yaml
+from .sweeps import parse_sweeps as parse_sweeps
 from .user_code import import_user_callable as import_user_callable
 from .user_code import import_user_module as import_user_module
 from .user_code import require_code_is_named as require_code_is_named

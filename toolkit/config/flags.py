@@ -82,6 +82,11 @@ def _help_parser(kind: type[RunConfig]) -> Parser:
         conflict_handler="resolve",
     )
     add_launch_flags(parser)
+    parser.add_argument(
+        "--sweep",
+        metavar="KEY=A,B,C",
+        help="Train a run for each value, and compare them. Several give every combination.",
+    )
     leaves = dict(described.get_defaults().items())
     for action in (action for action in described._actions if action.dest in leaves):
         key, default = action.dest, settings.as_plain(leaves[action.dest])

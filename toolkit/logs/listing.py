@@ -22,13 +22,13 @@ _TAIL_BYTES = 1 << 16
 def describe_runs(root: Path) -> str:
     """A table of the runs under `root`: recipe, step, best score and state."""
     require(root.is_dir(), f"{root} is not a folder; name the one that holds your runs")
-    rows = [_row(folder) for folder in _runs_under(root)]
+    rows = [status_row(folder) for folder in runs_under(root)]
     if not rows:
         return f"there are no runs in {root}"
     return tabulate(rows, ["run", "recipe", "step", "best", "state"], disable_numparse=True)
 
 
-def _runs_under(root: Path) -> Iterator[Path]:
+def runs_under(root: Path) -> Iterator[Path]:
     for name, folders, names in os.walk(root):
         folder = Path(name)
         is_run = run_folder.RECORD in names
@@ -40,7 +40,8 @@ def _runs_under(root: Path) -> Iterator[Path]:
             yield folder
 
 
-def _row(folder: Path) -> list[str]:
+def status_row(folder: Path) -> list[str]:
+    """A run's folder, recipe, step, best score and state."""
     try:
         recipe = run_folder.recipe_of(folder)
         require(recipe, "it is not a Steadyloop run")

@@ -14,6 +14,10 @@ from toolkit.metrics import Means
 _MOST_NAMED = 64
 
 
+class Diverged(UserError):
+    """A loss is not finite. All processes raise it together."""
+
+
 class _Step(NamedTuple):
     number: int
     losses: dict[str, Tensor | float]
@@ -75,13 +79,13 @@ def is_on_device(value: Tensor | float) -> bool:
     return isinstance(value, Tensor) and not value.is_cpu
 
 
-def _not_finite(step: _Step, terms: list[str]) -> UserError:
+def _not_finite(step: _Step, terms: list[str]) -> Diverged:
     # Every process's samples, because synced batch norm spreads a NaN to all processes.
     names = list(
         dict.fromkeys(name for part in processes.all_gather(step.samples) for name in part)
     )
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return UserError(
+    return Diverged(
         f"{', '.join(terms)} at step {step.number}, on {', '.join(names[:_MOST_NAMED])}{more}. "
         "Nothing from that step on was saved. Check those samples, try --precision fp32, or "
         "--init from the last checkpoint with a lower --lr"

@@ -1,0 +1,104 @@
+"""`steadyloop check` on real processes, with a loop whose faults are known."""
+
+import contextlib
+import io
+import shlex
+from pathlib import Path
+
+import pytest
+
+from recipes.cli import main
+from tests.harness import ROOT, in_processes, run_script
+from toolkit.check.promises import EVALUATION, PLAIN, PROCESSES, REPEAT, RESUME, RESUME_ON_TWO
+
+FAULTY = Path(__file__).with_name("faulty.py")
+PROMISES = (REPEAT, RESUME, PROCESSES, EVALUATION, RESUME_ON_TWO, PLAIN)
+
+
+def check_each(commands):
+    answers = []
+    for command in commands:
+        status, output = 0, io.StringIO()
+        with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+            try:
+                main(["check", *shlex.split(command)])
+            except SystemExit as ending:
+                status = ending.code
+        answers.append((status, output.getvalue()))
+    return answers
+
+
+def checked(*commands):
+    """Each command's status and output. They share a process, and so its imports."""
+    return in_processes(1, check_each, commands).succeeded().values[0]
+
+
+def outcomes(output):
+    return {line[13:]: line[:13].strip() for line in output.splitlines() if line[13:] in PROMISES}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_a_sound_script_passes_a_broken_one_fails_and_the_users_run_is_untouched():
+    run_script("examples/regression.py", "--path", "mine", "--steps", 1, "--width", 4).succeeded()
+    before = contents(".")
+    Path("bare.py").write_text(
+        "from accelerate import Accelerator\nAccelerator()\nopen('written', 'w')"
+    )
+    Path("crashes.py").write_text("{}['absent']")
+    refusals = {
+        "missing.py": "missing.py is not a file",
+        f"--steps 2 {FAULTY}": "at least 4 steps",
+        f"{FAULTY} --falts x": "unknown setting falts; did you mean faults?",
+        f"{FAULTY} -d 2": "check chooses the processes itself",
+        f"{FAULTY} -m test": "leave out --mode and --resume",
+        f"{FAULTY} --batch_size 3": "cannot be shared evenly by 2 processes",
+        "bare.py": "this script makes its own Accelerator",
+        "crashes.py": "KeyError: 'absent'",
+    }
+    sound, broken, *refused = checked(
+        f"{ROOT}/examples/regression.py --path mine", f"{FAULTY} --faults unseeded", *refusals
+    )
+    assert (sound[0], outcomes(sound[1])) == (0, dict.fromkeys(PROMISES, "holds")), sound[1]
+    assert (broken[0], outcomes(broken[1])[REPEAT]) == (1, "BROKEN")
+    assert "step 1: the samples' `x` differs" in broken[1]
+    assert "`unseeded.state.state`" in broken[1]
+    for (status, output), message in zip(refused, refusals.values(), strict=True):
+        assert status == 2 and message in output, output
+    for script in ("bare.py", "crashes.py"):
+        Path(script).unlink()
+    assert contents(".") == before
+
+
+# The faults, the promises that do not simply hold, and words that the report must have.
+CASES = [
+    ("set_order", {REPEAT: "BROKEN"}, ["step 1: the samples' `x`", "from the start: `points`"]),
+    ("lost_scheduler,local_score", {RESUME: "BROKEN", EVALUATION: "BROKEN"},
+     ["step 4: ", "lost `scheduler.last_epoch`", "step 2: the score `val.error`"]),
+    ("lost_ema,unwrapped,wrong_fast_form", dict.fromkeys([RESUME, PROCESSES, PLAIN], "BROKEN"),
+     ["step 6: the score", "lost `ema.", "do not share this gradient"]),
+    ("lost_counter,dropout,mixup,noise", {RESUME: "BROKEN", PROCESSES: "exception"},
+     ["step 4: the gradient `model.0.weight`", "lost `baseline`", "dropout", "noise", "collator"]),
+    ("left_in_eval,dropout,rank_noise", {RESUME: "BROKEN", PROCESSES: "BROKEN"},
+     ["`network.training`", "the input of `model` differs"]),
+    ("never_saves,dropout,local_denominator", {RESUME: "BROKEN", PROCESSES: "BROKEN"},
+     ["started again from the beginning", "step 1: the gradient", "one process's count"]),
+    ("kept_generator", {RESUME: "BROKEN", PROCESSES: "BROKEN"},
+     ["step 4: the samples' `x`", "lost `kept.state.state`"]),
+    ("dropout", {PROCESSES: "exception"}, ["dropout's masks. Without"]),
+]  # fmt: skip
+
+
+@pytest.mark.slow
+def test_each_fault_is_named_with_its_step_and_cause_and_no_exception_hides_one():
+    answers = checked(*(f"{FAULTY} --faults [{faults}]" for faults, _, _ in CASES))
+    for (faults, expected, words), (status, output) in zip(CASES, answers, strict=True):
+        noted = {
+            promise: outcome
+            for promise, outcome in outcomes(output).items()
+            if outcome in ("BROKEN", "exception")
+        }
+        assert (status, noted) == (int("BROKEN" in expected.values()), expected), (faults, output)
+        assert [word for word in words if word not in output] == [], (faults, output)

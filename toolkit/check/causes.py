@@ -1,0 +1,127 @@
+"""A difference in words: where it is, and what most likely caused it."""
+
+from toolkit.check.differences import Difference, first_difference_past_rounding
+from toolkit.check.trace import Trace
+
+WHY_PLAIN_DIFFERS = "a fast form, or a branch on `config.plain`, computes something else"
+_MOST_VARIABLES = 4
+_NOUNS = {"sample": "the samples'", "batch": "the batch's", "batch sum": "the batch's"}
+_BY_RANK = "a draw that depends on the rank, or a generator that each process keeps"
+_FROM_POSITION = "Draw from `draw.rng` in a transform, or from `rng_for(seed, clock.step)`"
+
+
+def describe(difference: Difference, reference: Trace) -> str:
+    """Such as "step 4: the gradient `model.0.weight` differs by 12%"."""
+    key, expected, found = difference.key, difference.expected, difference.found
+    step = reference.steps.get((key.run, key.tick), key.tick)
+    place = f"step {step}" if key.tick else "before the first step"
+    if len({run for run, _ in reference.steps}) > 1:
+        place += f" of {key.run}"
+    if difference.rank:
+        place += f", on process {difference.rank}"
+    subject = f"{_NOUNS.get(key.kind, f'the {key.kind}')} {f'`{key.name}`' * bool(key.name)}"
+    if not key.name and key.kind in _NOUNS:
+        subject = "the batch"
+    if not (expected and found):
+        how = "is missing" if expected else "is new"
+    elif expected.sketch.size == found.sketch.size == 1:
+        how = f"is {found.sketch[0]:.7g}, not {expected.sketch[0]:.7g}"
+    elif distance := difference.distance:
+        how = f"differs by {100 * distance:.3g}%"
+    else:
+        how = "differs"
+    return f"{place}: {subject.strip()} {how}"
+
+
+def why_not_repeated(difference: Difference, reference: Trace, other: Trace) -> str:
+    key = difference.key
+    unseeded = "an unseeded generator, the time, or the order of a set"
+    if not key.tick:
+        cause = "the weights are drawn before `Run` seeds the generators. Build them inside it"
+    elif key.kind == "sample":
+        cause = f"the data or its transform uses {unseeded}. Draw from `draw.rng`"
+    else:
+        where = {"batch": "the collator", "score": "evaluation"}.get(key.kind, "the step")
+        cause = f"{where} uses {unseeded}"
+    names = _listed(_changed_variables(reference, other, key.run, 0))
+    return f"{cause}. These differ from the start: {names}" if names else cause
+
+
+def why_not_resumed(difference: Difference, references: list[Trace], others: list[Trace]) -> str:
+    key, lost = difference.key, []
+    # On two processes, the one that lost its state may not be the first to show it.
+    for reference, other in zip(references, others, strict=True):
+        always = _changed_variables(reference, other, key.run, 0)
+        resumed = _changed_variables(reference, other, key.run, other.resumed.get(key.run, 0))
+        lost += [name for name in resumed if name not in always]
+    if len(others) > 1:
+        cause = "each process keeps state of its own, which is not restored. Use `PerProcess`"
+    elif key.kind in ("sample", "batch"):
+        cause = "the data, its transform or the collator keeps a generator or other state"
+    else:
+        cause = "state is left out of `run.resume`, or changes after `run.save_if_due()`"
+    return f"{cause}. The resume lost {_listed(lost)}" if lost else cause
+
+
+def why_processes_differ(difference: Difference, reference: Trace, others: list[Trace]) -> str:
+    key = difference.key
+    if key.kind != "gradient":
+        return {
+            "sample": f"the data or its transform has {_BY_RANK}. Use `draw.rng`",
+            "clock": "the clock ticks by one process's count",
+            "learning rate": "the schedule depends on the number of processes",
+        }.get(key.kind, "a buffer or a weight is updated from one process's samples alone")
+    if (
+        len({summary and summary.checksum for summary in (t.summaries.get(key) for t in others)})
+        > 1
+    ):
+        return (
+            "the processes do not share this gradient. Pass the network through `run.prepare`, "
+            "and call what that returns"
+        )
+    earlier = first_difference_past_rounding(reference, others, ("batch sum", "input", "output"))
+    if earlier and earlier.key[:2] == key[:2]:
+        network = earlier.key.name.partition(".")[0]
+        return {
+            "batch sum": f"the collator has {_BY_RANK}",
+            "input": (
+                f"the input of `{network}` differs already. Between the loader and "
+                f"the network is {_BY_RANK}, or samples are mixed. {_FROM_POSITION}"
+            ),
+            "output": (
+                f"the output of `{network}` differs already. Inside it is "
+                f"{_BY_RANK}, or a statistic of one process's samples"
+            ),
+        }[earlier.key.kind]
+    return (
+        "the loss is not a mean over samples: it is a sum, is divided by one process's count, or "
+        f"compares samples with each other. Or it uses {_BY_RANK}"
+    )
+
+
+def why_scores_differ(difference: Difference) -> str:
+    if difference.key.name.endswith("num_tasks_evaled"):
+        return "samples are left out or counted twice. Take them from `run.evaluation_batches`"
+    return (
+        "each process scores only its share, or their means are averaged, or evaluation draws at "
+        "random. Merge one record a sample with `Evaluation.gather`, inside `evaluating(model)`"
+    )
+
+
+def _changed_variables(reference: Trace, other: Trace, run: str, tick: int) -> list[str]:
+    """Those that the other launch has not assigned yet, such as the last batch, do not count."""
+    before, after = (trace.variables.get((run, tick), {}) for trace in (reference, other))
+    assigned = {name.partition(".")[0] for name in after}
+    return [
+        name
+        for name, checksum in before.items()
+        if name.partition(".")[0] in assigned and after.get(name) != checksum
+    ]
+
+
+def _listed(names: list[str]) -> str:
+    """One part of each variable."""
+    first_parts: dict[str, str] = {}
+    for name in names:
+        first_parts.setdefault(name.partition(".")[0], f"`{name}`")
+    return ", ".join(list(first_parts.values())[:_MOST_VARIABLES])

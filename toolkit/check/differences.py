@@ -1,0 +1,147 @@
+"""The first place where two launches' traces part: by a bit, or by more than rounding."""
+
+import math
+import re
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from toolkit.check.trace import Key, Trace
+from toolkit.check.values import Summary
+
+# How far a value may lie from the reference, as a share of its norm, unless it is a gradient.
+_TOLERANCES = {"score": 1e-3, "learning rate": 1e-6, "clock": 0.0}
+_ROUNDING = 1e-4
+# For values near zero, each element may also be off by this much.
+_ELEMENT_FLOOR = 1e-6
+# Rounding can tip a ReLU or a maximum the other way, and move one step's gradient this far.
+_SPORADIC = 5e-2
+# A gradient may also move this many times as far as it does when the weights are jittered.
+_JITTER_MARGIN = 4
+# A gradient that is zero in theory, as a bias's before a batch norm, is all rounding. So none
+# counts as smaller than this share of its whole update.
+_SMALLEST_GRADIENT = 1e-2
+# Each process records its share of these.
+_SHARED_KINDS = ("sample", "batch sum", "input", "output")
+_TIMING = re.compile(
+    r"(^|[\W_])(fps|ms|secs?|seconds?|time|speed|latency|throughput|memory)($|[\W_])"
+)
+
+
+@dataclass
+class Difference:
+    key: Key
+    expected: Summary | None
+    found: Summary | None
+    rank: int = 0
+
+    @property
+    def distance(self) -> float | None:
+        """As a share of the expected norm, if both are numbers of one shape."""
+        if not (self.expected and self.found and self.expected.size == self.found.size):
+            return None
+        norm = _norm(self.expected.sketch)
+        return _norm(self.found.sketch - self.expected.sketch) / norm if norm else None
+
+
+def first_exact_difference(expected: list[Trace], found: list[Trace]) -> Difference | None:
+    """Between two launches with the same number of processes."""
+    differences = []
+    for rank, traces in enumerate(zip(expected, found, strict=True)):
+        before, after = (trace.summaries for trace in traces)
+        for place, key in enumerate({**before, **after}):
+            old, new = before.get(key), after.get(key)
+            if not (_is_timing(key) or (old and new and old.checksum == new.checksum)):
+                differences.append((place, rank, Difference(key, old, new, rank)))
+                break
+    return min(differences)[2] if differences else None
+
+
+def first_difference_past_rounding(
+    expected: Trace, found: list[Trace], kinds: Collection[str], jittered: Trace | None = None
+) -> Difference | None:
+    """Between one process and any number.
+
+    Args:
+        expected: The one process's.
+        found: The other launch's, by rank.
+        kinds: The kinds of value to compare.
+        jittered: Shows how much this network magnifies rounding. It only widens the tolerance.
+    """
+    moved = _moved_gradients(expected, found, jittered) if "gradient" in kinds else set()
+    for key, summary in expected.summaries.items():
+        if key.kind not in kinds or _is_timing(key):
+            continue
+        parts = [trace.summaries.get(key) for trace in found]
+        for rank, part in enumerate([_total(parts)] if key.kind in _SHARED_KINDS else parts):
+            if key.kind == "gradient":
+                differs = (key, rank) in moved
+            else:
+                # A script may report its scores from the main process alone.
+                is_excused = rank > 0 and key.kind == "score" and part is None
+                differs = not (is_excused or _is_close(summary, part, key.kind))
+            if differs:
+                return Difference(key, summary, part, rank)
+    return None
+
+
+def _moved_gradients(
+    expected: Trace, found: list[Trace], jittered: Trace | None
+) -> set[tuple[Key, int]]:
+    """Each key and rank whose gradient is far off, or a little off in most steps."""
+    noises, moved = _gradient_errors(expected, jittered or expected), set()
+    for rank, trace in enumerate(found):
+        for parameter, errors in _gradient_errors(expected, trace).items():
+            noise = [error for error in noises[parameter].values() if error < math.inf] or [0]
+            tolerance = max(_ROUNDING, _JITTER_MARGIN * statistics.median(noise))
+            if statistics.median_low(errors.values()) <= tolerance:
+                tolerance = max(_SPORADIC, _JITTER_MARGIN * max(noise))
+            moved |= {(key, rank) for key, error in errors.items() if error > tolerance}
+    return moved
+
+
+def _gradient_errors(expected: Trace, found: Trace) -> dict[tuple[str, str], dict[Key, float]]:
+    """Relative errors, by run and parameter."""
+    gradients = {key: value for key, value in expected.summaries.items() if key.kind == "gradient"}
+    squares: dict[Key, float] = defaultdict(float)
+    for key, gradient in gradients.items():
+        squares[key._replace(name="")] += gradient.sketch @ gradient.sketch
+    errors: dict[tuple[str, str], dict[Key, float]] = defaultdict(dict)
+    for key, gradient in gradients.items():
+        other, error = found.summaries.get(key), math.inf
+        if other and other.size == gradient.size:
+            smallest = _SMALLEST_GRADIENT * squares[key._replace(name="")] ** 0.5
+            scale = max(_norm(gradient.sketch), smallest, sys.float_info.min)
+            error = _norm(other.sketch - gradient.sketch) / scale
+        errors[key.run, key.name][key] = error
+    return errors
+
+
+def _norm(sketch: np.ndarray) -> float:
+    return float(np.linalg.norm(sketch))
+
+
+def _is_timing(key: Key) -> bool:
+    return key.kind in ("score", "logged value") and bool(_TIMING.search(key.name.lower()))
+
+
+def _total(parts: list[Summary | None]) -> Summary | None:
+    present = [part for part in parts if part]
+    if len({part.size for part in present}) != 1:
+        return None
+    sketch = np.sum([part.sketch for part in present], axis=0)
+    return Summary(sum(part.checksum for part in present), sketch, present[0].size)
+
+
+def _is_close(expected: Summary, found: Summary | None, kind: str) -> bool:
+    if found is None or found.size != expected.size:
+        return False
+    if not expected.sketch.size:
+        return found.checksum == expected.checksum
+    floor = 0 if kind == "learning rate" else _ELEMENT_FLOOR * expected.size**0.5
+    allowed = _TOLERANCES.get(kind, _ROUNDING) * _norm(expected.sketch) + floor
+    return _norm(found.sketch - expected.sketch) <= allowed

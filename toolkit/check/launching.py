@@ -1,0 +1,125 @@
+"""Running a plan in real processes, forked from ones that have done the slow imports."""
+
+import ast
+import multiprocessing
+import multiprocessing.connection
+import multiprocessing.forkserver
+import os
+import runpy
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from toolkit.check.plan import Plan
+from toolkit.check.preloading import library_imports
+from toolkit.check.trace import Trace
+from toolkit.check.wrapping import Wrappers
+from toolkit.distributed import processes
+from toolkit.distributed.launching import free_port
+from toolkit.errors import exit_on_user_error
+
+# Every run imports these on first use.
+_ALWAYS_USED = ["torch._dynamo", "torch.utils.tensorboard"]
+_TAIL_LINES = 12
+
+
+@dataclass
+class Launch:
+    plan: Plan
+    traces: list[Trace]
+    """By rank."""
+    failure: str | None
+    """The end of the output of a process that failed."""
+
+
+def preload(script: Path) -> None:
+    """Import the libraries of `script` here, and meanwhile in a second interpreter.
+
+    Killed launches come from the second. Like a real relaunch it has another hash seed, which
+    changes the order of a set of strings.
+    """
+    statements = library_imports(script)
+    modules = [
+        statement.module if isinstance(statement, ast.ImportFrom) else statement.names[0].name
+        for statement in statements
+    ]
+    multiprocessing.set_forkserver_preload([__name__, *_ALWAYS_USED, *filter(None, modules)])
+    multiprocessing.forkserver.ensure_running()
+    for line in [*(f"import {module}" for module in _ALWAYS_USED), *map(ast.unparse, statements)]:
+        with suppress(Exception):  # The launch will report it.
+            exec(line, {})
+
+
+def launch(plan: Plan, timeout: float | None = None) -> Launch:
+    """Run `plan` to its end, launching again after each planned kill."""
+    plan.folder.mkdir()
+    kills = 0
+    while True:
+        failure = _run_processes(plan, timeout)
+        traces = [Trace.read(plan.trace_file(rank)) for rank in range(plan.processes)]
+        if len(traces[0].killed) == kills:
+            return Launch(plan, traces, failure)
+        kills += 1
+
+
+def _run_processes(plan: Plan, timeout: float | None) -> str | None:
+    context = multiprocessing.get_context("forkserver" if plan.is_killed else "fork")
+    environment = dict(os.environ)
+    if plan.processes > 1:
+        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(plan.processes))
+    children = [
+        context.Process(target=_run_script, args=(plan, rank, environment))  # type: ignore[attr-defined]
+        for rank in range(plan.processes)
+    ]
+    sys.stdout.flush()
+    try:
+        for child in children:
+            child.start()
+        while running := [child.sentinel for child in children if child.is_alive()]:
+            if any(child.exitcode for child in children):
+                break
+            if not multiprocessing.connection.wait(running, timeout):
+                return f"It hung for {timeout:.0f} s. Every process must make the same calls."
+        for rank, child in enumerate(children):
+            if child.exitcode:
+                return _last_words(plan.output_file(rank), child.exitcode)
+        return None
+    finally:
+        for child in children:
+            if child.pid:
+                child.kill()
+                child.join()
+
+
+def _last_words(output: Path, status: int) -> str:
+    lines = output.read_text(errors="replace").strip().splitlines()
+    errors = [line.partition("error: ")[2] for line in lines[-_TAIL_LINES:] if "error: " in line]
+    if status == 2 and errors:
+        return errors[-1]
+    return "\n".join([f"It ended with status {status}:", *lines[-_TAIL_LINES:]])
+
+
+def _run_script(plan: Plan, rank: int, environment: dict[str, str]) -> None:
+    os.environ.update(environment)
+    if plan.processes > 1:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    with plan.output_file(rank).open("w") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    sys.stdout = sys.stderr = os.fdopen(1, "w", buffering=1)
+    os.setsid()  # Ctrl-C is for the checking process, which then ends this one.
+    processes.die_with_parent()
+    multiprocessing.set_start_method("fork", force=True)
+    # A fork copies these generators, which a new process would seed from the system.
+    np.random.seed()
+    torch.seed()
+    Wrappers(plan).install()
+    sys.argv = [str(plan.script), *plan.flags]
+    sys.path.insert(0, str(plan.script.parent))
+    with exit_on_user_error():
+        runpy.run_path(str(plan.script), run_name="__main__")
