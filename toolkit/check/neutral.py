@@ -3,8 +3,9 @@
 Dropout draws other masks on another number of processes, and a collator pairs other samples.
 """
 
+import copy
 import random
-from collections.abc import Mapping
+from collections.abc import MutableMapping
 from typing import Any
 
 import numpy as np
@@ -91,8 +92,10 @@ def collate_globally(collate: Collate, samples: list[Any], offsets: list[int], t
 
 
 def _rows(batch: Any, offsets: list[int], count: int) -> Any:
-    if isinstance(batch, Mapping):
-        return {key: _rows(value, offsets, count) for key, value in batch.items()}
+    if isinstance(batch, MutableMapping):
+        part = copy.copy(batch)
+        part.update({key: _rows(value, offsets, count) for key, value in batch.items()})
+        return part
     if isinstance(batch, torch.Tensor | np.ndarray):
         return batch[offsets] if batch.shape[:1] == (count,) else batch
     if not isinstance(batch, list | tuple):

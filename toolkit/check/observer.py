@@ -18,7 +18,7 @@ from toolkit.check.trace import Trace, TraceWriter
 from toolkit.check.values import Summary, leaves, summarise
 from toolkit.check.variables import loop_variables
 from toolkit.config.run_config import RunConfig
-from toolkit.data.sampling import Collate
+from toolkit.data.sampling import Collate, Draw, Transform
 from toolkit.distributed import processes
 from toolkit.ema import unwrapped
 from toolkit.run import Run
@@ -40,7 +40,7 @@ class Observer:
     def __init__(self, name: str, run: Run, config: RunConfig, plan: Plan) -> None:
         self.name, self.run, self._plan = name, run, plan
         self.draws = NeutralDraws()
-        self._configs = (config, run.config)
+        self._config = config
         self._networks = {key: unwrapped(module) for key, module in run._state.modules.items()}
         self._updates = 0
         self._has_begun = False
@@ -76,22 +76,24 @@ class Observer:
         named = ((key, summarise(leaf)) for key, leaf in leaves(value, name))
         self._writer.record(self.name, self.tick + ahead, kind, named)
 
-    def watch_batches(self, load: Callable[[Collate], Any], collate: Collate) -> Iterator[Any]:
-        """Yield the batches of `load(collate)`, and record each with its samples."""
+    def watch_batches(
+        self, load: Callable[..., Any], transform: Transform | None, collate: Collate
+    ) -> Iterator[Any]:
+        """Yield the batches of `load(transform, collate)`, and record each with its samples."""
         checksums: Counter[str] = Counter()
 
-        def watched_collate(samples: list[Any]) -> Any:
+        def watched(item: Any, draw: Draw) -> Any:
+            sample = transform(item, draw) if transform else item
             # A sum, so that the processes' shares add up to one process's batch.
-            for sample in samples:
-                for name, leaf in leaves(sample):
-                    checksums[name] += summarise(leaf).checksum
-            if self._plan.is_neutral:
-                return collate_globally(collate, samples, self.run.offsets, self.tick)
-            return collate(samples)
+            checksums.update({name: summarise(leaf).checksum for name, leaf in leaves(sample)})
+            return sample
+
+        def neutral(samples: list[Any]) -> Any:
+            return collate_globally(collate, samples, self.run.offsets, self.tick)
 
         self.begin_step()
         self.draws.is_paused = True
-        with closing(load(watched_collate)) as batches:
+        with closing(load(watched, neutral if self._plan.is_neutral else collate)) as batches:
             for batch in batches:
                 named = ((key, Summary(total, np.empty(0), 0)) for key, total in checksums.items())
                 self._writer.record(self.name, self.tick + 1, "sample", named)
@@ -186,10 +188,10 @@ class Observer:
         self.record("weight", {key: value.state_dict() for key, value in self._networks.items()})
 
     def _steer(self) -> None:
-        """Only now is `steps` lowered, so the schedules are those of the whole run."""
-        for config in self._configs:
+        """`steps` stays as it is, so that the schedules are those of the whole run."""
+        for config in (self._config, self.run.config):
             config.save_every = int(self.tick == self._save_tick)
             if self._validates:
                 config.validate_every = 1 if self.tick == self._save_tick - 1 else sys.maxsize
-            if self.tick >= self._plan.steps:
-                config.steps = self.run.clock.step
+        if self.tick >= self._plan.steps:
+            self.run.finish()

@@ -18,6 +18,7 @@ from toolkit.check.plan import Plan
 from toolkit.checkpoint import run_folder
 from toolkit.clock import Clock
 from toolkit.config.run_config import RunConfig
+from toolkit.data.iterables import is_streamed
 from toolkit.data.sampling import check_batch_size
 from toolkit.distributed.devices import cores_per_process
 from toolkit.errors import UserError, require
@@ -98,16 +99,19 @@ class Wrappers:
         call = inspect.signature(batches).bind(run, *args, **options)
         call.apply_defaults()
 
-        def load(collate: Any) -> Iterator[Any]:
-            call.arguments["collate"] = collate
+        def load(transform: Any, collate: Any) -> Iterator[Any]:
+            call.arguments.update(transform=transform, collate=collate)
             return batches(*call.args, **call.kwargs)
 
-        return self._observers[run].watch_batches(load, call.arguments["collate"])
+        transform, collate = call.arguments["transform"], call.arguments["collate"]
+        return self._observers[run].watch_batches(load, transform, collate)
 
     def _wrap_evaluation_batches(
         self, batches: Any, run: Run, samples: Any, *args: Any, **options: Any
     ) -> Iterator[Any]:
-        if len(samples) > _MOST_EVALUATED:
+        if is_streamed(samples):
+            samples = samples.take(_MOST_EVALUATED)
+        elif hasattr(samples, "__len__") and len(samples) > _MOST_EVALUATED:
             samples = Subset(samples, range(_MOST_EVALUATED))
         return batches(run, samples, *args, **options)
 
