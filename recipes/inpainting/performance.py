@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -18,23 +19,26 @@ from recipes.inpainting.networks.fourier import FourierBlock
 from recipes.inpainting.networks.generator import Generator
 from recipes.inpainting.networks.transformer import AxialBlock, GlobalBlock, StructureTransformer
 from recipes.inpainting.networks.upsampler import StructureUpsampler
+from recipes.inpainting.networks.winograd import WinogradConvolutions
 from toolkit import Run, distributed
 from toolkit.performance import Performance
 
 # Beyond this side of the Fourier units' maps, the FFT beats a dense matrix.
 _LARGEST_DENSE_SIDE = 40
+# From this width on, a generator's time on a CPU goes to its convolutions.
+_WIDE = 64
 
 
 def training_performance(run: Run[FtrConfig]) -> Performance:
     """The run's, but not channels-last where that slows wide convolutions: in fp32 on a CPU."""
     is_fp32_cpu = run.device.type == "cpu" and run.performance.precision == "fp32"
-    keeps_layout = is_fp32_cpu and run.config.generator.width >= 64
+    keeps_layout = is_fp32_cpu and run.config.generator.width >= _WIDE
     return dataclasses.replace(run.performance, keeps_layout=keeps_layout)
 
 
 def _wants_fast_forms(performance: Performance) -> bool:
     """They are faster on a GPU, and the compiler needs them."""
-    return performance.uses_graphs or performance.compiles
+    return performance.targets_gpu or performance.compiles
 
 
 def optimize(
@@ -87,6 +91,21 @@ def optimize_update(update: partial, run: Run[FtrConfig]) -> Callable[..., Any]:
         run.accelerator.unwrap_model(network, keep_fp32_wrapper=False)
     optimizers = (value for value in update.args if isinstance(value, Optimizer))
     return run.performance.graph(update, *optimizers) if run.config.has_fixed_size else update
+
+
+def optimize_for_inference(model: InpaintingModel, performance: Performance) -> InpaintingModel:
+    """Move the model to its device. On a CPU, a wide generator also gets faster convolutions."""
+    model.place(performance)
+    is_wide = model.config.generator.width >= _WIDE
+    if performance.device.type == "cpu" and not performance.plain and is_wide:
+        fast_forms.widen_convolutions(model.generator.generator)
+        model.generator.forward = MethodType(_forward_by_winograd, model.generator)  # type: ignore[method-assign]
+    return model
+
+
+def _forward_by_winograd(generator: nn.Module, *args: Any) -> Any:
+    with WinogradConvolutions():
+        return type(generator).forward(generator, *args)
 
 
 def optimize_transformer(model: StructureTransformer, performance: Performance) -> None:
