@@ -5,6 +5,8 @@ accelerate launch recipes/speed_test.py ftr -c lama --train --json speed.json
 accelerate launch recipes/speed_test.py segmentation --sweep model.prune_ratio=0,0.5,0.9
 """
 
+import recipes.quick_help  # noqa: F401
+
 import argparse
 import dataclasses
 import importlib
@@ -38,7 +40,13 @@ from toolkit import (
 from toolkit.config import Parser, add_launch_flags, parse_flags
 from toolkit.data import check_batch_size, seed_globals
 from toolkit.distributed import best_device, cores_per_process, launched_processes
-from toolkit.performance import MIN_STEPS_TO_COMPILE, Performance, configure_kernels, fuse_attention
+from toolkit.performance import (
+    MIN_STEPS_TO_COMPILE,
+    Fallbacks,
+    Performance,
+    configure_kernels,
+    fuse_attention,
+)
 from toolkit.speed import Speed, hardware, measure_step, plot, table, versions
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -82,7 +90,8 @@ def parse_sweeps(sweeps: Sequence[str]) -> list[dict[str, str]]:
         require(key and all(values), f"--sweep needs KEY=A,B,C, not {sweep!r}")
         require(key not in choices, f"--sweep names {key} twice")
         choices[key] = dict.fromkeys(values)
-    return [dict(zip(choices, one, strict=True)) for one in itertools.product(*choices.values())]
+    combinations = itertools.product(*choices.values())
+    return [dict(zip(choices, values, strict=True)) for values in combinations]
 
 
 def configure(kind: type[RunConfig], flags: dict[str, Any], trains: bool) -> tuple[RunConfig, int]:
@@ -103,7 +112,7 @@ def measure(
     recipe: ModuleType, config: RunConfig, share: int, arguments: argparse.Namespace
 ) -> tuple[Speed, dict[str, Any]]:
     """One setting's figures, and the conditions that they hold under."""
-    with prepared(recipe, config, share, arguments.train) as (workload, tuning):
+    with prepared(recipe, config, share, arguments.train) as (workload, performance):
         speed = measure_step(
             workload.step,
             workload.model,
@@ -114,9 +123,9 @@ def measure(
         )
     return speed, {
         "sample": workload.sample,
-        "precision": tuning.precision,
-        "plain": tuning.plain,
-        "compiled": tuning.compiles,
+        "precision": performance.precision,
+        "plain": performance.plain,
+        "compiled": performance.compiles and performance.fallbacks.allows("compilation"),
         "threads": config.threads,
     }
 
@@ -125,8 +134,12 @@ def measure(
 def prepared(
     recipe: ModuleType, config: RunConfig, share: int, trains: bool
 ) -> Iterator[tuple[Workload, Performance]]:
-    """A workload whose step is ready to call, tuned as it would be in a long run."""
-    run = Run(dataclasses.replace(config, schedule_steps=MIN_STEPS_TO_COMPILE))
+    """A workload whose step is ready to call: as in a long run, or as users of the model get it."""
+    in_use = {} if trains else getattr(recipe, "IN_USE", {})
+    unset = {key: value for key, value in in_use.items() if getattr(config, key) in (None, "auto")}
+    run = Run(dataclasses.replace(config, schedule_steps=MIN_STEPS_TO_COMPILE, **unset))
+    # Not those of the run that the config's folder may hold.
+    run.performance = dataclasses.replace(run.performance, fallbacks=Fallbacks())
     configure_kernels(config)
     seed_globals(config.seed, "speed test", device=run.device)
     with ExitStack() as stack:

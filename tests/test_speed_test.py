@@ -62,6 +62,16 @@ def test_the_papers_models_have_their_true_macs(preset, giga):
     assert count_macs(lambda: network(window)) / 1e9 == pytest.approx(giga, abs=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("line", "precision"),
+    [("tracker", "fp32"), ("tracker --precision bf16", "bf16"), ("segmentation", "bf16")],
+)
+def test_inference_is_timed_in_the_precision_that_users_get(line, precision, monkeypatch):
+    monkeypatch.setattr("toolkit.distributed.accelerator.has_fast_bf16", lambda _: True)
+    (result,) = measured(f"{line} {SMALL[line.split()[0]]}")["results"]
+    assert result["precision"] == precision
+
+
 def test_a_sweep_gives_one_result_for_each_setting_and_a_plot():
     saved = measured(f"segmentation {SMALL['segmentation']} --sweep model.prune_ratio=0,0.3,0.8")
     dense, mild, strong = saved["results"]

@@ -50,7 +50,10 @@ def on_a_gpu(bench: Bench) -> Iterator[Row]:
 def segmenter_on_a_gpu(bench: Bench) -> Iterator[Row]:
     for batch, ms in ((4, 15), (1, math.inf)):
         sparse, dense = (
-            _sized(Work("segmentation", {"config": preset, "batch_size": batch}), bench)
+            _sized(
+                Work("segmentation", {"config": preset, "batch_size": batch, "compile": True}),
+                bench,
+            )
             for preset in ("btcv", "btcv_dense")
         )
         plain, tuned, rival = in_turns(sparse.changed(plain=True), sparse, dense)

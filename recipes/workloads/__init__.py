@@ -3,6 +3,7 @@
 Each of the `RECIPES` has a module of its name here, with:
 
     Config                        the recipe's settings
+    IN_USE                        optional: how users' inference runs, where no flag says otherwise
     inference(run, batch_size)    a `Workload` for using the model
     training(run, batch_size)     a `Workload` for one real update
 

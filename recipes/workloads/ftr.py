@@ -9,7 +9,12 @@ from recipes.inpainting.data.samples import InpaintingSamples, resized_image
 from recipes.inpainting.losses import DiscriminatorLoss, GeneratorLoss
 from recipes.inpainting.model import InpaintingModel
 from recipes.inpainting.networks.discriminator import Discriminator
-from recipes.inpainting.performance import optimize, optimize_update, training_performance
+from recipes.inpainting.performance import (
+    optimize,
+    optimize_for_inference,
+    optimize_update,
+    training_performance,
+)
 from recipes.inpainting.structure.guidance import training_inputs
 from recipes.workloads import Workload
 from recipes.workloads.photos import generated_holes, loaded, no_lines, samples_of
@@ -17,10 +22,12 @@ from toolkit import Draw, Run
 from toolkit.data import Photo
 
 __all__ = ["Config", "inference", "training"]
+IN_USE = {"precision": "fp32", "compile": False}  # As `Inpainter` runs.
 
 
 def inference(run: Run[Config], batch_size: int) -> Workload:
-    model, side = InpaintingModel.build(run.config).place(run.performance), run.config.val_size
+    model = optimize_for_inference(InpaintingModel.build(run.config), run.performance)
+    side = run.config.val_size
 
     def with_hole(photo: Photo, draw: Draw) -> dict:
         return {

@@ -15,6 +15,7 @@ from recipes.workloads import Workload
 from toolkit import Run
 
 __all__ = ["Config", "inference", "training"]
+IN_USE = {"precision": "fp32", "compile": False}  # As `Policy` runs.
 
 
 def inference(run: Run[Config], batch_size: int) -> Workload:

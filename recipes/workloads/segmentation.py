@@ -17,6 +17,7 @@ from toolkit import Run
 from toolkit.data import rng_for
 
 __all__ = ["Config", "inference", "training"]
+IN_USE = {"compile": False}  # As `Segmenter` runs.
 
 
 def inference(run: Run[Config], batch_size: int) -> Workload:

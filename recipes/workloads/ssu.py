@@ -11,6 +11,7 @@ from recipes.workloads.photos import batch_of, no_lines
 from toolkit import Run
 
 __all__ = ["Config", "inference", "training"]
+IN_USE = {"precision": "fp32", "compile": False}  # As `Inpainter` runs it.
 
 
 def inference(run: Run[Config], batch_size: int) -> Workload:

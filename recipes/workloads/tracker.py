@@ -14,6 +14,7 @@ from recipes.workloads import Workload
 from toolkit import Run, evaluating
 
 __all__ = ["Config", "inference", "training"]
+IN_USE = {"precision": "fp32", "compile": False}  # As `Tracker` runs.
 
 
 def inference(run: Run[Config], batch_size: int) -> Workload:
