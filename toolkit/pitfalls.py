@@ -98,8 +98,8 @@ def check_other_data(config: RunConfig, fingerprints: Mapping[str, str]) -> None
     """Refuse a resume with other `--data`, where the recipe gives no fingerprint of it."""
     if config.mode != "train" or fingerprints or "data" in config.may_change:
         return
-    origin = run_folder.origin(config)
-    if origin is None or run_folder.recipe_of(config.folder) not in (None, config.recipe):
+    run_folder.check_usable(config)
+    if (origin := run_folder.origin(config)) is None:
         return
     old, new = saved_config(type(config), origin).data, config.data
     if old == new:

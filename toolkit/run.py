@@ -131,7 +131,7 @@ class Run(RunContext[Config]):
         """
         self._state = TrainingState({**objects, "scaler": self.accelerator.scaler})
         self._has_shards = any(map(has_shards, self._state.modules.values()))
-        if not self._handles_init and self.is_fresh and self.config.init:
+        if self.config.init and not self._handles_init and self.is_fresh:
             pitfalls.warn_of_unread_init(self.config.init)
         # All Accelerators of a process share this number, and a nested run may have changed it.
         self.accelerator.gradient_accumulation_steps = self.config.accumulate
@@ -343,7 +343,9 @@ class Run(RunContext[Config]):
         if not len(self._losses):
             reason = self._stop.reason()
             wants_save = reason or saver.has_failed or saver.is_older_than(config.save_minutes)
-            if is_overdue := processes.any_process(wants_save):
+            fallbacks = self.performance.fallbacks
+            if is_overdue := processes.any_process(wants_save or fallbacks.has_news):
+                fallbacks.share()
                 reason = next(filter(None, processes.all_gather(reason)), None)
         if reason or self._is_over:
             self.save()

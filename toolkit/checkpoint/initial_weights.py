@@ -25,4 +25,7 @@ def load_initial_weights(init: str, networks: Mapping[str, nn.Module]) -> None:
             all(map(torch.is_tensor, weights.values())),
             f"{source} holds no state dict, at its top or under {name!r} or 'state_dict'",
         )
-        load_weights(module, weights, source)
+        # Other programs save a tied weight once too.
+        ties = Network(module).ties()
+        tied = {key: weights[first] for key, first in ties.items() if first in weights}
+        load_weights(module, tied | weights, source)

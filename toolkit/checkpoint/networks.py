@@ -54,18 +54,25 @@ class Network:
         names = {plain_key(name) for name, _ in unwrapped(self.module).named_buffers()}
         return {key: tensor for key, tensor in self.tensors().items() if key in names}
 
+    def ties(self) -> dict[str, str]:
+        """For each further name of a parameter, its first."""
+        first_keys: dict[int, str] = {}
+        return {
+            key: first
+            for key, parameter in self._parameters().items()
+            if (first := first_keys.setdefault(id(parameter), key)) != key
+        }
+
     def to_save(self) -> tuple[Weights, dict[str, Any]]:
         """The live tensors to write, and the layout that accounts for the others."""
         tensors = self.tensors()
         # One that has changed since the launch began is saved, frozen or not.
         checksums = self._frozen_checksums() if self._base else {}
         frozen = {key: value for key, value in checksums.items() if self._base.get(key) == value}
-        first_keys: dict[int, str] = {}
         tied = {
             key: first
-            for key, parameter in self._parameters().items()
-            if key in tensors and key not in frozen
-            if (first := first_keys.setdefault(id(parameter), key)) != key
+            for key, first in self.ties().items()
+            if key in tensors and first in tensors and key not in frozen
         }
         kept = {
             key: value for key, value in tensors.items() if key not in frozen and key not in tied

@@ -86,6 +86,13 @@ def test_tied_weights_are_saved_once_and_read_under_both_names():
     torch.testing.assert_close(weights("run"), weights("straight"), rtol=0, atol=0)
 
 
+def test_init_takes_a_file_that_has_a_tied_weight_once():
+    source = Language().state_dict()
+    torch.save({key: source[key] for key in source if key != "head.weight"}, "base.pt")
+    train("run", 0, init="base.pt", seed=1)
+    torch.testing.assert_close(weights("run"), dict(source), rtol=0, atol=0)
+
+
 def test_only_what_trains_is_saved_and_the_base_is_checked():
     train("straight", 4, lora=True)
     train("run", 2, lora=True)
