@@ -79,7 +79,8 @@ def step_optimizer(
             parameter for group in optimizer.param_groups for parameter in group["params"]
         ]
         norm = nn.utils.clip_grad_norm_(parameters, clip_norm)
-        norm = getattr(norm, "full_tensor", lambda: norm)()  # FSDP's is in parts.
+        if hasattr(norm, "full_tensor"):  # FSDP's is in parts.
+            norm = norm.full_tensor()
     optimizer.step()
     optimizer.zero_grad()
     return norm

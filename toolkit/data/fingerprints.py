@@ -54,7 +54,7 @@ def _summary(source: Any) -> Any:
         return source
     if isinstance(source, Sized) and hasattr(source, "__getitem__"):
         return len(source), [source[index] for index in _spread(len(source))]
-    return list(itertools.islice(source, _SAMPLED_ITEMS))  # type: ignore[call-overload]
+    return list(itertools.islice(source, _SAMPLED_ITEMS))  # type: ignore[arg-type]
 
 
 def _spread(count: int) -> list[int]:
