@@ -20,8 +20,8 @@ from collections import Counter
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from toolkit import files, launch, newest_checkpoint
-from toolkit.checkpoint import run_folder
+from toolkit import launch, newest_checkpoint
+from toolkit.checkpoint import read_results, run_folder
 from toolkit.checkpoint.storage import weights_id
 from toolkit.distributed.launching import free_port
 
@@ -82,7 +82,7 @@ def outcome(run: Path) -> list[object]:
         (
             weights_id(newest_checkpoint(folder)),
             (folder / run_folder.METRICS).read_text(),
-            _essential(files.read_json(folder / run_folder.RESULTS)),
+            _essential(read_results(folder)),
         )
         for folder in (run, *sorted(run.glob("stages/*")))
     ]

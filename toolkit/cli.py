@@ -10,15 +10,14 @@ from pathlib import Path
 import psutil
 
 from toolkit.checkpoint import run_folder
-from toolkit.checkpoint.discovery import find_checkpoints
-from toolkit.checkpoint.storage import manifest_of
+from toolkit.checkpoint.resuming import with_saved_settings
 from toolkit.config import settings
 from toolkit.config.flags import (
     Parser,
     add_launch_flags,
     parse_flags,
 )
-from toolkit.config.loading import LAUNCH_KEYS, apply_layers, preset_names, saved_config
+from toolkit.config.loading import LAUNCH_KEYS, apply_layers
 from toolkit.config.run_config import Config
 from toolkit.config.sweeps import folder_name, parse_sweeps, split_sweeps
 from toolkit.config.user_code import require_code_is_named
@@ -117,26 +116,7 @@ def parse_config(kind: type[Config], argv: Sequence[str] | None = None) -> Confi
     """The config that a command line asks for. An existing run supplies what it leaves out."""
     flags = parse_flags(kind, sys.argv[1:] if argv is None else argv)
     source = flags.pop("config", None)
-    config = apply_layers(kind(), source, flags)
-    origin = config.folder
-    if config.resume:
-        checkpoint = find_checkpoints(config.resume)[-1]
-        owner = run_folder.owner(checkpoint)
-        if owner and not (config.path or config.job_name):
-            flags["path"] = str(origin := owner)
-        elif not run_folder.recipe_of(origin) or (
-            config.mode == "test" and owner != origin.absolute()
-        ):
-            origin = checkpoint
-    recipe = run_folder.recipe_of(origin) or (manifest_of(origin) or {}).get("recipe")
-    if recipe:
-        require(
-            recipe == kind.recipe, f"{origin} belongs to the {recipe} recipe, not {kind.recipe}"
-        )
-        # The same preset again adds nothing, and would undo the first launch's flags.
-        same_preset = source in preset_names(kind) and source == run_folder.preset_of(origin)
-        flags.setdefault("path", str(config.folder))
-        config = apply_layers(saved_config(kind, origin), None if same_preset else source, flags)
+    config = with_saved_settings(apply_layers(kind(), source, flags), source, flags)
     require_code_is_named(config, flags)
     settings.check_settings(config)
     return config

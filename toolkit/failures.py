@@ -5,7 +5,9 @@ from pathlib import Path
 
 import torch
 
-_FULL_OR_READ_ONLY = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+from toolkit.errors import NO_ROOM
+
+_FULL_OR_READ_ONLY = (*NO_ROOM, errno.EROFS)
 # Only CUDA's allocator has an exception of its own.
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory")
 

@@ -1,19 +1,42 @@
 """Listing, reading and safely writing files."""
 
+import glob
 import hashlib
 import heapq
 import json
 import os
 import re
 import uuid
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from toolkit.errors import UserError, require
+from toolkit.console import logger
+from toolkit.errors import NO_ROOM, UserError, require, require_no_dangling_link
 
 MAX_TEXT_BYTES = 1 << 30
+# What file managers and version control leave in a folder, and nobody means as data.
+_CLUTTER = ("._", ".DS_Store", ".git", ".cache", ".partial-", "__MACOSX", "Thumbs.db")
+_MOST_NAMED = 5
+
+
+def user_path(text: str | Path) -> Path:
+    """The path that a user typed. `~` is their home, and `~old photos` is just a name."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111  (Path's raises on an unknown user.)
+
+
+def matching(pattern: str | Path) -> list[Path]:
+    """The sorted paths that a user's path or glob stands for.
+
+    Leading folders that exist are taken as they are spelled, as in `set [2024]/*.tar`.
+    """
+    path = user_path(pattern)
+    root = next(place for place in (path, *path.parents) if os.path.lexists(place))
+    require_no_dangling_link(root)
+    if root == path:
+        return [path]
+    return [root / name for name in sorted(glob.glob(str(path.relative_to(root)), root_dir=root))]  # noqa: PTH207
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
@@ -29,6 +52,7 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except OSError as error:
+        require_no_dangling_link(path)
         raise UserError(f"cannot read {path}: {error.strerror}") from None
 
 
@@ -36,7 +60,9 @@ def read_json(path: Path) -> Any:
     """The JSON at `path`, read as `read_text` reads it."""
     try:
         return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply") from None
+    except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
 
 
@@ -49,23 +75,49 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def check_not_cut_short(path: Path) -> None:
+    """Raise `OSError` if the file just written at `path` has no room for one more byte.
+
+    Some libraries, Pillow's JPEG writer among them, ignore a short write and report success.
+    """
+    with path.open("ab", buffering=0) as file:
+        size = file.tell()
+        file.write(b"\0")
+        file.truncate(size)
+
+
 @contextmanager
 def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yield a temporary name to write to. `path` gets all of the content or none of it.
+
+    A full disk raises an `OSError` that names `path`, whatever the writer made of it.
 
     Args:
         path: The file to make or replace. Its folder is made if need be.
         durable: Force the content onto the disk first. A cache can do without.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
+    # It ends like `path`, since writers choose a format by that, and is short enough to be a name.
+    partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name[-50:]}")
     try:
-        yield partial
+        try:
+            yield partial
+        except Exception:
+            if partial.is_file():
+                check_not_cut_short(partial)
+            raise
+        if partial.is_file():
+            check_not_cut_short(partial)
         if durable:
             sync(partial)
         partial.replace(path)
+    except OSError as error:
+        if error.errno in NO_ROOM or str(error.filename) == str(partial):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -79,30 +131,49 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1) + "\n")
 
 
-def list_files(root: Path, suffixes: Collection[str]) -> list[str]:
+def list_files(
+    root: Path, suffixes: Collection[str], left_out: list[str] | None = None
+) -> list[str]:
     """Sorted relative names of a tree's files. Hidden ones are left out, and links are followed.
+
+    A folder that cannot be read gets a warning.
 
     Args:
         root: The tree.
         suffixes: The endings to keep, in lower case. Names match in any letter case.
+        left_out: Receives the names of the other files, and of the hidden folders.
     """
     names: list[str] = []
+    unreadable: list[OSError] = []
     visited = set()
     endings = tuple(suffixes)
-    for folder, folders, files in os.walk(root, followlinks=True):
+    for folder, folders, files in os.walk(root, onerror=unreadable.append, followlinks=True):
         real = os.path.realpath(folder)
         if real in visited:
             folders.clear()
             continue
         visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
-        names += (
-            prefix + name
-            for name in files
-            if name.lower().endswith(endings) and not name.startswith(".")
-        )
+        skipped = [f"{name}/" for name in folders if name.startswith((".", "__MACOSX"))]
+        folders[:] = sorted(name for name in folders if f"{name}/" not in skipped)
+        for name in files:
+            if name.lower().endswith(endings) and not name.startswith("."):
+                names.append(prefix + name)
+            elif left_out is not None:
+                skipped.append(name)
+        if left_out is not None:
+            left_out += (prefix + name for name in skipped if not name.startswith(_CLUTTER))
+    if refused := [error.filename for error in unreadable if isinstance(error, PermissionError)]:
+        logger.warning(f"left out, as folders that you may not read: {count_and_name(refused)}")
     return sorted(names)
+
+
+def count_and_name(names: Sequence[str]) -> str:
+    """For a message: how many `names` there are, and the first few, with one of each suffix."""
+    of_each_suffix = {name.rpartition(".")[2].lower(): name for name in reversed(names)}
+    examples = [*sorted(of_each_suffix.values()), *names[:_MOST_NAMED]]
+    shown = list(dict.fromkeys(examples))[:_MOST_NAMED]
+    return f"{len(names):,} ({', '.join(shown)}{', ...' * (len(names) > len(shown))})"
 
 
 def digest(parts: Iterable[object]) -> str:

@@ -3,17 +3,17 @@
 import difflib
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 
 import torch
 
 from toolkit.checkpoint import run_folder
-from toolkit.config.loading import saved_config
+from toolkit.checkpoint.resuming import saved_settings
 from toolkit.config.run_config import RunConfig
 from toolkit.console import logger
 from toolkit.data.fingerprints import fingerprint
 from toolkit.distributed import processes
 from toolkit.errors import require
+from toolkit.files import user_path
 
 UNKNOWN_EPOCH = (
     "--epochs needs the data's length here: pass Run(config, epoch_size=len(data)) and take the "
@@ -101,12 +101,10 @@ def check_other_data(config: RunConfig, fingerprints: Mapping[str, str]) -> None
     run_folder.check_usable(config)
     if (origin := run_folder.origin(config)) is None:
         return
-    old, new = saved_config(type(config), origin).data, config.data
+    old, new = saved_settings(type(config), origin).data, config.data
     if old == new:
         return
-    old_exists, new_exists = (
-        bool(name and Path(name).expanduser().exists()) for name in (old, new)
-    )
+    old_exists, new_exists = (bool(name and user_path(name).exists()) for name in (old, new))
     if old and new_exists and not old_exists:
         logger.warning(
             f"{old} is gone, so {new} is taken to be the same data. To have that checked, pass "

@@ -15,6 +15,7 @@ from recipes.inpainting.networks.shapes import (
     UpsamplerShape,
 )
 from toolkit import RunConfig, Schedule, ramp, require
+from toolkit.checkpoint import saved_settings
 from toolkit.config import (
     Renamed,
     check_at_least,
@@ -22,7 +23,6 @@ from toolkit.config import (
     override,
     preset_names,
     read_yaml,
-    saved_config,
 )
 
 _PRESETS = Path(__file__).parent / "presets"
@@ -359,7 +359,7 @@ class FtrConfig(MaskedPhotoConfig):
         staged = reduce(override, [stage_settings, *user_files, values], self)
         if user_files and (literal.folder / "run.json").is_file():
             # Version 0.1.0 ignored the stage under a user's file. A run begun so must resume so.
-            saved = vars(saved_config(FtrConfig, literal.folder))
+            saved = vars(saved_settings(FtrConfig, literal.folder))
             staged = max(
                 staged,
                 literal,

@@ -15,8 +15,7 @@ from recipes.inpainting.loading import (
     with_shapes,
 )
 from toolkit import as_stage, require
-from toolkit.checkpoint import checkpoints_in_run, find_checkpoints, recipe_of
-from toolkit.config import saved_config
+from toolkit.checkpoint import checkpoints_in_run, find_checkpoints, recipe_of, saved_settings
 
 Config = TypeVar("Config", bound=PhotoConfig)
 _STAGE_ROLES = {"lama": "generator", "tsr": "transformer", "ssu": "upsampler"}
@@ -36,7 +35,7 @@ def _resumed_config(config: Config, has_initial_weights: bool) -> Config | None:
         return None
     if not has_initial_weights:
         return config
-    saved: Any = saved_config(type(config), folder)
+    saved: Any = saved_settings(type(config), folder)
     shapes = {role: getattr(saved, role) for role in SHAPED_ROLES if hasattr(saved, role)}
     return dataclasses.replace(
         with_shapes(config, shapes), structure=structure_as_trained(config, saved)

@@ -22,7 +22,7 @@ def test_lama_on_a_preset_runs_its_lama_stage(preset):
 def test_a_file_that_asks_for_lama_reads_the_same_over_its_own_run(text):
     Path("mine.yml").write_text(text)
     first = parse_config(Config, ["-c", "mine.yml", "--path", "run"])
-    run_folder.write(first, {}, processes=1)
+    run_folder.write(first, {}, processes=1, stepped=True)
     assert parse_config(Config, ["-c", "mine.yml", "--path", "run"]) == first
 
 
@@ -42,7 +42,7 @@ def test_such_a_run_resumes_as_it_began(steps):
     first = parse_config(Config, flags)
     if steps == 50_000:  # As version 0.1.0 read these flags.
         first = replace(load_config(Config, "mine.yml", path="run"), lama=True)
-    run_folder.write(first, {}, processes=1)
+    run_folder.write(first, {}, processes=1, stepped=True)
     assert first.steps == steps
     assert parse_config(Config, flags) == first
 

@@ -1,11 +1,12 @@
 """Finding checkpoints, choosing among them, and pruning them."""
 
-import glob
 import itertools
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from toolkit import files
 from toolkit.checkpoint.accelerate_states import newest_saved_state
@@ -66,8 +67,7 @@ def checkpoints_under(folder: Path) -> list[Path]:
 
 def find_checkpoints(pattern: str) -> list[Path]:
     """The checkpoints that `pattern`, a user's path or glob, stands for; at least one."""
-    path = Path(pattern).expanduser()
-    matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path))))  # noqa: PTH207
+    path, matches = files.user_path(pattern), files.matching(pattern)
     # A file inside a checkpoint stands for the checkpoint.
     folders = (match.parent if manifest_of(match.parent) else match for match in matches)
     found = list(dict.fromkeys(itertools.chain.from_iterable(map(checkpoints_under, folders))))
@@ -83,16 +83,35 @@ def newest_checkpoint(folder: str | Path) -> Path | None:
         folder: A run, or a folder of runs or of checkpoints. If it has none of ours, the folders
             of `accelerator.save_state` count, by the number in their names.
     """
-    newest = next(verified(reversed(checkpoints_under(Path(folder)))), None)
-    return newest or newest_saved_state(Path(folder))
+    folder = files.user_path(folder)
+    newest = next(verified(reversed(checkpoints_under(folder))), None)
+    return newest or newest_saved_state(folder)
+
+
+def newest_manifest(
+    checkpoints: Sequence[Path], only: Collection[str] = ()
+) -> tuple[Path, dict[str, Any]] | None:
+    """The last of `checkpoints` whose manifest, and files in `only`, are whole. Quick and quiet."""
+    for folder in reversed(checkpoints):
+        with suppress(DamagedCheckpoint):
+            return folder, verify(folder, only)
+    return None
+
+
+def best_record(folder: Path) -> dict[str, Any] | None:
+    """The `step`, `metric` and `value` of the best of the checkpoints in `folder`.
+
+    It comes from the newest manifest, which can be verified. `best.json` is a copy for people.
+    """
+    newest = newest_manifest(_numbered(folder.glob("step-*")))
+    return newest[1].get("best") if newest else None
 
 
 def best_or_newest(folder: Path) -> Path | None:
     """The checkpoint to test or use: the one that scored best, else the newest."""
     candidates = checkpoints_under(folder)[::-1]
-    record = candidates[0].parent / BEST if len(candidates) > 1 else None
-    if record and record.is_file():
-        best = record.with_name(checkpoint_name(files.read_json(record)["step"]))
+    if len(candidates) > 1 and (record := best_record(candidates[0].parent)):
+        best = candidates[0].with_name(checkpoint_name(record["step"]))
         candidates.sort(key=lambda candidate: candidate != best)
     return next(verified(candidates), None)
 

@@ -15,7 +15,12 @@ from toolkit.checkpoint.weights import weights_of
 from toolkit.config.loading import CONFIG_FILE, to_yaml
 from toolkit.config.run_config import RunConfig
 from toolkit.console import logger
-from toolkit.errors import UserError, require
+from toolkit.errors import (
+    UserError,
+    file_problems_as_user_errors,
+    require,
+    require_no_dangling_link,
+)
 
 
 def export_folder(
@@ -30,6 +35,7 @@ def export_folder(
         card: The text of its README.md.
         step: How many steps it was trained for.
     """
+    require_no_dangling_link(out)
     is_free = not out.exists() or (out.is_dir() and not any(out.iterdir()))
     require(is_free, f"{out} already exists; choose another name or remove it")
     # A published model should not name its author's folders.
@@ -38,7 +44,9 @@ def export_folder(
         with atomic_checkpoint(out.absolute(), {"recipe": config.recipe, "step": step}) as folder:
             (folder / CONFIG_FILE).write_text(to_yaml(config), encoding="utf-8")
             for name, module in modules.items():
-                safetensors.torch.save_file(weights_of(module), folder / f"{name}.safetensors")
+                # Not `save_file`, which leaves a file that only its owner may read.
+                content = safetensors.torch.save(weights_of(module))
+                (folder / f"{name}.safetensors").write_bytes(content)
         # Outside the manifest, because people edit their cards.
         files.write_text(out / "README.md", card)
     except OSError as error:
@@ -65,6 +73,7 @@ def export_onnx(
         dynamic_shapes: As for `torch.onnx.export`.
         tolerance: The largest difference to accept.
     """
+    require_no_dangling_link(out)
     require(not out.exists(), f"{out} already exists; choose another name or remove it")
     try:
         import onnxruntime
@@ -81,7 +90,7 @@ def export_onnx(
         verbose=False,
     )
     assert program is not None
-    with files.atomic(out) as partial:
+    with file_problems_as_user_errors(), files.atomic(out) as partial:
         program.save(partial, external_data=False)
         session = onnxruntime.InferenceSession(partial, providers=["CPUExecutionProvider"])
         worst = max(_difference(module, session, example) for example in examples)

@@ -10,8 +10,8 @@ from toolkit.checkpoint.storage import manifest_of, verify
 from toolkit.checkpoint.weights import Weights, read_safetensors
 from toolkit.config.loading import saved_config
 from toolkit.config.run_config import Config, RunConfig
-from toolkit.errors import UserError, require
-from toolkit.files import is_hub_id
+from toolkit.errors import UserError, require, require_no_dangling_link
+from toolkit.files import is_hub_id, user_path
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ def find_model(model: str | Path) -> SavedModel | Path:
     Any other existing file or folder comes back as a path, for the recipe to read as the
     original project's checkpoint.
     """
-    path = Path(model).expanduser()
+    path = user_path(model)
+    require_no_dangling_link(path)
     if not path.exists():
         path = _download(str(model))
     if path.is_file() and manifest_of(path.parent):

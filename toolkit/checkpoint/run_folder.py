@@ -1,8 +1,5 @@
-"""The run folder's identity, and the rules for carrying on in one that exists."""
+"""The run folder: its record, its lock, and how far it has come."""
 
-import dataclasses
-import fnmatch
-import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -12,47 +9,49 @@ from typing import Any
 import filelock
 
 from toolkit import files
-from toolkit.checkpoint.discovery import checkpoints_in_run, find_checkpoints
-from toolkit.checkpoint.storage import FORMAT_VERSION, check_version, manifest_of, weights_id
-from toolkit.config import settings
-from toolkit.config.loading import CONFIG_FILE, LAUNCH_KEYS, saved_config, to_yaml
+from toolkit.checkpoint.discovery import checkpoints_in_run, find_checkpoints, newest_manifest
+from toolkit.checkpoint.storage import FORMAT_VERSION, METRICS, check_version
+from toolkit.config.loading import CONFIG_FILE, to_yaml
 from toolkit.config.run_config import RunConfig
-from toolkit.errors import UserError, require
+from toolkit.errors import UserError, require, require_no_dangling_link
 
 RECORD = "run.json"
-METRICS = "metrics.jsonl"
-RESULTS = "results.json"
 _LOCK, _LAUNCH = ".lock", ".launch"
-_HARMLESS = (
-    *("steps", "save_every", "validate_every", "log_every", "keep"),
-    *("workers", "cache_dir", "data", "val_data", "save_minutes", "max_hours", "log_with"),
-)
-_ENDS_BIT_IDENTITY = (
-    *("schedule_steps", "accumulate", "processes", "threads"),
-    *("precision", "plain", "compile", "deterministic"),
-)
 # Long enough for the processes of a killed launch to notice and let go.
 _LOCK_SECONDS = 3
-_WAY_ON = "Start a new run with another --path, adding --init to begin from this one's weights"
 
 
-def _record(folder: Path) -> dict[str, Any]:
-    if not (folder / RECORD).is_file():
-        return {}
-    record = files.read_json(folder / RECORD)
-    if not isinstance(record, dict) or "format_version" not in record:
-        return {}
-    check_version(record["format_version"], folder)
-    return record
+def record_of(folder: Path) -> dict[str, Any]:
+    """What `run.json` says. If that is damaged or lost, what the newest checkpoint knows of it."""
+    record, damage = None, None
+    try:
+        record = files.read_json(folder / RECORD) if (folder / RECORD).is_file() else None
+    except UserError as error:
+        damage = error
+    if isinstance(record, dict) and "format_version" in record:
+        check_version(record["format_version"], folder)
+        return record
+    stand_in = newest_manifest(checkpoints_in_run(folder))
+    if damage and not stand_in:
+        raise damage
+    kept = ("format_version", "recipe", "processes", "data")
+    return {key: stand_in[1][key] for key in kept if key in stand_in[1]} if stand_in else {}
+
+
+def _update_record(folder: Path, **changes: Any) -> None:
+    record = record_of(folder)
+    if record and record != record | changes:
+        files.write_json(folder / RECORD, record | changes)
 
 
 def recipe_of(folder: Path) -> str | None:
     """The recipe that made `folder`, if that is a run folder."""
-    return _record(folder).get("recipe") if (folder / CONFIG_FILE).is_file() else None
+    is_run = (folder / CONFIG_FILE).is_file() or checkpoints_in_run(folder)
+    return record_of(folder).get("recipe") if is_run else None
 
 
 def preset_of(folder: Path) -> str | None:
-    return _record(folder).get("config")
+    return record_of(folder).get("config") if keeps_settings(folder) else None
 
 
 def owner(checkpoint: Path) -> Path | None:
@@ -69,11 +68,19 @@ def has_progress(folder: Path) -> bool:
     return bool(checkpoints_in_run(folder) or any(folder.glob("stages/*/checkpoints/step-*")))
 
 
+def keeps_settings(folder: Path) -> bool:
+    """Whether the next launch inherits the saved settings: not from one that never got going."""
+    # Format version 1 did not record steps, and always handed its settings on.
+    return has_progress(folder) or record_of(folder).get("stepped", True)
+
+
 def check_usable(config: RunConfig) -> None:
     """Refuse a folder whose files this run would overwrite."""
     folder = config.folder
+    for path in (folder / "checkpoints", *folder.glob("checkpoints/*"), *folder.glob("*")):
+        require_no_dangling_link(path)
     require(not folder.is_file(), f"the run folder {folder} is a file; choose another --path")
-    recipe = _record(folder).get("recipe")
+    recipe = record_of(folder).get("recipe")
     if recipe:
         require(
             recipe == config.recipe,
@@ -94,93 +101,45 @@ def origin(config: RunConfig) -> Path | None:
     return find_checkpoints(config.resume)[-1] if config.resume else None
 
 
-def inherit(config: RunConfig, threads: int, processes: int) -> dict[str, int]:
-    """Values for the settings that the first launch fixes."""
-    folder = origin(config)
-    saved = saved_config(type(config), folder) if folder else config
-    recorded = config.threads or saved.threads or threads
-    if folder and recorded == saved.threads and _facts(folder).get("processes") != processes:
-        recorded = min(recorded, threads)
-    length = config.schedule_steps or saved.schedule_steps or max(config.steps, 1)
-    return {"threads": recorded, "schedule_steps": length}
-
-
-def _facts(folder: Path) -> dict[str, Any]:
-    return _record(folder) or manifest_of(folder) or {}
-
-
-def review_changes(config: RunConfig, data: Mapping[str, str], processes: int | None) -> list[str]:
-    """Describe what this launch changes in a run under way, or refuse it."""
-    folder = origin(config)
-    if folder is None:
-        return []
-    facts = _facts(folder)
-    saved = dataclasses.replace(saved_config(type(config), folder), config=config.config)
-    before = dict(settings.flatten(settings.as_plain(saved)), processes=facts.get("processes"))
-    after = dict(settings.flatten(settings.as_plain(config)), processes=processes)
-    harmless = (*_HARMLESS, *config.may_change)
-    if not checkpoints_in_run(config.folder) and not config.resume:
-        harmless += ("stages.*",)  # Only earlier stages have trained, and each checks its own.
-
-    notes, refused = [], []
-    for key in {**before, **after}:
-        old, new = before.get(key), after.get(key)
-        if old == new or key in LAUNCH_KEYS:
-            continue
-        change = f"{key}: {old} -> {new}"
-        if key in _ENDS_BIT_IDENTITY:
-            notes.append(f"{change} (no longer bit-identical to an unchanged run)")
-        elif any(fnmatch.filter(settings.spellings(config, key), pattern) for pattern in harmless):
-            notes.append(change)
-        else:
-            refused.append(change)
-    refused += (
-        f"{key}: its files' names or sizes differ"
-        for key, fingerprint in data.items()
-        if facts.get("data", {}).get(key, fingerprint) != fingerprint
-    )
-    if refused:
-        raise UserError(
-            f"{folder} was trained with other settings ({'; '.join(refused)}). {_WAY_ON}"
-        )
-    return notes
-
-
-def write(config: RunConfig, data: Mapping[str, str], processes: int) -> None:
+def write(config: RunConfig, data: Mapping[str, str], processes: int, **more: Any) -> None:
+    """Save a training launch's config, and its record with the entries in `more`."""
+    folder = config.folder
+    earlier = record_of(folder) if keeps_settings(folder) else {}
     record = {
         "format_version": FORMAT_VERSION,
         "recipe": config.recipe,
-        "config": config.config or preset_of(config.folder),
+        "config": config.config or earlier.get("config"),
         "processes": processes,
         "data": dict(data),
+        "stepped": bool(earlier),
+        "resume": earlier.get("resume"),
+        **more,
     }
     # The record first: a kill between the two must not leave a config that looks foreign.
-    files.write_json(config.folder / RECORD, record)
-    files.write_text(config.folder / CONFIG_FILE, to_yaml(config))
+    files.write_json(folder / RECORD, record)
+    files.write_text(folder / CONFIG_FILE, to_yaml(config))
+
+
+def mark_rewound(folder: Path) -> None:
+    """Note that this launch's `resume`, if it has one, has taken effect."""
+    if resume := record_of(folder).get("resume"):
+        _update_record(folder, resume={**resume, "rewound": True})
+
+
+def mark_stepped(folder: Path) -> None:
+    """Note that a step was taken with the saved settings. A stage's step counts for its run."""
+    _update_record(folder, stepped=True)
+    if is_stage(folder):
+        mark_stepped(folder.parent.parent)
 
 
 def mark_finished(folder: Path) -> None:
     """Until a launch writes the record anew."""
-    files.write_json(folder / RECORD, {**_record(folder), "finished": True})
+    _update_record(folder, finished=True)
 
 
 def is_finished(folder: Path) -> bool:
-    return _record(folder).get("finished", False)
-
-
-def read_results(folder: Path) -> list[dict[str, Any]]:
-    """The tests recorded in the run folder `folder`, oldest first."""
-    return files.read_json(folder / RESULTS) if (folder / RESULTS).is_file() else []
-
-
-def add_result(folder: Path, result: dict[str, Any]) -> None:
-    files.write_json(folder / RESULTS, [*read_results(folder), result])
-
-
-def has_final_result(folder: Path, checkpoint: Path) -> bool:
-    """Whether the test that ends training has been run on these very weights."""
-    weights = weights_id(checkpoint)
-    return any(row["after_training"] and row["weights"] == weights for row in read_results(folder))
+    return record_of(folder).get("finished", False)
 
 
 def launch_id(folder: Path) -> str | None:
@@ -204,8 +163,8 @@ def is_in_use(folder: Path) -> bool:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Make the folder and keep other launches out. A new run that is refused is undone."""
-    existed, was_run = folder.exists(), recipe_of(folder)
+    """Make the folder and keep other launches out."""
+    before = set(folder.iterdir()) if folder.is_dir() else None
     lock = filelock.FileLock(folder / _LOCK, timeout=_LOCK_SECONDS)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -221,14 +180,23 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         yield
     except UserError:
-        # Otherwise the corrected command would inherit the mistake from the saved config.
-        if not (was_run or has_progress(folder) or read_results(folder)):
-            for name in (CONFIG_FILE, METRICS, RECORD):
-                (folder / name).unlink(missing_ok=True)
-            if not existed:
-                shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError, UserError):
+            _undo_refused_launch(folder, before)
         raise
     finally:
         with suppress(OSError):
             (folder / _LAUNCH).unlink()
         lock.release()
+
+
+def _undo_refused_launch(folder: Path, before: set[Path] | None) -> None:
+    """Keep the corrected command from inheriting the mistake. Logs and results always stay."""
+    bookkeeping = {folder / name for name in (CONFIG_FILE, RECORD, _LOCK, _LAUNCH)}
+    added = set(folder.iterdir()) - (before or set())
+    if added <= bookkeeping:
+        for path in added - {folder / _LOCK} if before is not None else added:
+            path.unlink()
+        if before is None:
+            folder.rmdir()
+    if not has_progress(folder):
+        _update_record(folder, stepped=False)

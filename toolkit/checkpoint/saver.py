@@ -17,6 +17,7 @@ from toolkit.checkpoint.discovery import (
     rewind,
     verified,
 )
+from toolkit.checkpoint.run_folder import mark_rewound
 from toolkit.checkpoint.state import TrainingState
 from toolkit.checkpoint.storage import MANIFEST, verify
 from toolkit.config.loading import to_yaml
@@ -60,6 +61,7 @@ class Saver:
             is_own = checkpoint and any(map(checkpoint.samefile, checkpoints_in_run(self._run)))
             best = checkpoint and files.read_json(checkpoint / MANIFEST)["best"]
             rewind(self._run, step if is_own else step - 1)
+            mark_rewound(self._run)
             best = best if best and self.folder_for(best["step"]).is_dir() else None
             self._write_best(best)
             return best, step if is_own else None

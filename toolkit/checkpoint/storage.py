@@ -1,24 +1,27 @@
 """The checkpoint format: writing a folder atomically, and verifying it.
 
-A checkpoint is `step-NNNNNNNN/`, with a manifest of its other files' sizes and checksums. An
-exported model has the same form under any name.
+A checkpoint is `step-NNNNNNNN/`, with a manifest of its other files' sizes and checksums and, from
+format version 2, a checksum of its own. An exported model has the same form under any name.
 """
 
 import hashlib
 import importlib.metadata
 import json
+import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from toolkit import files
+from toolkit.config.loading import CONFIG_FILE
 from toolkit.errors import UserError, require
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
+METRICS = "metrics.jsonl"
 PARTIAL_PREFIX = ".partial-"
 _LIBRARIES = ("steadyloop", "torch", "accelerate", "datasets", "safetensors", "numpy")
 
@@ -37,11 +40,16 @@ def atomic_checkpoint(folder: Path, manifest: dict[str, Any]) -> Iterator[Path]:
         partial.mkdir(parents=True)
         yield partial
         listed = {}
-        for path in sorted(partial.iterdir()):
+        for path in sorted(partial.rglob("*")):
+            if path.is_file():
+                files.check_not_cut_short(path)
+                entry = {"bytes": path.stat().st_size, "sha256": _sha256(path)}
+                listed[path.relative_to(partial).as_posix()] = entry
             files.sync(path)
-            listed[path.name] = {"bytes": path.stat().st_size, "sha256": _sha256(path)}
         head = {"format_version": FORMAT_VERSION, **manifest}
-        files.write_json(partial / MANIFEST, {**head, "files": listed, "versions": _versions()})
+        # Through JSON first, so that the checksum is of what a reader will get.
+        content = json.loads(json.dumps({**head, "files": listed, "versions": _versions()}))
+        files.write_json(partial / MANIFEST, {**content, "checksum": _checksum(content)})
         files.sync(partial)
         partial.rename(folder)
         files.sync(folder.parent)
@@ -54,6 +62,12 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _checksum(manifest: dict[str, Any]) -> str:
+    """Of the content and not the bytes, so that other line endings do no harm."""
+    content = {key: value for key, value in manifest.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
 @cache
 def _versions() -> dict[str, str]:
     found = (next(iter(importlib.metadata.distributions(name=name)), None) for name in _LIBRARIES)
@@ -64,9 +78,16 @@ def manifest_of(folder: Path) -> dict[str, Any] | None:
     """The manifest, unverified, if `folder` has a readable one."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-    except (OSError, ValueError):
+    except PermissionError as error:
+        raise _not_permitted(error) from None
+    except (OSError, ValueError, RecursionError):
         return None
     return manifest if isinstance(manifest, dict) and "format_version" in manifest else None
+
+
+def _not_permitted(error: PermissionError) -> UserError:
+    """Unlike damage, this can be mended, so the checkpoint must not be skipped and set aside."""
+    return UserError(f"cannot read {error.filename}: {error.strerror}")
 
 
 def check_version(version: object, what: Path) -> None:
@@ -77,21 +98,76 @@ def check_version(version: object, what: Path) -> None:
     )
 
 
-def verify(folder: Path) -> dict[str, Any]:
-    """The manifest of a checkpoint whose every file is as it was written."""
+def verify(folder: Path, only: Collection[str] | None = None) -> dict[str, Any]:
+    """The manifest of a checkpoint that is as it was written.
+
+    Args:
+        folder: The checkpoint.
+        only: Check just the manifest and these files, which is quick.
+    """
     manifest = manifest_of(folder)
-    if manifest is None:
+    if manifest is None or not isinstance(manifest["format_version"], int):
         raise DamagedCheckpoint(folder, f"{MANIFEST} is missing or unreadable")
     check_version(manifest["format_version"], folder)
-    if not manifest.get("files"):
-        raise DamagedCheckpoint(folder, f"{MANIFEST} lists no files")
+    try:
+        cause = _manifest_damage(folder, manifest) or _file_damage(folder, manifest, only)
+    except PermissionError as error:
+        raise _not_permitted(error) from None
+    except OSError as error:
+        cause = f"a file cannot be read ({error.strerror})"
+    except (AttributeError, LookupError, TypeError):
+        cause = f"{MANIFEST} was altered"
+    if cause:
+        raise DamagedCheckpoint(folder, cause)
+    return manifest
+
+
+def _file_damage(
+    folder: Path, manifest: dict[str, Any], only: Collection[str] | None
+) -> str | None:
     for name, written in manifest["files"].items():
         path = folder / name
+        if only is not None and name not in only:
+            continue
         if not path.is_file():
-            raise DamagedCheckpoint(folder, f"{name} is missing")
+            return f"{name} is missing"
         if path.stat().st_size != written["bytes"] or _sha256(path) != written["sha256"]:
-            raise DamagedCheckpoint(folder, f"{name} was cut short or altered")
-    return manifest
+            return f"{name} was cut short or altered"
+    return None
+
+
+def _manifest_damage(folder: Path, manifest: dict[str, Any]) -> str | None:
+    if manifest["format_version"] == 1 and "checksum" not in manifest:
+        is_whole = _agrees_with_itself(folder, manifest)
+    else:
+        is_whole = manifest["checksum"] == _checksum(manifest)
+    if not is_whole:
+        return f"{MANIFEST} was altered"
+    return None if manifest["files"] else f"{MANIFEST} lists no files"
+
+
+def _agrees_with_itself(folder: Path, manifest: dict[str, Any]) -> bool:
+    """Version 1 has no checksum, but it says most things twice."""
+    if "state.pt" not in manifest["files"] and "clock" not in manifest:  # An exported model.
+        return True
+    step, clock, best = manifest["step"], manifest["clock"], manifest["best"]
+    named = re.fullmatch(r"step-(\d{8})", folder.name)
+    return (
+        clock["step"] == step == (int(named[1]) if named else step)
+        and isinstance(clock["epoch"], int)
+        and (not best or best["step"] <= step)
+        and clock["samples"] in (_plausible_samples(folder, step) or [clock["samples"]])
+    )
+
+
+def _plausible_samples(folder: Path, step: int) -> list[int]:
+    """A step is a batch or, for a policy, one sample. Empty if the run's log counts otherwise."""
+    batch_size = re.search(rb"\bbatch_size: (\d+)", (folder / CONFIG_FILE).read_bytes())
+    sizes = [1, int(batch_size[1])] if batch_size else []
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        row = json.loads((folder.parent.parent / METRICS).read_bytes().splitlines()[-1])
+        sizes = [size for size in sizes if size * row["step"] == row["samples"]]
+    return [size * step for size in sizes]
 
 
 def weights_id(folder: Path) -> str:

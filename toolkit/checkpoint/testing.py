@@ -13,6 +13,7 @@ from toolkit.checkpoint.discovery import (
     nearest_multiples,
     verified,
 )
+from toolkit.checkpoint.results import add_result, has_final_result
 from toolkit.checkpoint.storage import MANIFEST, weights_id
 from toolkit.config.run_config import RunConfig
 from toolkit.console import logger
@@ -29,7 +30,7 @@ def chosen_checkpoints(config: RunConfig, every: int) -> Iterator[tuple[Path, in
             all(other == manifest for other in processes.all_gather(manifest)),
             f"the processes see different checkpoints at {folder}",
         )
-        has_result = partial(run_folder.has_final_result, config.folder, folder)
+        has_result = partial(has_final_result, config.folder, folder)
         is_tested = config.mode == "train" and processes.on_main_process(has_result)
         yield folder, manifest["step"], is_tested
     if config.mode == "train":
@@ -73,7 +74,7 @@ def record_result(
             "after_training": config.mode == "train",
             "tasks": evaluation.tasks,
         }
-        run_folder.add_result(config.folder, result)
+        add_result(config.folder, result)
 
     processes.on_main_process(write)
     headline = {key: value for key, value in evaluation.means.items() if "/" not in key}

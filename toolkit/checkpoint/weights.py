@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from toolkit.checkpoint.shards import laid_out_like, read_shards
 from toolkit.ema import unwrapped
 from toolkit.errors import UserError, require
+from toolkit.files import user_path
 
 Weights = dict[str, Tensor]
 
@@ -131,7 +132,7 @@ _INERT_PICKLE = types.SimpleNamespace(
 
 def read_weights_file(path: str | Path) -> dict[str, Any]:
     """The top-level mapping in `path`, a safetensors or `torch.save` file. Nothing in it runs."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     require(path.is_file(), f"the weights file {path} does not exist")
     try:
         if path.suffix.lower() == ".safetensors":

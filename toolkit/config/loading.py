@@ -1,5 +1,6 @@
 """Building a config from defaults, presets, YAML files and values, and saving one."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,8 @@ from toolkit.config.added_settings import unused_settings
 from toolkit.config.run_config import Config, RunConfig
 from toolkit.config.user_code import require_code_is_named
 from toolkit.console import logger
-from toolkit.errors import UserError, require
+from toolkit.errors import UserError, require, require_no_dangling_link
+from toolkit.files import user_path
 
 CONFIG_FILE = "config.yml"
 # These say how one launch finds its run. They are no part of the experiment, and are not saved.
@@ -50,7 +52,10 @@ def apply_layers(base: Config, source: str | None, values: Mapping[str, Any]) ->
 def _apply_source(base: Config, source: str, beside: Path, children: tuple[Path, ...]) -> Config:
     """Apply a preset or a user's file, and note its name."""
     source = source.lower() if source.lower() in preset_names(type(base)) else source
-    return settings.override(_apply_file(base, source, beside, children), {"config": source})
+    # A parent file is named relative to its child, and must be found without it.
+    is_parent_file = children and source not in preset_names(type(base))
+    name = str(beside / user_path(source)) if is_parent_file else source
+    return settings.override(_apply_file(base, source, beside, children), {"config": name})
 
 
 def _apply_file(base: Config, source: str, beside: Path, children: tuple[Path, ...]) -> Config:
@@ -58,9 +63,11 @@ def _apply_file(base: Config, source: str, beside: Path, children: tuple[Path, .
     if source in presets and base.presets:
         path = base.presets / f"{source}.yml"
     else:
-        path = beside / Path(source).expanduser()
+        path = beside / user_path(source)
+        require_no_dangling_link(path)
         known = f"a preset ({', '.join(presets)})" if presets else "a preset"
-        require(path.is_file(), f"config {source} is neither a file nor {known}")
+        is_file = os.path.isfile(path)  # noqa: PTH113  (Path's raises on an overlong name.)
+        require(is_file, f"config {source} is neither a file nor {known}")
     require(path.resolve() not in children, f"{path} builds on itself")
     values = settings.read_yaml(path)
     if not values and source not in presets:
@@ -77,11 +84,25 @@ def _apply_file(base: Config, source: str, beside: Path, children: tuple[Path, .
 def to_yaml(config: RunConfig) -> str:
     """The whole experiment. As a config file it needs no preset behind it."""
     values = settings.as_plain(config)
-    left_out = ("config", *LAUNCH_KEYS, *unused_settings(config))
+    # A saved config without a data version would read as version 1.
+    left_out = {"config", *LAUNCH_KEYS, *unused_settings(config)} - {"data_version"}
     kept = {key: value for key, value in values.items() if key not in left_out}
     return yaml.safe_dump(kept, sort_keys=False, default_flow_style=None, width=100)
 
 
-def saved_config(kind: type[Config], folder: Path) -> Config:
-    """The config of class `kind` in `folder`: a run folder, a checkpoint or an exported model."""
-    return _apply_file(kind(), str(folder / CONFIG_FILE), Path(), ())
+def saved_config(kind: type[Config], folder: Path, removed: list[str] | None = None) -> Config:
+    """The config that is saved in a folder.
+
+    Args:
+        kind: Its class. A saved key that the class no longer has is left out.
+        folder: A run folder, a checkpoint or an exported model.
+        removed: Receives the keys that were left out.
+    """
+    path, base = folder / CONFIG_FILE, kind()
+    values = settings.read_yaml(path)
+    if "data_version" not in kind._taken_names:
+        values.setdefault("data_version", "1")  # Release 0.1.0 had no such key.
+    try:
+        return settings.override(base, base.translate(values), [] if removed is None else removed)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 from toolkit.config import settings
 from toolkit.config.added_settings import shared_setting, yield_taken_names
 from toolkit.errors import require
+from toolkit.files import user_path
 
 _GENERIC_FOLDER_NAMES = {"data", "images", "train", "training"}
 
@@ -135,18 +136,18 @@ class RunConfig:
     def folder(self) -> Path:
         """The run folder."""
         if self.path:
-            return Path(self.path).expanduser()
+            return user_path(self.path)
         return Path("runs", self.recipe, self.job_name or self._default_job_name())
 
     @property
     def cache(self) -> Path:
         """`cache_dir` as a path."""
-        return Path(self.cache_dir).expanduser()
+        return user_path(self.cache_dir)
 
     def _default_job_name(self) -> str:
         words = [Path(self.config or "demo").stem, *self.variant()]
         if self.data:
-            data = Path(self.data).expanduser().absolute()
+            data = user_path(self.data).absolute()
             words += [data.parent.name] * (data.stem.lower() in _GENERIC_FOLDER_NAMES)
             words.append(data.stem)
         if self.init:

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import math
 import re
+import reprlib
 import typing
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -12,8 +13,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jsonargparse
-import yaml
 
+from toolkit.config.yaml_text import parse_yaml
 from toolkit.errors import UserError, require
 from toolkit.files import read_text
 
@@ -21,27 +22,14 @@ T = TypeVar("T")
 MAX_YAML_BYTES = 1 << 20
 BARE_FLAG = type("BareFlag", (str,), {})("true")
 """The value of a flag that is given without one, which only a switch accepts."""
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 80
 _NULLS = (None, "", "~", "null", "Null", "NULL")
-
-
-class _TextLoader(yaml.BaseLoader):
-    """Leaves scalars as text for the setting's own type to read, so `no` and `1e-4` survive."""
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value]
-        for key in keys:
-            if keys.count(key) > 1:
-                raise yaml.YAMLError(f"the key {key} is given twice")
-        return super().construct_mapping(node, deep)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """The YAML mapping at `path`, with every scalar as text. Tags are never acted on."""
-    try:
-        values = yaml.load(read_text(path, MAX_YAML_BYTES), _TextLoader) or {}
-    except yaml.YAMLError as error:
-        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
-        raise UserError(f"{path} is not valid YAML: {cause}") from None
+    values = parse_yaml(read_text(path, MAX_YAML_BYTES), str(path)) or {}
     require(isinstance(values, dict), f"{path} must hold `key: value` lines")
     return values
 
@@ -66,16 +54,20 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield prefix + key, value
 
 
-def override(settings: T, values: Mapping[str, Any]) -> T:
+def override(settings: T, values: Mapping[str, Any], unknown: list[str] | None = None) -> T:
     """A copy of the dataclass `settings` with `values` laid over it. Keys may be nested or dotted.
 
     In a `dict[str, ...]` field a dotted key changes one entry, and a mapping says which entries
-    there are.
+    there are. An unknown key is a `UserError`, unless there is a list `unknown` to receive it.
     """
-    return _override(settings, type(settings), values, "")
+    return _override(settings, type(settings), values, "", unknown)
 
 
-def _override(current: Any, hint: Any, value: Any, key: str) -> Any:
+class _UnknownSetting(UserError):
+    pass
+
+
+def _override(current: Any, hint: Any, value: Any, key: str, unknown: list[str] | None) -> Any:
     if dataclasses.is_dataclass(hint) and not isinstance(value, hint):  # type: ignore[arg-type]
         require(
             isinstance(value, Mapping) or value == "",
@@ -83,32 +75,39 @@ def _override(current: Any, hint: Any, value: Any, key: str) -> Any:
         )
         current = current or hint()  # type: ignore[operator]
         for name, item in (value or {}).items():
-            current = _set(current, hint, name, item, key)
+            try:
+                current = _set(current, hint, name, item, key, unknown)
+            except _UnknownSetting:
+                if unknown is None:
+                    raise
+                unknown.append(f"{key}.{name}".lstrip("."))
         return current
     if typing.get_origin(hint) is dict:
         entries = _inline(value, "{") if isinstance(value, str) else value
         require(isinstance(entries, Mapping), f"{key} must be a mapping, not {value!r}")
         entry_hint = typing.get_args(hint)[1]
         return {
-            name: _override((current or {}).get(name), entry_hint, item, f"{key}.{name}")
+            name: _override((current or {}).get(name), entry_hint, item, f"{key}.{name}", unknown)
             for name, item in entries.items()
         }
     if typing.get_origin(hint) is list:
         items = (_inline(value, "[") or []) if isinstance(value, str) else value
         items = items if isinstance(items, list | tuple) else [items]
-        return [_override(None, typing.get_args(hint)[0], item, key) for item in items]
+        return [_override(None, typing.get_args(hint)[0], item, key, unknown) for item in items]
     return value if dataclasses.is_dataclass(value) else parse_value(hint, value, key)
 
 
 def _inline(text: str, bracket: str) -> Any:
     """A list or mapping typed on one line, as `[a, b]` or `{a: 1}`. Other text stays as it is."""
     try:
-        return yaml.load(text, _TextLoader) if text.startswith(bracket) else text
-    except yaml.YAMLError:
+        return parse_yaml(text, "the value") if text.startswith(bracket) else text
+    except UserError:
         return text
 
 
-def _set(current: Any, hint: Any, dotted: str, value: Any, parent: str) -> Any:
+def _set(
+    current: Any, hint: Any, dotted: str, value: Any, parent: str, unknown: list[str] | None
+) -> Any:
     """Set one dotted key inside a dataclass or a dict."""
     name, _, rest = dotted.partition(".")
     prefix = f"{parent}." if parent else ""
@@ -118,9 +117,9 @@ def _set(current: Any, hint: Any, dotted: str, value: Any, parent: str) -> Any:
         name, _, rest = _resolve(hint, dotted, prefix).partition(".")
         inner, inner_hint = getattr(current, name), _hints(hint)[name]
     if rest:
-        inner = _set(_group(inner, inner_hint), inner_hint, rest, value, prefix + name)
+        inner = _set(_group(inner, inner_hint), inner_hint, rest, value, prefix + name, unknown)
     else:
-        inner = _override(inner, inner_hint, value, prefix + name)
+        inner = _override(inner, inner_hint, value, prefix + name, unknown)
     if isinstance(current, dict):
         return {**current, name: inner}
     return dataclasses.replace(current, **{name: inner})
@@ -141,7 +140,7 @@ def _resolve(hint: Any, dotted: str, prefix: str) -> str:
         return target + dot + rest
     close = difflib.get_close_matches(name, names, n=1)
     advice = f"did you mean {prefix}{close[0]}?" if close else "--help lists the known ones"
-    raise UserError(f"unknown setting {prefix}{dotted}; {advice}")
+    raise _UnknownSetting(f"unknown setting {prefix}{dotted}; {advice}")
 
 
 def spellings(settings: Any, key: str) -> list[str]:
@@ -170,16 +169,21 @@ def parse_value(hint: Any, value: Any, key: str) -> Any:
     if isinstance(value, str):
         if hint in (str, str | None):
             return value  # jsonargparse would read it as YAML, in which `#1 photos` is a comment.
+        if hint in (Path, Path | None):
+            return Path(value)
         if typing.get_origin(hint) is typing.Literal:
             value = next((item for item in options if str(item).lower() == value.lower()), value)
         elif int in options and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d", value):
             value = int(float(value)) if float(value).is_integer() else value
-    with suppress(jsonargparse.ArgumentError):
+    with suppress(Exception):  # Its YAML reader fails in any way on text such as `!!int`.
         parsed = _parse_text(hint, value) if isinstance(value, str) else _parse(hint, value)
         is_finite = not isinstance(parsed, float) or math.isfinite(parsed)
-        if is_finite and (parsed is not None or type(None) in options):
+        is_lost = parsed is None and (str in options or type(None) not in options)
+        if is_finite and not is_lost:
             return parsed
-    raise UserError(f"{key} must be {_describe(hint)}, not {value!r}")
+    if isinstance(value, str) and str in options:
+        return value
+    raise UserError(f"{key} must be {_describe(hint)}, not {_SHORT.repr(value)}")
 
 
 @cache
@@ -193,8 +197,13 @@ def _parse(hint: Any, value: Any) -> Any:
     return _parser(hint).parse_object({"value": value}, defaults=False).value
 
 
-# A launch reads the same saved config several times.
-_parse_text = cache(_parse)
+@cache  # A launch reads the same saved config several times.
+def _parse_text(hint: Any, text: str) -> Any:
+    if re.search(r"[\[{*]|[-?:]\s", text):
+        parse_yaml(text, "the value")  # jsonargparse reads it as YAML too, but with no limits.
+    return _parse(hint, text)
+
+
 _hints = cache(typing.get_type_hints)
 
 

@@ -1,5 +1,6 @@
 from .images import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from .images import contact_sheet as contact_sheet
+from .images import list_images as list_images
 from .images import open_image as open_image
 from .images import read_rgb as read_rgb
 from .images import to_rgb as to_rgb
@@ -21,4 +22,6 @@ from .sampling import check_batch_size as check_batch_size
 from .seeding import preserved_globals as preserved_globals
 from .seeding import rng_for as rng_for
 from .seeding import seed_globals as seed_globals
+from .shards import ImageShards as ImageShards
 from .streams import Stream as Stream
+from .tiff import read_deep_tiff as read_deep_tiff

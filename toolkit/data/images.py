@@ -4,19 +4,53 @@ import io
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
+import pillow_heif
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from toolkit import files
+from toolkit.console import logger
 from toolkit.data.sampling import SkipSample
+from toolkit.data.tiff import MAX_PIXELS, open_deep_tiff, white_of
 
-IMAGE_SUFFIXES = (
+_FIRST_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif"),
     *(".tif", ".tiff", ".jp2", ".ppm", ".pgm", ".pbm", ".tga"),
 )
-MAX_PIXELS = 128_000_000
+IMAGE_SUFFIXES = (*_FIRST_SUFFIXES, ".heic", ".heif", ".hif")
 # By content, not by suffix. Pillow would otherwise hand a disguised EPS file to Ghostscript.
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "JPEG2000", "PPM", "TGA")
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "TIFF", "JPEG2000", "PPM", "TGA")
+
+pillow_heif.register_heif_opener()
+
+
+def image_suffixes(data_version: int | None) -> tuple[str, ...]:
+    """The files that count as images under `data_version`. Version 1 knew no HEIC."""
+    return _FIRST_SUFFIXES if data_version == 1 else IMAGE_SUFFIXES
+
+
+def list_images(folder: Path, data_version: int | None = None) -> list[str]:
+    """Sorted relative names of the images in a tree, with a warning that names all else in it.
+
+    Args:
+        folder: The tree.
+        data_version: That of the run, if the list is for one. By default the newest.
+    """
+    left_out: list[str] = []
+    names = files.list_files(folder, image_suffixes(data_version), left_out)
+    if names:
+        warn_of_left_out(folder, left_out)
+    return names
+
+
+def warn_of_left_out(source: object, names: Sequence[str]) -> None:
+    if names:
+        logger.warning(
+            f"left out of {source}, as hidden or not an image of a known kind: "
+            + files.count_and_name(names)
+        )
 
 
 def open_image(source: str | Path | bytes, name: object = None, at_least: int = 0) -> Image.Image:
@@ -29,29 +63,34 @@ def open_image(source: str | Path | bytes, name: object = None, at_least: int = 
     """
     name = name or ("an image" if isinstance(source, bytes) else source)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            file = io.BytesIO(source) if isinstance(source, bytes) else source
-            with Image.open(file, formats=_FORMATS) as image:
-                if image.width * image.height > MAX_PIXELS:
-                    raise Image.DecompressionBombError
-                if at_least:
-                    image.draft(None, (at_least, at_least))
-                image.load()
-                ImageOps.exif_transpose(image, in_place=True)
-                return image
+        with (
+            warnings.catch_warnings(action="ignore"),
+            io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file,
+        ):
+            return open_deep_tiff(file) or _open_with_pillow(file, at_least)
     except Image.DecompressionBombError:
         raise SkipSample(f"{name} is over the limit of {MAX_PIXELS // 10**6} megapixels") from None
     except Image.UnidentifiedImageError:
         raise SkipSample(f"{name} is not an image in a known format") from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise SkipSample(
-            f"{name} cannot be read: {getattr(error, 'strerror', None) or error}"
-        ) from None
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
+        cause = " ".join(str(getattr(error, "strerror", None) or error).split())
+        raise SkipSample(f"{name} cannot be read: {cause}") from None
+
+
+def _open_with_pillow(file: BinaryIO, at_least: int) -> Image.Image:
+    with Image.open(file, formats=_FORMATS) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        if at_least and image.format != "HEIF":  # That would be the file's small preview.
+            image.draft(None, (at_least, at_least))
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        return image
 
 
 def white_level(image: Image.Image) -> int:
     """The value of white in `image`, which has 16 or 32 bits."""
-    return 65535 if image.mode.startswith("I") else 1 if np.asarray(image).max() <= 1 else 255
+    return white_of(np.asarray(image))
 
 
 def to_rgb(image: Image.Image) -> np.ndarray:

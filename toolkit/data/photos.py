@@ -1,22 +1,26 @@
-"""A collection of images from a folder, a list, parquet files or the Hub."""
+"""A collection of images from a folder, a list, archives, parquet files or the Hub."""
 
+import dataclasses
+import glob
 import importlib.resources
+import itertools
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import datasets
 import numpy as np
+import pyarrow as pa
 from PIL import Image
 
 from toolkit import files
-from toolkit.console import logger
-from toolkit.data.images import IMAGE_SUFFIXES, open_image, to_rgb
+from toolkit.data import archives, published
+from toolkit.data.images import image_suffixes, open_image, to_rgb, warn_of_left_out
+from toolkit.data.lists import read_image_list
 from toolkit.data.sampling import SkipSample
 from toolkit.errors import UserError, require
-from toolkit.files import is_hub_id
 
 # The photographs inside scikit-image's wheel; its other samples need a download.
 _BUILT_IN = (
@@ -26,6 +30,7 @@ _BUILT_IN = (
 )
 _MOST_TRIED = 100
 _UNDECODED = datasets.Image(decode=False)
+_CONTAINERS = (".parquet", ".zip", ".tar")
 
 
 @dataclass(frozen=True)
@@ -57,20 +62,26 @@ class Photos:
     names: list[str]
     fingerprint: str
     """From relative names and sizes, so the collection may move."""
+    root: str = ""
+    """What goes before each path in the table."""
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __getitem__(self, index: int) -> Photo:
-        name = self.names[index]
         image = self.table[index]["image"] or {"bytes": b"", "path": ""}
-        return Photo(name, image["bytes"] or image["path"] or b"", self.fingerprint)
+        source = image["bytes"] or (self.root + image["path"] if image["path"] else b"")
+        if isinstance(source, str) and source.startswith(archives.IN_ZIP):
+            source = archives.read_from_zip(source)
+        return Photo(self.names[index], source, self.fingerprint)
 
     def select(self, indices: Sequence[int]) -> "Photos":
-        return Photos(
-            self.table.select(indices, keep_in_memory=True),
-            [self.names[index] for index in indices],
-            files.digest([self.fingerprint, *indices]),
+        fingerprint = files.digest(itertools.chain([self.fingerprint], indices))
+        return dataclasses.replace(
+            self,
+            table=self.table.select(indices, keep_in_memory=True, new_fingerprint=fingerprint),
+            names=[self.names[index] for index in indices],
+            fingerprint=fingerprint,
         )
 
     def hold_out(self, share: float = 0.05, most: int = 500) -> tuple["Photos", "Photos"]:
@@ -102,7 +113,7 @@ class Photos:
 def built_in_photos() -> Photos:
     """The photographs that come with scikit-image, which need no download."""
     folder = Path(str(importlib.resources.files("skimage") / "data"))
-    return _from_files([str(folder / name) for name in _BUILT_IN], list(_BUILT_IN))
+    return _from_files(f"{folder}/", list(_BUILT_IN))
 
 
 def photos_in_memory(photos: Sequence[Photo]) -> Photos:
@@ -113,102 +124,117 @@ def photos_in_memory(photos: Sequence[Photo]) -> Photos:
     return Photos(table, names, files.digest(zip(names, map(len, contents), strict=True)))
 
 
-def open_photos(source: str, cache: Path) -> Photos:
+def open_photos(source: str, cache: Path, data_version: int | None = None) -> Photos:
     """Open a collection of images, without decoding any.
 
     Args:
-        source: A folder tree, one image, a list file, parquet files, or `owner/dataset[:split]`.
+        source: A folder tree, one image, a list file, parquet, zip or WebDataset files, or
+            `owner/dataset`. A dataset, on the Hub or cloned, may end in `[:config]:split`.
         cache: Where converted tables are kept.
+        data_version: That of the run, if the images are for one. By default the newest.
     """
-    path = Path(source).expanduser()
+    dataset = published.parse_source(source)
+    path, suffixes = files.user_path(dataset.name), image_suffixes(data_version)
     if path.is_dir():
-        if names := files.list_files(path, IMAGE_SUFFIXES):
-            return _from_files([f"{path.absolute()}/{name}" for name in names], names)
-        tables = files.list_files(path, [".parquet"])
-        require(tables, f"the folder {source} holds no images and no parquet files")
-        return _from_parquet(source, [path / name for name in tables], cache)
+        return _from_folder(dataset, path, cache, data_version)
     if path.is_file():
-        if path.suffix.lower() == ".parquet":
-            return _from_parquet(source, [path], cache)
-        if path.suffix.lower() in IMAGE_SUFFIXES:
-            return _from_files([str(path.absolute())], [path.name])
-        return _from_list(path)
-    name, _, split = source.partition(":")
-    require(is_hub_id(name), f"{source} does not exist")
-    try:
-        table = datasets.load_dataset(name, split=split or "train")
-    except Exception as error:  # The Hub client's errors share no base class.
-        cause = " ".join(str(error).split())[:200]
-        raise UserError(
-            f"{source} is not on this disk, and the Hub did not give it: {cause}"
-        ) from None
+        if path.suffix.lower() in _CONTAINERS:
+            return _from_containers(source, path.parent, [path.name], cache)
+        if path.suffix.lower() in suffixes:
+            return _from_files(f"{path.absolute().parent}/", [path.name])
+        return _from_files(*read_image_list(path, data_version))
+    table = published.load_from_hub(dataset, cache, data_version)
     return _from_table(source, table, files.digest([source, len(table)]))
 
 
-def _from_files(paths: list[str], names: list[str]) -> Photos:
-    for path in paths:
-        require(
-            path.encode(errors="replace").decode() == path,
-            f"the name {path!r} is not UTF-8; rename the file",
-        )
-    table = datasets.Dataset.from_dict({"image": paths}).cast_column("image", _UNDECODED)
-    return Photos(table, names, files.digest(zip(names, map(_size, paths), strict=True)))
+def _from_folder(
+    dataset: published.Source, folder: Path, cache: Path, data_version: int | None
+) -> Photos:
+    left_out: list[str] = []
+    images = files.list_files(folder, image_suffixes(data_version), left_out)
+    visible = (name for name in sorted(left_out) if "/." not in f"/{name}")
+    containers = [name for name in visible if name.lower().endswith(_CONTAINERS)]
+    is_clone = data_version != 1 and published.is_clone(folder)
+    if is_clone and containers and all("/" not in name for name in images):
+        images = []  # Those beside the dataset card illustrate it.
+    names = images or containers
+    require(names, f"the folder {dataset.name} holds no images, and no parquet, zip or tar files")
+    if dataset.split or is_clone or (data_version != 1 and not images):
+        names = published.files_of_split(dataset, folder, names)
+    if not images:
+        return _from_containers(dataset.text, folder, names, cache)
+    warn_of_left_out(dataset.name, left_out)
+    return _from_files(f"{folder.absolute()}/", names)
+
+
+def _from_files(root: str, names: list[str]) -> Photos:
+    try:
+        root.encode()
+        table = _table_of_paths(names)
+    except UnicodeEncodeError as error:
+        raise UserError(f"the name {error.object!r} is not UTF-8; rename the file") from None
+    sizes = (_size(root + name) for name in names)
+    return Photos(table, names, files.digest(zip(names, sizes, strict=True)), root)
+
+
+def _table_of_paths(paths: list[str]) -> datasets.Dataset:
+    """Straight from Arrow, with a fingerprint: `from_dict` would copy and pickle every path."""
+    parts = [pa.nulls(len(paths), pa.binary()), pa.array(paths, pa.string())]
+    column = pa.StructArray.from_arrays(parts, ["bytes", "path"])
+    info = datasets.DatasetInfo(features=datasets.Features({"image": _UNDECODED}))
+    return datasets.Dataset(pa.table({"image": column}), info, fingerprint="paths")
 
 
 def _size(path: str) -> int:
     try:
         return os.stat(path).st_size  # noqa: PTH116  (Path is slow by the hundred thousand.)
-    except OSError:
+    except (OSError, ValueError):
         return -1
 
 
-def _from_list(path: Path) -> Photos:
-    """One image per line: absolute, or relative to the list, or to the working folder."""
-    lines = [line.strip().rstrip(",;").strip("\"'") for line in files.read_text(path).splitlines()]
-    lines = [line for line in lines if line and not line.startswith("#")]
-    is_image = [line.lower().endswith(IMAGE_SUFFIXES) for line in lines]
-    require(any(is_image), f"{path} lists no images; it should hold one path per line")
-    first = is_image.index(True)  # What comes before is a title or a header.
-    for line, fits in zip(lines[first:], is_image[first:], strict=True):
-        require(fits, f"{path} should hold one image path per line, but has {line[:80]!r}")
-    entries = [
-        Path(PureWindowsPath(line).as_posix() if "\\" in line else line).expanduser()
-        for line in lines[first:]
-    ]
-    bases = (path.absolute().parent, Path.cwd())
-    base = max(bases, key=lambda base: sum((base / entry).exists() for entry in entries[:100]))
-    paths = [os.path.normpath(base / entry) for entry in entries]
-    missing = [file for file in paths if _size(file) < 0]
-    require(len(missing) < len(paths), f"none of the images in {path} exists, such as {entries[0]}")
-    if missing:
-        logger.warning(f"{len(missing)} of the images in {path} do not exist, such as {missing[0]}")
-    root = os.path.commonpath([file.rpartition("/")[0] or "/" for file in paths])
-    return _from_files(paths, [file.removeprefix(root).lstrip("/") for file in paths])
-
-
-def _from_parquet(source: str, paths: list[Path], cache: Path) -> Photos:
+def _from_containers(source: str, folder: Path, names: list[str], cache: Path) -> Photos:
+    """Where there are several kinds, the first in `_CONTAINERS` is taken."""
+    kind = next(kind for kind in _CONTAINERS if any(name.lower().endswith(kind) for name in names))
+    paths = [folder.absolute() / name for name in names if name.lower().endswith(kind)]
+    warn_of_left_out(source, [name for name in names if not name.lower().endswith(kind)])
+    fingerprint = files.digest((path.name, path.stat().st_size) for path in paths)
+    if kind == ".zip":
+        members = {
+            f"{path.relative_to(folder.absolute())}/{name}": address
+            for path in paths
+            for name, address in archives.images_in_zip(path).items()
+        }
+        require(members, f"{source} holds no images")
+        return Photos(_table_of_paths(list(members.values())), list(members), fingerprint)
+    if kind == ".tar":
+        key = files.digest((path, path.stat().st_mtime_ns) for path in paths)
+        table = archives.table_of_tars(list(map(str, paths)), cache / "datasets" / f"{key}.arrow")
+        return _from_table(source, table, fingerprint)
     try:
-        table = datasets.Dataset.from_parquet(
-            list(map(str, paths)), cache_dir=str(cache / "datasets")
-        )
+        patterns = [glob.escape(str(path)) for path in paths]
+        table = datasets.Dataset.from_parquet(patterns, cache_dir=str(cache / "datasets"))
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
         raise UserError(f"{source} cannot be read as parquet: {error.__cause__ or error}") from None
-    return _from_table(
-        source, table, files.digest((path.name, path.stat().st_size) for path in paths)
+    return _from_table(source, table, fingerprint)
+
+
+def image_column(source: str, features: datasets.Features) -> str:
+    """The column of images among `features`. An error calls the dataset `source`."""
+    columns = [name for name, feature in features.items() if holds_images(feature)]
+    named = [name for name in columns if name.lower() in ("image", "img")][:1]
+    require(
+        len(named or columns) == 1,
+        f"{source} needs one column of images, or one named `image`; it has {list(features)}",
     )
+    return (named or columns)[0]
 
 
 def _from_table(source: str, table: datasets.Dataset, fingerprint: str) -> Photos:
-    columns = [name for name, feature in table.features.items() if holds_images(feature)]
-    columns = [name for name in columns if name.lower() in ("image", "img")][:1] or columns
-    require(
-        len(columns) == 1,
-        f"{source} needs one column of images, or one named `image`; it has {table.column_names}",
-    )
+    column = image_column(source, table.features)
     require(len(table), f"{source} has no rows")
-    table = table.select_columns(columns).cast_column(columns[0], _UNDECODED)
-    if columns != ["image"]:
-        table = table.rename_column(columns[0], "image")
+    table = table.select_columns([column]).cast_column(column, _UNDECODED)
+    if column != "image":
+        table = table.rename_column(column, "image")
     return Photos(table, [f"row {row}" for row in range(len(table))], fingerprint)
 
 

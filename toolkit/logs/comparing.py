@@ -12,6 +12,7 @@ from tabulate import tabulate
 
 from toolkit import files
 from toolkit.checkpoint import run_folder
+from toolkit.checkpoint.results import read_results
 from toolkit.config import settings
 from toolkit.config.loading import CONFIG_FILE
 from toolkit.errors import UserError, require
@@ -84,7 +85,7 @@ def _settings(folder: Path) -> dict[str, str]:
 
 def _test_scores(folder: Path) -> dict[str, str]:
     """Of the test that ended training. Later ones may have used other data."""
-    results = [result for result in run_folder.read_results(folder) if result["after_training"]]
+    results = [result for result in read_results(folder) if result["after_training"]]
     return {
         f"test {key}": f"{value:.4g}"
         for key, value in (results[-1] if results else {}).items()

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from toolkit import files
 from toolkit.checkpoint import run_folder
-from toolkit.checkpoint.discovery import BEST, checkpoints_in_run, step_of
+from toolkit.checkpoint.discovery import best_record, checkpoints_in_run, step_of
 from toolkit.config import settings
 from toolkit.config.loading import CONFIG_FILE
 from toolkit.errors import UserError, require
@@ -84,7 +83,5 @@ def _last_logged(folder: Path) -> int:
 
 
 def _best(folder: Path) -> str:
-    path = folder / "checkpoints" / BEST
-    return (
-        "{metric} {value:.4g} at {step:,}".format(**files.read_json(path)) if path.exists() else ""
-    )
+    best = best_record(folder / "checkpoints")
+    return "{metric} {value:.4g} at {step:,}".format(**best) if best else ""

@@ -2,9 +2,6 @@
 
 import json
 import math
-import os
-import sys
-import time
 from collections.abc import Mapping
 from functools import cached_property
 from mmap import ACCESS_READ, mmap
@@ -15,11 +12,11 @@ import numpy as np
 from PIL import Image
 from tabulate import tabulate
 from torch import nn
-from tqdm import tqdm
 
 from toolkit import files
-from toolkit.checkpoint.run_folder import METRICS
+from toolkit.checkpoint.run_folder import METRICS, mark_stepped
 from toolkit.ema import unwrapped
+from toolkit.logs.progress import Progress
 from toolkit.logs.trackers import Trackers
 from toolkit.metrics import format_values
 
@@ -34,7 +31,7 @@ class Logs:
         self._speed = ""
         self._purge_step: int | None = None
         self._row: dict[str, Any] = {}
-        self._bar: tqdm | None = None
+        self._progress: Progress | None = None
 
     @cached_property
     def _board(self) -> Any:
@@ -46,38 +43,27 @@ class Logs:
         """Forget what was logged after `step`, since those steps will be taken again."""
         self._purge_step = step + 1
         path = self._folder / METRICS
-        if not path.exists() or not path.stat().st_size:
-            return
-        # From the end, so that the cost does not grow with the run's age.
-        with path.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as rows:
-            end = rows.rfind(b"\n") + 1
-            while end and _step_of(rows[(start := rows.rfind(b"\n", 0, end - 1) + 1) : end]) > step:
-                end = start
-        os.truncate(path, end)
+        with path.open("a+b") as file:
+            if not file.tell():
+                return
+            with mmap(file.fileno(), 0, access=ACCESS_READ) as rows:
+                end = _end_of_step(rows, step)
+                lacks_newline = end and rows[end - 1 : end] != b"\n"
+            file.truncate(end)
+            if lacks_newline:
+                file.write(b"\n")
 
     def show_progress(self, step: int, steps: int, losses: Mapping[str, float]) -> None:
-        if self._bar is None:
-            is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
-            self._bar = tqdm(
-                desc=self._folder.name,
-                initial=step,
-                total=steps,
-                unit="step",
-                smoothing=0.05,
-                mininterval=0.2 if is_live else 30,
-                maxinterval=60,
-                dynamic_ncols=True,
-            )
+        if self._progress is None:
+            mark_stepped(self._folder)
+            self._progress = Progress(self._folder.name, step, steps)
         self._latest = losses or self._latest
-        # Formatting them for a bar that is not drawn would be much of a small step's time.
-        if time.time() - self._bar.last_print_t >= self._bar.mininterval or step >= steps:
-            self._bar.set_postfix_str(format_values(self._latest) + self._speed, refresh=False)
-        self._bar.update(min(step, steps) - self._bar.n)
+        self._progress.show(step, lambda: format_values(self._latest) + self._speed)
 
     def end_progress(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-            self._bar = None
+        if self._progress is not None:
+            self._progress.close()
+            self._progress = None
 
     def scalars(self, split: str, values: Mapping[str, float], step: int) -> None:
         named = {f"{split}/{key}": value for key, value in values.items()}
@@ -130,10 +116,18 @@ class Logs:
             self._board.close()
 
 
+def _end_of_step(rows: mmap, step: int) -> int:
+    """Searched from the end, so that the cost does not grow with the run's age."""
+    end = len(rows)
+    while end and _step_of(rows[(start := rows.rfind(b"\n", 0, end - 1) + 1) : end]) > step:
+        end = start
+    return end
+
+
 def _step_of(line: bytes) -> float:
     try:
-        return json.loads(line)["step"]
-    except (ValueError, KeyError, TypeError):
+        return float(json.loads(line)["step"])
+    except (ValueError, KeyError, TypeError, RecursionError):
         return math.inf
 
 

@@ -16,7 +16,7 @@ from tests.harness import ROOT, metrics, run_script
 from tests.inpainting import published
 from tests.inpainting.tiny import box_hole, photo_folder
 from toolkit import UserError, newest_checkpoint
-from toolkit.checkpoint import run_folder
+from toolkit.checkpoint import read_results
 from toolkit.cli import parse_config
 
 CONFIG = """
@@ -105,7 +105,7 @@ def test_an_original_run_folder_carries_on_untouched():
         ).succeeded()
     assert {path: path.read_bytes() for path in Path("old").glob("*.*")} == before
     assert [row["step"] for row in metrics("old/steadyloop")] == [1001]
-    assert len(run_folder.read_results(Path("old/steadyloop"))) == 1
+    assert len(read_results(Path("old/steadyloop"))) == 1
     state = torch.load(newest_checkpoint("old/steadyloop") / "state.pt")
     for name in ("optimizer", "discriminator_optimizer"):
         assert {int(one["step"]) for one in state[name]["state"].values()} == {1001}

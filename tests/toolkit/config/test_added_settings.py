@@ -68,7 +68,7 @@ def test_an_alias_keeps_its_name():
 
 def test_unused_settings_are_not_saved():
     saved = yaml.safe_load(to_yaml(Older(sync_batch_norm=False)))
-    assert saved.keys() & ADDED_SETTINGS.keys() == {"graphs", "epochs", "sync_batch_norm"}
+    assert ADDED_SETTINGS.keys() - saved.keys() == {"timeout_minutes"}
 
 
 def test_no_epochs_are_refused():

@@ -50,8 +50,9 @@ def test_may_change_knows_the_old_name(capsys):
 
 def test_code_must_be_named_by_each_launch():
     Path("file.yml").write_text("factory: mine:build")
-    with Run(parse_config(Config, ["--path", "run", "--factory", "mine:build"])):
-        pass
+    with Run(parse_config(Config, ["--path", "run", "--factory", "mine:build"])) as run:
+        run.resume()
+        run.save()
     for flags in (["--path", "run"], ["-c", "file.yml"]):
         with pytest.raises(UserError, match="add --factory mine:build"):
             parse_config(Config, flags)

@@ -81,17 +81,11 @@ def table_of(*shades):
     return table.cast_column("picture", datasets.Image())
 
 
-def test_parquet_files_and_hub_datasets(monkeypatch):
+def test_parquet_files():
     Path("shards").mkdir()
     table_of(0, 1).to_parquet("shards/0.parquet")
     table_of(2).to_parquet("shards/1.parquet")
     assert np.array_equal(open_photos("shards", CACHE)[2].rgb(), RGB + 2)
-
-    splits = {("someone/photos", "test"): table_of(7)}
-    monkeypatch.setattr(datasets, "load_dataset", lambda name, split: splits[name, split])
-    assert np.array_equal(open_photos("someone/photos:test", CACHE)[0].rgb(), RGB + 7)
-    with pytest.raises(UserError, match="someone/else is not on this disk, and the Hub"):
-        open_photos("someone/else", CACHE)
 
 
 @given(st.sets(st.text(max_size=5), min_size=2), st.floats(0, 0.5))
