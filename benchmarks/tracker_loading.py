@@ -20,9 +20,11 @@ from toolkit import Draw, load_config
 from toolkit.data.seeding import rng_for
 
 
-def milliseconds_per_sample(folder: Path, cache: Path, count: int) -> float:
+def milliseconds_per_sample(
+    folder: Path, cache: Path, count: int, cache_crops: bool = True
+) -> float:
     mix = [(open_collection(str(folder), "train", cache), Source())]
-    pairs = Pairs(mix, load_config(Config, "s_tiny"))
+    pairs = Pairs(mix, load_config(Config, "s_tiny", pairs={"cache_crops": cache_crops}))
     began = time.process_time()
     for position in range(count):
         pairs(0, Draw(0, position, 0, rng_for(0, position)))
@@ -41,9 +43,16 @@ def main() -> None:
         shutil.copy(arguments.folder / "groundtruth.txt", stills)
         for number, frame in enumerate(frames_in(arguments.folder)):
             Image.fromarray(frame).save(stills / f"{number}.jpg", quality=90)
-        cases = {"JPEG frames": stills, "video, cold cache": arguments.folder}
-        for name, folder in (cases | {"video, warm cache": arguments.folder}).items():
-            print(f"{name}: {milliseconds_per_sample(folder, cache, arguments.samples):.1f} ms")
+        cases = {
+            "JPEG frames, no cache": (stills, False),
+            "JPEG frames, cold cache": (stills, True),
+            "JPEG frames, warm cache": (stills, True),
+            "video, cold cache": (arguments.folder, True),
+            "video, warm cache": (arguments.folder, True),
+        }
+        for name, (folder, cache_crops) in cases.items():
+            cost = milliseconds_per_sample(folder, cache, arguments.samples, cache_crops)
+            print(f"{name}: {cost:.1f} ms")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from recipes.tracking.config import Config
 from recipes.tracking.data.pairs import Pairs
-from recipes.tracking.data.sources import open_data
+from recipes.tracking.data.sources import open_data, with_original_reading
 from recipes.tracking.evaluation import evaluate, log_tracks, summarise
 from recipes.tracking.loading import initialise, with_tested_model
 from recipes.tracking.losses import tracking_losses
@@ -59,7 +59,7 @@ def train(config: Config) -> None:
     Example:
         >>> train(load_config(Config, "small", data="photos/"))
     """
-    config = with_tested_model(config)
+    config = with_original_reading(with_tested_model(config))
     check_backbone(config.model)
     data = open_data(config)
     pairs = Pairs(data.training, config)
@@ -79,13 +79,13 @@ def train(config: Config) -> None:
             clock.tick()
             run.log(losses, lr=lr)
             if run.validation_due:
-                results = evaluate(model, data.validation, config)
+                results = evaluate(model, data.validation, config, run.performance)
                 run.report("val", summarise(results, config.protocol))
                 log_tracks(run, "val/tracks", results)
             run.save_if_due()
 
         for _ in run.checkpoints_to_test():
-            results = evaluate(model, data.validation, config)
+            results = evaluate(model, data.validation, config, run.performance)
             write_test_files(run, results)
             run.record_test(summarise(results, config.protocol, timed=True))
 

@@ -95,9 +95,14 @@ class TrackerConfig:
     """The share of the heads' batch-norm statistics that comes from the current frame."""
     lost_below: float = 0.5
     """A confidence under this flags the target as lost."""
+    redetect: bool = False
+    """While the target is lost, search ever more widely, up to the whole frame."""
+    found_above: float = 0.8
+    """The confidence that such a search needs to move the box."""
 
     def check(self) -> None:
-        check_fractions(self, "window_influence", "size_rate", "adaptation", "lost_below")
+        check_fractions(self, "window_influence", "size_rate", "adaptation")
+        check_fractions(self, "lost_below", "found_above")
         check_at_least(0, self, "penalty_k")
         check_at_least(1, self, "update_every")
 
@@ -118,6 +123,8 @@ class PairConfig:
     """Its centre moves by up to this share of its side."""
     dynamic_jitter: float = 0.1
     """Noise on the dynamic template's box, in box sizes. It imitates a predicted box."""
+    cache_crops: bool = False
+    """Keep each box's surroundings under `cache_dir`, so that large frames are decoded once."""
 
     def check(self) -> None:
         check_fractions(self, "negatives", "scale", "shift", "dynamic_jitter")

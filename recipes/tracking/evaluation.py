@@ -15,6 +15,7 @@ from recipes.tracking.data.sources import ValidationClips
 from recipes.tracking.inference import Tracker
 from toolkit import Evaluation, Run, SkipSample, distributed, evaluating, logger, require
 from toolkit.data import contact_sheet
+from toolkit.performance import Performance
 
 _ILLUSTRATED_CLIPS, _THUMBNAILS_PER_CLIP = 12, 6
 
@@ -32,11 +33,13 @@ class ClipResult:
     thumbnails: list[np.ndarray]
 
 
-def evaluate(model: nn.Module, clips: ValidationClips, config: Config) -> list[ClipResult]:
+def evaluate(
+    model: nn.Module, clips: ValidationClips, config: Config, performance: Performance | None = None
+) -> list[ClipResult]:
     """Track the clips, shared out among the processes. Every process gets all results, in order."""
     results = {}
     with evaluating(model) as network:
-        tracker = Tracker(network, config.tracker, config.plain)
+        tracker = Tracker(network, config.tracker, config.plain, performance)
         for index in range(distributed.rank(), len(clips), distributed.world_size()):
             illustrate = index < _ILLUSTRATED_CLIPS
             try:

@@ -1,7 +1,7 @@
-"""Online tracking: following one target through a video, a frame at a time."""
+"""Online tracking: following targets through a video, a frame at a time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from recipes.tracking.config import TrackerConfig
-from recipes.tracking.geometry import boxes, crops, decoding
+from recipes.tracking.geometry import Size, boxes, crops, decoding, sweep
 from recipes.tracking.loading import load_network
 from recipes.tracking.networks.siamabc import SiamABC
 from recipes.tracking.performance import optimize_for_inference
@@ -22,6 +22,8 @@ from toolkit.data import to_rgb
 from toolkit.performance import Performance
 
 Frame = np.ndarray | Image.Image
+Box = Sequence[float] | np.ndarray
+MAX_TARGETS = 64
 _CONFIDENCE_MOMENTUM = 0.1
 
 
@@ -40,15 +42,32 @@ class Sighting:
     lost: bool
 
 
+@dataclass
+class _Target:
+    """What the tracker remembers of one target."""
+
+    box: np.ndarray
+    template: Tensor
+    mixed_template: Tensor
+    dynamic_search: Tensor | None
+    mean_confidence: float = 1.0
+    lost_at: np.ndarray | None = None
+    """While `redetect` is looking for it, its last confident box."""
+    frames_lost: int = 0
+    confident_crops: tuple[np.ndarray, np.ndarray] | None = None
+
+
 class Tracker:
-    """A single-object tracker. It keeps no frames, so its memory does not grow with the video.
+    """Follows one target or several. It keeps no frames, so its memory does not grow.
 
     Make one with `Tracker.load`. Call `init` on the first frame, and `update` on each later one.
+    For several targets, call `init_all` and `update_all`.
 
     Args:
         network: A trained network, in eval mode and on its device.
         config: The inference settings.
         plain: Run eagerly, without a CUDA graph.
+        performance: The run's, in validation, so that all its trackers share one CUDA graph.
 
     Example:
         >>> tracker = Tracker.load("runs/tracker/small-photos")
@@ -56,10 +75,17 @@ class Tracker:
         >>> boxes = [tracker.update(frame).box for frame in frames[1:]]
     """
 
-    def __init__(self, network: SiamABC, config: TrackerConfig, plain: bool = False) -> None:
+    def __init__(
+        self,
+        network: SiamABC,
+        config: TrackerConfig,
+        plain: bool = False,
+        performance: Performance | None = None,
+    ) -> None:
         self._network, self._config = network, config
-        self._track = Performance(network.mean.device, plain).graph(network.track)
-        self._box: np.ndarray | None = None
+        performance = performance or Performance(network.mean.device, plain)
+        self._track = performance.graph(network.track)
+        self._targets: list[_Target] = []
 
     @classmethod
     def load(
@@ -78,70 +104,132 @@ class Tracker:
         check_settings(config.tracker, "tracker.")
         return cls(optimize_for_inference(network, Performance.for_use(device)), config.tracker)
 
-    @torch.inference_mode()
-    def init(self, frame: Frame, box: Sequence[float] | np.ndarray) -> Sighting:
+    def init(self, frame: Frame, box: Box) -> Sighting:
         """Start tracking a new target, and return its box as a `Sighting`.
 
         Args:
             frame: A uint8 RGB array, `[height, width, 3]`, or a PIL image.
             box: The target's x, y, width and height, in pixels from the top-left corner.
         """
-        frame, box = _as_rgb(frame), np.asarray(box, float)
-        size = width, height = crops.size_of(frame)
-        require(box.shape == (4,), f"a box is x, y, width and height, not {box.tolist()}")
-        require(
-            np.isfinite(box).all() and boxes.is_usable(box, size),
-            f"the box {','.join(f'{value:g}' for value in box)} must cover at least "
-            f"{boxes.MIN_SIDE}×{boxes.MIN_SIDE} pixels of the {width}×{height} frame",
-        )
-        self._box = decoding.place_in_frame(box, size, self._config.whole_pixels)
-        self._fill = crops.mean_colour(frame)
-        self._frame_count, self._mean_confidence = 0, 1.0
-        self._confident_crops: tuple[np.ndarray, np.ndarray] | None = None
-        template, search = self._dynamic_crops(frame, self._box)
-        self._template = self._embed(template)
-        self._set_dynamic_crops(template, search)
-        return Sighting(tuple(box.tolist()), 1.0, lost=False)
+        return self.init_all(frame, [box])[0]
 
-    @torch.inference_mode()
     def update(self, frame: Frame) -> Sighting:
         """Find the target in the next frame, searching around its last box.
 
         Args:
             frame: A uint8 RGB array, `[height, width, 3]`, or a PIL image.
         """
-        if self._box is None:
+        if len(self._targets) > 1:
+            raise RuntimeError("call update_all(frame) to track several targets")
+        return self.update_all(frame)[0]
+
+    @torch.inference_mode()
+    def init_all(self, frame: Frame, boxes: Sequence[Box] | np.ndarray) -> list[Sighting]:
+        """Start tracking new targets, in place of any earlier ones.
+
+        Args:
+            frame: As for `init`.
+            boxes: A box for each target, up to 64.
+        """
+        require(0 < len(boxes) <= MAX_TARGETS, f"give 1 to {MAX_TARGETS} boxes, not {len(boxes)}")
+        frame = _as_rgb(frame)
+        checked = [_as_box(box, crops.size_of(frame)) for box in boxes]
+        self._fill, self._frame_count = crops.mean_colour(frame), 0
+        self._targets = [self._new_target(frame, box) for box in checked]
+        return [Sighting(tuple(box.tolist()), 1.0, lost=False) for box in checked]
+
+    @torch.inference_mode()
+    def update_all(self, frame: Frame) -> list[Sighting]:
+        """Find every target in the next frame, in one batch. No target affects another.
+
+        Args:
+            frame: As for `update`.
+        """
+        if not self._targets:
             raise RuntimeError("call init(frame, box) before update(frame)")
-        frame, config, model = _as_rgb(frame), self._config, self._network.config
-        side = model.search_size
-        search, region = self._crop(frame, self._box, model.search_context, side)
-        inputs = self._mixed_template, self._dynamic_search, self._on_device(search)
-        logits, distances = self._track(*inputs, config.adaptation)
-        scores = logits[0, 0].sigmoid().cpu().numpy()
-        candidates = decoding.cell_boxes(distances[0].cpu().numpy(), model.stride)
-        last_sides = boxes.to_crop(self._box, region, side)[2:]
-        box, confidence = decoding.choose_box(scores, candidates, last_sides, config)
-        box = boxes.to_frame(box, region, side)
-        self._box = decoding.place_in_frame(box, crops.size_of(frame), config.whole_pixels)
-        if config.dynamic_update:
-            self._update_dynamic_template(frame, self._box, confidence)
-        return Sighting(tuple(self._box.tolist()), confidence, confidence < config.lost_below)
+        frame, sightings = _as_rgb(frame), []
+        self._frame_count += 1
+        found = self._search(frame, [(target, target.box) for target in self._targets])
+        for target, (box, confidence) in zip(self._targets, found, strict=True):
+            if self._config.redetect and confidence < self._config.lost_below:
+                box, confidence = self._redetect(frame, target, box, confidence)
+            if confidence >= self._config.lost_below:
+                target.lost_at, target.frames_lost = None, 0
+            target.box = box
+            if self._config.dynamic_update:
+                self._update_dynamic_template(target, frame, confidence)
+            lost = confidence < self._config.lost_below
+            sightings.append(Sighting(tuple(box.tolist()), confidence, lost))
+        return sightings
+
+    def _new_target(self, frame: np.ndarray, box: np.ndarray) -> _Target:
+        box = decoding.place_in_frame(box, crops.size_of(frame), self._config.whole_pixels)
+        template_crop, search_crop = self._dynamic_crops(frame, box)
+        template = self._embed(template_crop)
+        return _Target(box, template, *self._dynamic_features(template, template_crop, search_crop))
+
+    def _redetect(
+        self, frame: np.ndarray, target: _Target, guess: np.ndarray, confidence: float
+    ) -> tuple[np.ndarray, float]:
+        """A confident box from further away if there is one, or else the local `guess`."""
+        last = target.lost_at = target.box if target.lost_at is None else target.lost_at
+        size, context = crops.size_of(frame), self._network.config.search_context
+        places = sweep.sweep_boxes(last, size, context, target.frames_lost)
+        target.frames_lost += 1
+        found = self._search(frame, [(target, box) for box in places], is_sweep=True)
+        best, _ = max(found, key=lambda item: item[1])
+        # A second look, with the candidate in the centre, where the score is most reliable.
+        ((box, score),) = self._search(frame, [(target, best)], is_sweep=True)
+        if score >= max(self._config.found_above, self._config.lost_below):
+            return box, score
+        # The size that is predicted on background means nothing, so it stays.
+        guess = boxes.from_centre(boxes.centre(guess), last[2:])
+        return decoding.place_in_frame(guess, size, self._config.whole_pixels), confidence
+
+    def _search(
+        self, frame: np.ndarray, places: list[tuple[_Target, np.ndarray]], is_sweep: bool = False
+    ) -> list[tuple[np.ndarray, float]]:
+        """The best box and its confidence for each (target, box to search around), in one batch."""
+        model, side = self._network.config, self._network.config.search_size
+        # A sweep favours no part of a region, and its batches vary too much for a CUDA graph.
+        config = replace(self._config, window_influence=0) if is_sweep else self._config
+        track = self._network.track if is_sweep else self._track
+        views = [self._crop(frame, box, model.search_context, side) for _, box in places]
+        templates = torch.cat([target.mixed_template for target, _ in places])
+        earlier = [t.dynamic_search for t, _ in places if t.dynamic_search is not None]
+        searches = self._on_device(*(crop for crop, _ in views))
+        logits, distances = track(
+            templates, torch.cat(earlier) if earlier else None, searches, config.adaptation
+        )
+        scores, distances = logits[:, 0].sigmoid().cpu().numpy(), distances.cpu().numpy()
+        found = []
+        for index, ((_, last_box), (_, region)) in enumerate(zip(places, views, strict=True)):
+            candidates = decoding.cell_boxes(distances[index], model.stride)
+            last_sides = boxes.to_crop(last_box, region, side)[2:]
+            box, confidence = decoding.choose_box(scores[index], candidates, last_sides, config)
+            box = boxes.to_frame(box, region, side)
+            box = decoding.place_in_frame(box, crops.size_of(frame), config.whole_pixels)
+            found.append((box, confidence))
+        return found
 
     def _update_dynamic_template(
-        self, frame: np.ndarray, box: np.ndarray, confidence: float
+        self, target: _Target, frame: np.ndarray, confidence: float
     ) -> None:
         """Every `update_every` frames, switch to the latest frame of above-average confidence."""
-        if confidence > max(self._mean_confidence, self._config.lost_below):
-            self._confident_crops = self._dynamic_crops(frame, box)
-        self._mean_confidence += _CONFIDENCE_MOMENTUM * (confidence - self._mean_confidence)
-        self._frame_count += 1
-        if self._confident_crops and self._frame_count % self._config.update_every == 0:
-            self._set_dynamic_crops(*self._confident_crops)
-            self._confident_crops = None
+        if confidence > max(target.mean_confidence, self._config.lost_below):
+            target.confident_crops = self._dynamic_crops(frame, target.box)
+        target.mean_confidence += _CONFIDENCE_MOMENTUM * (confidence - target.mean_confidence)
+        if target.confident_crops and self._frame_count % self._config.update_every == 0:
+            features = self._dynamic_features(target.template, *target.confident_crops)
+            target.mixed_template, target.dynamic_search = features
+            target.confident_crops = None
 
-    def _set_dynamic_crops(self, template: np.ndarray, search: np.ndarray) -> None:
-        (self._mixed_template,) = self._network.mix((self._template, self._embed(template)))
-        self._dynamic_search = self._embed(search) if self._network.config.dynamic_search else None
+    def _dynamic_features(
+        self, template: Tensor, template_crop: np.ndarray, search_crop: np.ndarray
+    ) -> tuple[Tensor, Tensor | None]:
+        """The first template mixed with a later one, and that frame's embedded search crop."""
+        (mixed,) = self._network.mix((template, self._embed(template_crop)))
+        return mixed, self._embed(search_crop) if self._network.config.dynamic_search else None
 
     def _dynamic_crops(self, frame: np.ndarray, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         model = self._network.config
@@ -162,8 +250,19 @@ class Tracker:
     def _embed(self, crop: np.ndarray) -> Tensor:
         return self._network.embed(self._on_device(crop))[0]
 
-    def _on_device(self, crop: np.ndarray) -> Tensor:
-        return torch.from_numpy(crop)[None].to(self._network.mean.device)
+    def _on_device(self, *batch: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.stack(batch)).to(self._network.mean.device)
+
+
+def _as_box(values: Box, size: Size) -> np.ndarray:
+    box = np.asarray(values, float)
+    require(box.shape == (4,), f"a box is x, y, width and height, not {box.tolist()}")
+    require(
+        np.isfinite(box).all() and boxes.is_usable(box, size),
+        f"the box {','.join(f'{value:g}' for value in box)} must cover at least "
+        f"{boxes.MIN_SIDE}×{boxes.MIN_SIDE} pixels of the {size[0]}×{size[1]} frame",
+    )
+    return box
 
 
 def _as_rgb(frame: Frame) -> np.ndarray:

@@ -1,79 +1,15 @@
-"""Result files: those of `steadyloop track`, and a test's plots and benchmark submissions."""
+"""The files of a test: its plots, and its submissions to the benchmarks' servers."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from fractions import Fraction
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile
 
-import av
-import numpy as np
-from tqdm import tqdm
-
 from recipes.tracking import visualization
 from recipes.tracking.data.annotations import box_line
-from recipes.tracking.data.frames import Frames, first_frame
 from recipes.tracking.evaluation import ClipResult, log_tracks
-from recipes.tracking.geometry import Size, crops
-from recipes.tracking.inference import Sighting, Tracker
-from toolkit import Run, SkipSample, UserError, files, logger, require
+from toolkit import Run, files, logger
 from toolkit.checkpoint import read_results
-
-_FILE_NAMES = ("boxes.txt", "confidences.csv", "tracked.mp4")
-
-
-def check_output_folder(out: Path, video: Path, overwrite: bool) -> None:
-    """Refuse to replace the input, or earlier results unless `overwrite` is set."""
-    require(not out.is_file(), f"--out {out} is a file; name a folder")
-    require(out.resolve() != video.resolve(), f"{out} is the input; choose another --out")
-    for path in (out / name for name in _FILE_NAMES):
-        require(path.resolve() != video.resolve(), f"{path} is the input; choose another --out")
-        require(overwrite or not path.exists(), f"{path} exists; add --overwrite to replace it")
-
-
-def track_to_folder(tracker: Tracker, frames: Frames, box: np.ndarray, out: Path) -> None:
-    """Track from `box`, writing boxes, confidences and an annotated video frame by frame."""
-    first = first_frame(frames, "the video")
-    sightings = itertools.chain([(first, tracker.init(first, box))], _track_rest(tracker, frames))
-    size, count, lost = crops.size_of(first), 0, 0
-    try:
-        with ExitStack() as stack:
-            *tables, video = (stack.enter_context(files.atomic(out / name)) for name in _FILE_NAMES)
-            boxes, confidences = (stack.enter_context(path.open("w")) for path in tables)
-            write_frame = stack.enter_context(_video_writer(video, size, frames.rate))
-            confidences.write("frame,confidence,lost\n")
-            for frame, sighting in tqdm(sightings, unit="frame", disable=None):
-                count, lost = count + 1, lost + sighting.lost
-                boxes.write(box_line(sighting.box))
-                confidences.write(f"{count},{sighting.confidence:.4f},{sighting.lost:d}\n")
-                write_frame(visualization.draw_sighting(frame, sighting))
-    except (OSError, av.FFmpegError) as error:
-        raise UserError(f"cannot write to {out}: {error.strerror}") from None
-    logger.info(f"tracked {count} frames, {lost} of them flagged as lost")
-    logger.info(f"wrote {', '.join(_FILE_NAMES)} in {out}")
-
-
-def _track_rest(tracker: Tracker, frames: Frames) -> Iterator[tuple[np.ndarray, Sighting]]:
-    """Each frame after the first with its sighting, up to the first damaged frame."""
-    try:
-        for frame in itertools.islice(frames, 1, None):
-            yield frame, tracker.update(frame)
-    except SkipSample as reason:
-        logger.warning(f"{reason}; the results end there")
-
-
-@contextmanager
-def _video_writer(path: Path, size: Size, fps: float) -> Iterator[Callable[[np.ndarray], None]]:
-    """Yield a function that appends a frame to an H.264 file that any browser can stream."""
-    with av.open(str(path.absolute()), "w", options={"movflags": "faststart"}) as container:
-        options = {"preset": "veryfast", "crf": "20"}
-        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
-        # 4:2:0 chroma subsampling needs even sides.
-        stream.width, stream.height = (side + side % 2 for side in size)
-        stream.pix_fmt = "yuv420p"
-        yield lambda frame: container.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
-        container.mux(stream.encode())
 
 
 def write_test_files(run: Run, results: Sequence[ClipResult]) -> None:

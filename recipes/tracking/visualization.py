@@ -16,15 +16,19 @@ _THUMBNAIL_HEIGHT = 150
 _X_LABELS = ("overlap threshold", "centre error, pixels", "centre error, sizes")
 
 
-def draw_sighting(frame: np.ndarray, sighting: Sighting, scale: float = 1.0) -> np.ndarray:
-    """A copy with the box, times `scale`, and its confidence: green, or red while lost."""
-    image, colour = frame.copy(), _RED if sighting.lost else _GREEN
-    thickness = max(round(max(frame.shape) / 400), 1)
-    box = [round(scale * value) for value in sighting.box]
-    cv2.rectangle(image, box, colour, thickness)
-    label = f"{sighting.confidence:.2f}" + " lost" * sighting.lost
-    corner = (box[0], max(box[1] - 3 * thickness, 10 * thickness))
-    cv2.putText(image, label, corner, cv2.FONT_HERSHEY_SIMPLEX, 0.3 * thickness + 0.05, colour)
+def draw_sightings(
+    frame: np.ndarray, sightings: Sequence[Sighting], scale: float = 1.0
+) -> np.ndarray:
+    """A copy with each box, times `scale`, and its confidence: green, or red while lost."""
+    image, thickness = frame.copy(), max(round(max(frame.shape) / 400), 1)
+    for number, sighting in enumerate(sightings, start=1):
+        colour = _RED if sighting.lost else _GREEN
+        box = [round(scale * value) for value in sighting.box]
+        cv2.rectangle(image, box, colour, thickness)
+        name = f"#{number} " * (len(sightings) > 1)
+        label = f"{name}{sighting.confidence:.2f}" + " lost" * sighting.lost
+        corner = (box[0], max(box[1] - 3 * thickness, 10 * thickness))
+        cv2.putText(image, label, corner, cv2.FONT_HERSHEY_SIMPLEX, 0.3 * thickness + 0.05, colour)
     return image
 
 
@@ -34,7 +38,7 @@ def thumbnail(frame: np.ndarray, sighting: Sighting, truth: np.ndarray) -> np.nd
     small = cv2.resize(frame, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
     if np.isfinite(truth).all():
         cv2.rectangle(small, [round(value) for value in scale * truth], _WHITE, 1)
-    return draw_sighting(small, sighting, scale)
+    return draw_sightings(small, [sighting], scale)
 
 
 def plot_curves(scores: Sequence[metrics.Scores], protocol: Protocol) -> np.ndarray:

@@ -30,16 +30,34 @@ def moving_square(count=12, seed=0):
     return frames, boxes
 
 
-def write_video(path, frames, keyframe_every=4, rotation=0):
+def write_video(path, frames, keyframe_every=4, codec="libx264", describe=None, **options):
+    """`describe(stream)` may set metadata, and `options` go to the encoder."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream("libx264", 25, {"crf": "8", "g": str(keyframe_every)})
+    header_first = {"movflags": "faststart"} if str(path).endswith(".mp4") else {}
+    with av.open(str(path), "w", container_options=header_first) as container:
+        stream = container.add_stream(codec, 25, {"crf": "8", "g": str(keyframe_every), **options})
         stream.height, stream.width = frames[0].shape[:2]
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if describe:
+            describe(stream)
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
         container.mux(stream.encode())
+
+
+def remux(source, path, skip=0, stamp=lambda packet: packet.pts):
+    """Copy a video's packets, without the first `skip`, as a cut without re-encoding does."""
+    with av.open(str(source)) as old, av.open(str(path), "w") as new:
+        stream = new.add_stream_from_template(old.streams.video[0])
+        for packet in [packet for packet in old.demux() if packet.size][skip:]:
+            packet.pts, packet.stream = stamp(packet), stream
+            new.mux(packet)
+
+
+def damage_frame(path, number):
+    """Overwrite one packet with zeros."""
+    with av.open(str(path)) as container:
+        packet = bytes(list(container.demux())[number])
+    Path(path).write_bytes(Path(path).read_bytes().replace(packet, bytes(len(packet))))
 
 
 def write_frames(folder, frames, pattern="{:08d}.jpg", first=1):

@@ -61,7 +61,7 @@ def test_other_weights_are_tested_with_their_own_network(trained, capsys):
     Path("clips/damaged/00000003.jpg").write_text("lost in a copy")
     train(load_config(Config, path="test", mode="test", init=trained, val_data="clips", threads=1))
     (result,) = results("test")
-    assert result["num_tasks_evaled"] == 2
+    assert result["num_tasks_evaled"] == 3
     assert result["success_auc"] > 0.6
     assert "00000003.jpg is not an image" in capsys.readouterr().err
 

@@ -1,5 +1,6 @@
 from .images import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from .images import contact_sheet as contact_sheet
+from .images import image_suffixes as image_suffixes
 from .images import list_images as list_images
 from .images import open_image as open_image
 from .images import read_rgb as read_rgb

@@ -1,32 +1,138 @@
-"""The frames of a video file or of a folder of images, in order or by number."""
+"""Finding the frames at a path: those of a video file, or a folder of images."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
-from PIL import Image
 
-from toolkit import SkipSample, UserError, files, require
-from toolkit.data import IMAGE_SUFFIXES, read_rgb
+from recipes.tracking.data.containers import DEFAULT_RATE
+from recipes.tracking.data.damage import fill_gaps
+from recipes.tracking.data.video import Video
+from recipes.tracking.geometry import Size
+from toolkit import SkipSample, UserError, files, logger, require
+from toolkit.data import image_suffixes, read_rgb
 
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv", ".ogv"),
     *(".ts", ".mts", ".3gp"),
 )
-# The containers that FFmpeg may detect. Without this list, a playlist named like a video would
-# make it open other files and hosts.
-_FORMATS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,asf,flv,ogg,gif,h264,hevc"
-_CACHE_QUALITY = 95
-_DEFAULT_RATE = 30
+_MAX_SIDE = 1 << 20
+_FRAME_FOLDERS = ("img", "imgs", "color", "frames")
 
 
-def names_in(folder: Path, suffixes: Sequence[str]) -> list[str]:
+@dataclass
+class ImageSequence:
+    """Frames stored as one image file each. It is read as a `Video` is."""
+
+    path: Path
+    """Their folder."""
+    names: Sequence[str]
+    rate = DEFAULT_RATE
+    pixel_aspect = Fraction(1)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return self.starting_at(0)
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        return read_rgb(self.path / self.names[number])
+
+    def starting_at(self, start: int) -> Iterator[np.ndarray]:
+        """The frames from number `start` on. Only that one must be readable."""
+        return fill_gaps(self._readable(start), self.path, start, len(self))
+
+    def file_of(self, number: int, cache: Path) -> Path:
+        return self.path / self.names[number]
+
+    def _readable(self, start: int) -> Iterator[tuple[int, np.ndarray]]:
+        yield start, self[start]
+        for number in range(start + 1, len(self)):
+            try:
+                yield number, self[number]
+            except SkipSample as reason:
+                logger.warning(str(reason), extra={"all_processes": True})
+
+
+Frames = ImageSequence | Video
+
+
+def open_video(path: str | Path) -> Frames:
+    """A video as a sequence of uint8 RGB frames, to iterate over or to index from 0.
+
+    Args:
+        path: A video file, a folder of frames, or a folder that holds one of these.
+    """
+    path = files.user_path(path)
+    try:
+        require(path.exists() or not path.is_symlink(), f"{path} is a link that leads nowhere")
+        require(path.exists(), f"the video {path} does not exist")
+        frames = frames_in(path) if path.is_dir() else Video(path)
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
+    require(len(frames), f"{path} has no frame that can be read")
+    return frames
+
+
+def frames_in(folder: Path, data_version: int = 2) -> Frames:
+    """The one video in a folder, or else its images, or those of one of its sub-folders."""
+    if videos := _names_in(folder, VIDEO_SUFFIXES):
+        require(len(videos) == 1, f"{folder} should hold one video, but has {', '.join(videos)}")
+        return Video(folder / videos[0], counts_lead_in=data_version == 1)
+    inner = [path for path in sorted(folder.iterdir()) if path.is_dir()]
+    usual = [path for path in inner if path.name.lower() in _FRAME_FOLDERS]
+    found = [_images_in(path, data_version) for path in (folder, *(usual or inner))]
+    images = max(found, key=len)
+    require(len(images), f"{folder} holds no video and no frames")
+    return images
+
+
+def folder_of(names: list[str], candidates: list[Path], table: Path) -> Path:
+    """The one of `candidates` that the image names in the file `table` start from."""
+    sample = names[:: max(len(names) // 100, 1)]
+    absent = {base: [n for n in sample if not (base / n).is_file()] for base in candidates}
+    folder = min(candidates, key=lambda base: len(absent[base]))
+    missing = absent[folder]
+    require(len(missing) < len(sample), f"{table} names images that do not exist: {names[0]}")
+    if missing:
+        logger.warning(f"{table} names some images that do not exist, such as {missing[0]}")
+    return folder
+
+
+def frame_size(width: Any, height: Any) -> Size:
+    """A size that a table states. One that no image can have raises `ValueError`."""
+    if not all(0 <= float(side) <= _MAX_SIDE for side in (width, height)):
+        raise ValueError(f"a frame of {width}×{height}")
+    return int(width), int(height)
+
+
+def _images_in(folder: Path, data_version: int) -> ImageSequence:
+    names = _names_in(folder, image_suffixes(data_version))
+    if data_version == 1:
+        return ImageSequence(folder, names)
+    # Of a frame that is saved in several formats, keep the format that most frames have.
+    parts = [name.rpartition(".") for name in names]
+    counts = Counter(suffix.lower() for _, _, suffix in parts)
+    chosen: dict[str, str] = {}
+    for stem, _, suffix in parts:
+        if stem not in chosen or counts[suffix.lower()] > counts[chosen[stem].lower()]:
+            chosen[stem] = suffix
+    kept = [f"{stem}.{suffix}" for stem, suffix in chosen.items()]
+    if twins := set(names).difference(kept):
+        logger.warning(
+            f"{folder} has frames in more than one format; leaving out {len(twins)} files, "
+            f"such as {min(twins)}"
+        )
+    return ImageSequence(folder, kept)
+
+
+def _names_in(folder: Path, suffixes: Sequence[str]) -> list[str]:
     """The files directly in `folder` with these suffixes, with 9.jpg before 10.jpg."""
 
     def by_number(name: str) -> list[Any]:
@@ -35,138 +141,3 @@ def names_in(folder: Path, suffixes: Sequence[str]) -> list[str]:
 
     names = (path.name for path in folder.iterdir() if not path.name.startswith("."))
     return sorted((name for name in names if name.lower().endswith(tuple(suffixes))), key=by_number)
-
-
-@dataclass
-class ImageSequence:
-    """Frames stored as one image file each."""
-
-    path: Path
-    """Their folder."""
-    names: Sequence[str]
-    rate = _DEFAULT_RATE
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        return (read_rgb(self.path / name) for name in self.names)
-
-    def file_of(self, number: int, cache: Path) -> Path:
-        return self.path / self.names[number]
-
-
-@dataclass
-class Video:
-    """Frames in a video file, rotated as its metadata says. A damaged file raises `SkipSample`."""
-
-    path: Path
-
-    def __len__(self) -> int:
-        return len(self._timestamps)
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        with self._open() as container:
-            yield from map(_upright, container.decode(video=0))
-
-    @property
-    def rate(self) -> float:
-        """Frames per second."""
-        with self._open() as container:
-            return float(container.streams.video[0].average_rate or _DEFAULT_RATE)
-
-    def file_of(self, number: int, cache: Path) -> Path:
-        """The frame as a JPEG in `cache`.
-
-        On a miss it is decoded from the previous keyframe, and the frames between are cached too.
-        """
-        status = self.path.stat()
-        key = files.digest([self.path.resolve(), status.st_size, status.st_mtime_ns])
-        folder = cache / "frames" / key
-        wanted = folder / f"{number}.jpg"
-        if not wanted.exists():
-            for index, frame in self._decode_up_to(number):
-                _cache_frame(frame, folder / f"{index}.jpg")
-        if not wanted.exists():
-            raise SkipSample(f"{self.path} has no readable frame {number}")
-        return wanted
-
-    def _decode_up_to(self, number: int) -> Iterator[tuple[int, av.VideoFrame]]:
-        stamps = self._timestamps
-        with self._open() as container:
-            # Other containers have no index, or no reliable timestamps, to seek by.
-            if container.format.name.startswith(("mov", "matroska")) and None not in stamps:
-                numbers = {stamp: index for index, stamp in enumerate(sorted(stamps))}
-                container.seek(sorted(stamps)[number], stream=container.streams.video[0])
-                decoded = container.decode(video=0)
-                frames: Any = ((numbers.get(frame.pts), frame) for frame in decoded)
-            else:
-                frames = enumerate(container.decode(video=0))
-            for index, frame in frames:
-                if index is not None:
-                    yield index, frame
-                    if index >= number:
-                        return
-
-    @cached_property
-    def _timestamps(self) -> list[Any]:
-        """Each frame's timestamp, read from the packets without decoding them."""
-        with self._open() as container:
-            return [p.pts for p in container.demux(video=0) if p.size and not p.is_discard]
-
-    @contextmanager
-    def _open(self) -> Iterator[Any]:
-        try:
-            options = {"format_whitelist": _FORMATS}
-            with av.open(f"file:{self.path}", container_options=options) as container:
-                if not container.streams.video:
-                    raise SkipSample(f"{self.path} holds no video")
-                # One thread, here and in `_upright`. FFmpeg's threads do not survive a fork, and a
-                # loader worker that freed an inherited frame would wait for them for ever.
-                container.streams.video[0].thread_count = 1
-                yield container
-        except av.FFmpegError as error:
-            raise SkipSample(f"{self.path} cannot be read as a video: {error.strerror}") from None
-
-
-Frames = ImageSequence | Video
-
-
-def open_frames(path: Path) -> Frames:
-    require(path.exists(), f"the video {path} does not exist")
-    return frames_in(path) if path.is_dir() else Video(path)
-
-
-def first_frame(frames: Frames, name: str) -> np.ndarray:
-    for frame in frames:
-        return frame
-    raise UserError(f"{name} has no frame that can be read")
-
-
-def frames_in(folder: Path) -> Frames:
-    """The one video in a folder, or else its images, or those of one of its sub-folders."""
-    if videos := names_in(folder, VIDEO_SUFFIXES):
-        require(len(videos) == 1, f"{folder} should hold one video, but has {', '.join(videos)}")
-        return Video(folder / videos[0])
-    inner = [path for path in sorted(folder.iterdir()) if path.is_dir()]
-    usual = [path for path in inner if path.name.lower() in ("img", "imgs", "color", "frames")]
-    places = [folder, *(usual or inner)]
-    found = [ImageSequence(path, names_in(path, IMAGE_SUFFIXES)) for path in places]
-    images = max(found, key=len)
-    require(len(images), f"{folder} holds no video and no frames")
-    return images
-
-
-def _upright(frame: av.VideoFrame) -> np.ndarray:
-    pixels = frame.to_ndarray(format="rgb24", threads=1)
-    return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
-
-
-def _cache_frame(frame: av.VideoFrame, path: Path) -> None:
-    if path.exists():
-        return
-    try:
-        with files.atomic(path, durable=False) as partial:
-            Image.fromarray(_upright(frame)).save(partial, quality=_CACHE_QUALITY)
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}; see --cache_dir") from None

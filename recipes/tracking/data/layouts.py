@@ -1,5 +1,6 @@
 """Finding annotated sequences in folders: the benchmarks' layouts, and users' own clips."""
 
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ import numpy as np
 
 from recipes.tracking.data import annotations
 from recipes.tracking.data.clips import Track
-from recipes.tracking.data.frames import Frames, ImageSequence, first_frame, frames_in
+from recipes.tracking.data.frames import Frames, ImageSequence, frames_in
 from recipes.tracking.geometry import crops
 from toolkit import files, logger, require
 
@@ -22,16 +23,19 @@ _TRUTH = re.compile(r"ground_?truth(?:_rect)?(\.\d+)?\.txt", re.IGNORECASE)
 _ANY_SPLIT = re.compile(r"train(_\d+)?|val|test", re.IGNORECASE)
 _SPLIT_FOLDERS = {"train": ["train"], "val": ["val", "test"]}
 _SPLIT_LISTS = {"train": "training_set.txt", "val": "testing_set.txt"}
+_PURPOSES = {"train": "training", "val": "validation"}
 _ABSENCE_FLAGS = ("absence.label", "full_occlusion.txt", "out_of_view.txt")
 # OTB's David is annotated from its 300th frame on: (name, frames, boxes) to frames skipped.
 _LATE_STARTS = {("David", 770, 471): 299}
 
 
-def find_sequences(root: Path, split: Split) -> Iterator[Annotated]:
+def find_sequences(root: Path, split: Split, data_version: int) -> Iterator[Annotated]:
     """Every annotated target under `root`. A benchmark's own split and lists are respected."""
-    listed = _listed(root / _SPLIT_LISTS[split])
-    visited = set()
-    for name, folders, names in os.walk(root, followlinks=True):
+    lists = _SplitLists(root, split, data_version)
+    visited, zipped, other_split, found = set(), [], 0, False
+    unreadable: list[str] = []
+    walk = os.walk(root, onerror=lambda error: unreadable.append(error.filename), followlinks=True)
+    for name, folders, names in walk:
         folder = Path(name)
         if folder.resolve() in visited:
             folders.clear()
@@ -39,13 +43,60 @@ def find_sequences(root: Path, split: Split) -> Iterator[Annotated]:
         visited.add(folder.resolve())
         if truths := list(filter(None, map(_TRUTH.fullmatch, sorted(names)))):
             folders.clear()
-            if not listed or folder.name in listed:
-                yield from _sequence(folder, truths, _relative(folder, root), split)
-        elif {"anno", "frames"} <= set(folders):
+            if lists.include(folder):
+                found, frames = True, frames_in(folder, data_version)
+                yield from _sequence(frames, folder, truths, _relative(folder, root), split)
+            else:
+                other_split += 1
+        elif {"anno", "frames"} <= set(folders) and _has_frames(folder, folders):
             folders.clear()
-            yield from _trackingnet_chunk(folder, root, split)
+            found = True
+            yield from _trackingnet_chunk(folder, root, split, data_version)
+        elif {"anno", "zips"} <= set(folders):
+            folders.clear()
+            zipped.append(folder)
         else:
             folders[:] = _folders_to_search(folder, folders, split)
+            links = (folder / name for name in names if not Path(name).suffix)
+            unreadable += (str(link) for link in links if not link.exists())
+    if zipped:
+        advice = (
+            f"the frames of {files.count_and_name(list(map(str, zipped)))} TrackingNet chunks are "
+            "still zipped. In each chunk, unzip every zips/NAME.zip into frames/NAME/"
+        )
+        require(found, advice)
+        logger.warning(f"{advice}. They are left out")
+    require(
+        found or not other_split,
+        f"{root} has no sequence for {_PURPOSES[split]}: its training_set.txt or testing_set.txt "
+        f"puts all {other_split} in the other split",
+    )
+    if found and unreadable:
+        left_out = files.count_and_name(unreadable)
+        logger.warning(f"left out, as unreadable folders or links that lead nowhere: {left_out}")
+
+
+class _SplitLists:
+    """LaSOT's lists of sequences. Where only one of the two is there, the rest is the other."""
+
+    def __init__(self, root: Path, split: Split, data_version: int) -> None:
+        self._root, self._is_first_version = root, data_version == 1
+        self._ours = _SPLIT_LISTS[split]
+        (self._other,) = set(_SPLIT_LISTS.values()) - {self._ours}
+        self._listed = functools.cache(_listed)
+
+    def include(self, sequence: Path) -> bool:
+        above = [folder for folder in sequence.parents if folder.is_relative_to(self._root)]
+        for folder in [self._root] if self._is_first_version else above:
+            if ours := self._listed(folder / self._ours):
+                return sequence.name in ours
+            if not self._is_first_version and (others := self._listed(folder / self._other)):
+                return sequence.name not in others
+        return True
+
+
+def _has_frames(chunk: Path, folders: list[str]) -> bool:
+    return "zips" not in folders or any((chunk / "frames").iterdir())
 
 
 def _relative(folder: Path, root: Path) -> str:
@@ -62,9 +113,13 @@ def _folders_to_search(folder: Path, children: list[str], split: Split) -> list[
     # A clip, or one of LaSOT's classes, may be called "train" too. So folders count as splits only
     # if they hold no ground truth themselves, and make up at least half of the sub-folders.
     splits = [name for name in children if _is_split(folder / name)]
-    for prefix in _SPLIT_FOLDERS[split] if 2 * len(splits) >= len(children) else ():
-        if chosen := [name for name in splits if name.lower().startswith(prefix)]:
-            return chosen
+    if splits and 2 * len(splits) >= len(children):
+        for prefix in _SPLIT_FOLDERS[split]:
+            if chosen := [name for name in splits if name.lower().startswith(prefix)]:
+                return chosen
+        logger.warning(
+            f"{folder} has no {split} split; using {', '.join(splits)} for {_PURPOSES[split]}"
+        )
     listed = _listed(folder / "list.txt")
     return [name for name in children if name in listed] or children
 
@@ -74,21 +129,22 @@ def _is_split(folder: Path) -> bool:
     return is_named_so and not any(_TRUTH.fullmatch(path.name) for path in folder.iterdir())
 
 
-def _sequence(folder: Path, truths: list[re.Match], name: str, split: Split) -> Iterator[Annotated]:
-    frames = frames_in(folder)
+def _sequence(
+    frames: Frames, folder: Path, truths: list[re.Match], name: str, split: Split
+) -> Iterator[Annotated]:
     for truth in truths:
         # OTB's Human4 has an empty file for a target that was withdrawn.
         if len(truths) == 1 or (folder / truth[0]).stat().st_size:
             yield _annotated(name + (truth[1] or ""), name, frames, folder / truth[0], split)
 
 
-def _trackingnet_chunk(chunk: Path, root: Path, split: Split) -> Iterator[Annotated]:
+def _trackingnet_chunk(chunk: Path, root: Path, split: Split, version: int) -> Iterator[Annotated]:
     missing = []
     for truth in files.list_files(chunk / "anno", [".txt"]):
         folder, name = (chunk / part / Path(truth).stem for part in ("frames", ""))
         if folder.is_dir():
-            sequence = _relative(name, root)
-            yield _annotated(sequence, sequence, frames_in(folder), chunk / "anno" / truth, split)
+            sequence, frames = _relative(name, root), frames_in(folder, version)
+            yield _annotated(sequence, sequence, frames, chunk / "anno" / truth, split)
         else:
             missing.append(folder)
     if missing:
@@ -99,7 +155,7 @@ def _annotated(name: str, sequence: str, frames: Frames, truth: Path, split: Spl
     """Pair a ground-truth file with its frames, reconciling their lengths."""
     boxes = annotations.read_boxes(truth, len(frames))
     require(len(boxes), f"{truth} holds no boxes")
-    size = crops.size_of(first_frame(frames, f"the video beside {truth}"))
+    size = crops.size_of(frames[0])
     skipped = _LATE_STARTS.get((truth.parent.name, len(frames), len(boxes)))
     if skipped and isinstance(frames, ImageSequence):
         frames = ImageSequence(frames.path, frames.names[skipped:])

@@ -7,7 +7,8 @@ from numpy.random import Generator
 
 from recipes.tracking.config import Config
 from recipes.tracking.data.augment import augment
-from recipes.tracking.data.clips import Clip, Track
+from recipes.tracking.data.clips import Clip, Recording, Track
+from recipes.tracking.data.patches import MIN_FRAME_PIXELS, Patched, patches_for
 from recipes.tracking.data.sources import Mix
 from recipes.tracking.geometry import boxes
 from toolkit import Draw
@@ -18,6 +19,7 @@ class Pairs:
 
     def __init__(self, mix: Mix, config: Config) -> None:
         self._mix, self._model, self._config = mix, config.model, config.pairs
+        self._patches = patches_for(config) if config.pairs.cache_crops else None
         self.epoch = range(sum(len(collection) for collection, _ in mix))
         """What the loader iterates over: an epoch has a sample for each track and photo."""
 
@@ -49,7 +51,11 @@ class Pairs:
     def _draw_clip(self, rng: Generator) -> tuple[Clip, int]:
         weights = np.array([source.weight for _, source in self._mix])
         collection, source = self._mix[rng.choice(len(weights), p=weights / weights.sum())]
-        return collection.clip(int(rng.integers(len(collection))), rng), source.frame_gap
+        clip = collection.clip(int(rng.integers(len(collection))), rng)
+        is_large = np.prod(clip.track.size) >= MIN_FRAME_PIXELS
+        if self._patches and is_large and isinstance(clip, Recording):
+            return Patched(clip, self._patches), source.frame_gap
+        return clip, source.frame_gap
 
     def _without_target(
         self, clip: Clip, frame: int, region: np.ndarray, rng: Generator

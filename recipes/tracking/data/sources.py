@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from recipes.tracking.config import Config, Source
-from recipes.tracking.data import layouts, tables
+from recipes.tracking.data import coco, layouts, tables
 from recipes.tracking.data.clips import Clip
 from recipes.tracking.data.frames import VIDEO_SUFFIXES
 from recipes.tracking.data.layouts import Annotated, Split
 from recipes.tracking.data.photo_clips import PhotoClips
 from recipes.tracking.data.recordings import Recordings, index_recordings
 from toolkit import UserError, files, logger, require
+from toolkit.checkpoint import data_version
 from toolkit.data import IMAGE_SUFFIXES, built_in_photos, open_photos, rng_for
 
 Collection = Recordings | PhotoClips
@@ -47,14 +48,23 @@ class Data:
     fingerprints: dict[str, str]
 
 
+def with_original_reading(config: Config) -> Config:
+    """A run of data version 1 never cached its crops, whatever its preset says today."""
+    if config.pairs.cache_crops and data_version(config) == 1:
+        logger.info("pairs.cache_crops stays off in this run, which began without it")
+        return replace(config, pairs=replace(config.pairs, cache_crops=False))
+    return config
+
+
 def open_data(config: Config) -> Data:
     """Open the training mix. Without validation data, hold out a fixed part of each collection."""
+    cache, version = config.cache, data_version(config)
     val_paths = [path for path in (config.val_data, *config.extra_val_data) if path]
-    validation = [open_collection(path, "val", config.cache) for path in val_paths]
+    validation = [open_collection(path, "val", cache, version) for path in val_paths]
     sources = [Source(config.data), *config.extra_data] if config.data else config.extra_data
     training: Mix = []
     for source in [] if val_paths and config.mode == "test" else sources or [Source()]:
-        collection = open_collection(source.path, "train", config.cache)
+        collection = open_collection(source.path, "train", cache, version)
         if not val_paths:
             collection, held_out = collection.hold_out()
             validation.append(held_out)
@@ -67,14 +77,16 @@ def open_data(config: Config) -> Data:
     return Data(training, ValidationClips(validation, config.photo_clips), fingerprints)
 
 
-def open_collection(source: str, split: Split, cache: Path) -> Collection:
+def open_collection(source: str, split: Split, cache: Path, version: int = 2) -> Collection:
     """Annotated clips in any known layout, else photos. An empty path gives the built-in ones."""
     if not source:
         return PhotoClips(built_in_photos())
-    path = Path(source).expanduser()
+    path = files.user_path(source)
     try:
-        if recordings := index_recordings(_annotated(path, split), source, cache):
+        if recordings := index_recordings(_annotated(path, split, version), source, cache):
             return recordings
+    except UnicodeEncodeError:
+        raise UserError(f"{source} holds a name that no file can have") from None
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
     if path.is_dir():
@@ -83,17 +95,18 @@ def open_collection(source: str, split: Split, cache: Path) -> Collection:
         path.suffix.lower() not in VIDEO_SUFFIXES,
         f"{source} is a video; name a folder that holds it and its groundtruth.txt",
     )
-    photos = open_photos(source, cache)
+    photos = open_photos(source, cache, version)
     logger.info(f"{source}: {len(photos):,} unlabelled photos, to be made into clips")
     return PhotoClips(photos)
 
 
-def _annotated(path: Path, split: Split) -> Iterable[Annotated]:
+def _annotated(path: Path, split: Split, version: int) -> Iterable[Annotated]:
     if path.is_dir():
-        coco = tables.coco_file(path, split)
-        return tables.read_coco(coco) if coco else layouts.find_sequences(path, split)
-    readers = {".csv": tables.read_csv, ".tsv": tables.read_csv, ".json": tables.read_coco}
-    return readers[path.suffix.lower()](path) if path.suffix.lower() in readers else ()
+        file = coco.coco_file(path, split)
+        return coco.read_coco(file) if file else layouts.find_sequences(path, split, version)
+    if path.suffix.lower() == ".json":
+        return coco.read_coco(path)
+    return tables.read_csv(path, version) if path.suffix.lower() in (".csv", ".tsv") else ()
 
 
 def _check_meant_as_photos(folder: Path) -> None:

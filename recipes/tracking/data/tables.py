@@ -1,117 +1,145 @@
-"""Annotations that come as one table: COCO's JSON, and the original project's CSV."""
+"""The original project's CSV, with a row for each object in each frame."""
 
 import csv
-import io
+import math
 import re
+from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import TextIO
 
 import numpy as np
 
 from recipes.tracking.data import annotations
 from recipes.tracking.data.clips import Track
-from recipes.tracking.data.frames import ImageSequence
-from recipes.tracking.data.layouts import Annotated, Split
-from recipes.tracking.geometry import crops
-from toolkit import UserError, files, logger, require
+from recipes.tracking.data.frames import ImageSequence, folder_of, frame_size
+from recipes.tracking.data.layouts import Annotated
+from recipes.tracking.geometry import Size, crops
+from toolkit import SkipSample, UserError, logger, require
 
-_CSV_COLUMNS = ("track_id", "frame_index", "img_path", "bbox")
+MAX_BYTES = 8 << 30
+_MAX_LINE, _MAX_TITLE_LINES = 1 << 16, 1000
+_COLUMNS = ("track_id", "frame_index", "img_path", "bbox")
 _PRESENCE = {1: True, "true": True, 0: False, "false": False}
+_CHECKED_SHAPES = 20
 
 
-def coco_file(root: Path, split: Split) -> Path | None:
-    """The newest annotations of this split, if `root` is laid out as COCO is."""
-    return max(root.glob(f"annotations/instances_{split}*.json"), default=None)
+@dataclass
+class _Rows:
+    """One track's rows, packed: TrackingNet has 14 million in all."""
+
+    numbers: array = field(default_factory=lambda: array("d"))
+    """Six for each row: its frame, its box and its presence."""
+    images: bytearray = field(default_factory=bytearray)
+    """Each row's image name, with a line break after it."""
+    shape: Size | None = None
+
+    def add(self, cells: dict[str, str]) -> None:
+        presence, image = cells.get("presence", "1").lower(), cells["img_path"].replace("\\", "/")
+        is_present = _PRESENCE[presence if presence.isalpha() else float(presence)]
+        if not image or "\n" in image or "\0" in image:
+            raise ValueError(image)
+        if not self.images:
+            self.shape = _parse_shape(cells.get("frame_shape", ""))
+        self.numbers.extend((float(cells["frame_index"]), *_parse_box(cells["bbox"]), is_present))
+        self.images += f"{image}\n".encode()
+
+    @property
+    def first_image(self) -> str:
+        return self.images[: self.images.index(b"\n")].decode()
 
 
-def read_coco(path: Path) -> Iterator[Annotated]:
-    """Each object that is not a crowd, as a track of one frame."""
-    content = files.read_json(path)
-    try:
-        images = {image["id"]: image for image in content["images"]}
-        objects = [item for item in content["annotations"] if not int(item.get("iscrowd") or 0)]
-        shown_in = [images[item["image_id"]] for item in objects]
-        names = [str(image["file_name"]) for image in shown_in]
-        sizes = [(int(image["width"]), int(image["height"])) for image in shown_in]
-        rows = np.array([item["bbox"] or annotations.NO_BOX for item in objects], float)
-        rows = rows.reshape(len(objects), 1, 4)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{path} is not in COCO's format: {error!r}") from None
-    require(objects, f"{path} holds no boxes")
-    beside = path.absolute().parent
-    places = [beside.parent / path.stem.removeprefix("instances_"), beside / "images", beside]
-    folder = _folder_of(names, [*places, beside.parent / "images"], path)
-    for number, (name, size, row) in enumerate(zip(names, sizes, rows, strict=True)):
-        track = Track(f"{name}#{number}", name, size, row, np.zeros(1, bool))
-        yield track, ImageSequence(folder, [name])
-
-
-class _Row(NamedTuple):
-    frame: float
-    image: str
-    box: np.ndarray
-    is_present: bool
-
-
-def read_csv(path: Path) -> Iterator[Annotated]:
-    """The original's format: a row for each object in each frame. Cells are parsed, never run."""
-    tracks: dict[tuple[str, str], list[_Row]] = defaultdict(list)
+def read_csv(path: Path, data_version: int) -> Iterator[Annotated]:
+    """The tracks in `path`. Its cells are parsed, never run."""
+    tracks: dict[tuple[str, str], _Rows] = defaultdict(_Rows)
     for line, cells in _records(path):
         try:
-            tracks[cells.get("sequence_id", ""), cells["track_id"]].append(_parse_row(cells))
+            tracks[cells.get("sequence_id", ""), cells["track_id"]].add(cells)
         except (KeyError, ValueError):
             raise UserError(
-                f"{path}, line {line}: expected a frame_index, a bbox like [x, y, w, h] and a "
-                f"presence of 0 or 1, not {','.join(cells.values())[:120]!r}"
+                f"{path}, line {line}: expected a frame_index, an img_path, a bbox like "
+                f"[x, y, w, h] and a presence of 0 or 1, not {','.join(cells.values())[:120]!r}"
             ) from None
     require(tracks, f"{path} has no rows")
     here = path.absolute().parent
-    firsts = [rows[0].image for rows in tracks.values()]
-    folder = _folder_of(firsts, [here, here.parent, Path.cwd()], path)
-    for (sequence, target), rows in tracks.items():
-        _, names, boxes, present = zip(*sorted(rows, key=lambda row: row.frame), strict=True)
-        frames, name = ImageSequence(folder, names), f"{sequence}-{target}".strip("-")
-        size = crops.size_of(next(iter(frames)))
-        yield Track(name, sequence or name, size, np.array(boxes), ~np.array(present)), frames
+    firsts = [rows.first_image for rows in tracks.values()]
+    folder = folder_of(firsts, [here, here.parent, Path.cwd()], path)
+    trusts_shapes = data_version > 1 and _shapes_are_true(list(tracks.values()), folder, path)
+    for sequence, target in list(tracks):
+        rows = tracks.pop((sequence, target))
+        numbers, images = np.array(rows.numbers).reshape(-1, 6), rows.images.decode().split("\n")
+        order = numbers[:, 0].argsort(kind="stable")
+        frames = ImageSequence(folder, [images[index] for index in order])
+        size = rows.shape if trusts_shapes and rows.shape else crops.size_of(frames[0])
+        name, numbers = f"{sequence}-{target}".strip("-"), numbers[order]
+        yield Track(name, sequence or name, size, numbers[:, 1:5], numbers[:, 5] == 0), frames
+
+
+def _shapes_are_true(tracks: list[_Rows], folder: Path, table: Path) -> bool:
+    """Check `frame_shape` on a few images, since some tools write the height first."""
+    stated = [rows for rows in tracks if rows.shape]
+    for rows in stated[:: len(stated) // _CHECKED_SHAPES + 1]:
+        try:
+            size = crops.size_of(ImageSequence(folder, [rows.first_image])[0])
+        except SkipSample:
+            continue
+        if size != rows.shape:
+            logger.warning(
+                f"{table}: the frame_shape of {rows.first_image} is not its [width, height], "
+                f"{list(size)}; reading an image of every track instead, which is slow"
+            )
+            return False
+    return True
 
 
 def _records(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row under the header: its line number, and its cells by column name."""
-    text = files.read_text(path)
-    header = re.search(r"^.*img.?path.*$", text, re.IGNORECASE | re.MULTILINE)
-    columns = header[0] if header else ""
-    options: dict = {"delimiter": max(",;\t|", key=columns.count), "skipinitialspace": True}
-    titles = next(csv.reader([columns], **options))
-    names = [re.sub(r"\W+", "_", title.strip().lower()) for title in titles]
-    missing = [name for name in _CSV_COLUMNS if name not in names]
-    if missing or not header:
-        raise UserError(f"{path} needs a header with the columns {', '.join(missing)}")
-    offset = text.count("\n", 0, header.end())
-    reader = csv.reader(io.StringIO(text[header.end() :]), **options)
+    require(path.stat().st_size <= MAX_BYTES, f"{path} is over the limit of {MAX_BYTES >> 30} GiB")
     try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if any(cells):
-                yield offset + reader.line_num, dict(zip(names, cells, strict=False))
+        with path.open(encoding="utf-8-sig") as file:
+            lines = _lines(file, path)
+            top = enumerate(islice(lines, _MAX_TITLE_LINES), start=1)
+            headers = (item for item in top if re.search("img.?path", item[1], re.IGNORECASE))
+            offset, header = next(headers, (0, ""))
+            options: dict = {"delimiter": max(",;\t|", key=header.count), "skipinitialspace": True}
+            titles = next(csv.reader([header], **options))
+            names = [re.sub(r"\W+", "_", title.strip().lower()) for title in titles]
+            missing = [name for name in _COLUMNS if name not in names]
+            require(not missing, f"{path} needs a header with the columns {', '.join(missing)}")
+            reader = csv.reader(lines, **options)
+            for row in reader:
+                cells = [cell.strip() for cell in row]
+                if any(cells):
+                    yield offset + reader.line_num, dict(zip(names, cells, strict=False))
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except csv.Error as error:
         raise UserError(f"{path}, line {offset + reader.line_num}: {error}") from None
 
 
-def _parse_row(cells: dict[str, str]) -> _Row:
-    box = annotations.parse_box(cells["bbox"]) if cells["bbox"].strip("[]") else annotations.NO_BOX
-    presence = cells.get("presence", "1").lower()
-    is_present = _PRESENCE[presence if presence.isalpha() else float(presence)]
-    return _Row(float(cells["frame_index"]), cells["img_path"].replace("\\", "/"), box, is_present)
+def _lines(file: TextIO, path: Path) -> Iterator[str]:
+    while line := file.readline(_MAX_LINE):
+        if len(line) == _MAX_LINE:
+            raise UserError(f"{path} has a line over the limit of {_MAX_LINE - 1:,} characters")
+        yield line
 
 
-def _folder_of(names: list[str], candidates: list[Path], table: Path) -> Path:
-    """The folder that a table's image names start from."""
-    sample = names[:: max(len(names) // 100, 1)]
-    folder = min(candidates, key=lambda base: sum(not (base / name).is_file() for name in sample))
-    missing = [name for name in sample if not (folder / name).is_file()]
-    require(len(missing) < len(sample), f"{table} names images that do not exist: {names[0]}")
-    if missing:
-        logger.warning(f"{table} names some images that do not exist, such as {missing[0]}")
-    return folder
+def _parse_box(cell: str) -> Sequence[float] | np.ndarray:
+    # The original's own spelling first, which is several times faster than the general parser.
+    try:
+        x, y, width, height = map(float, cell.strip("[]").split(", "))
+        if math.isfinite(x + y + width + height):
+            return x, y, width, height
+    except ValueError:
+        pass
+    return annotations.parse_box(cell) if cell.strip("[]") else annotations.NO_BOX
+
+
+def _parse_shape(cell: str) -> Size | None:
+    try:
+        return frame_size(*map(float, re.findall(r"[^\s,;\[\]()]+", cell)))
+    except (TypeError, ValueError):
+        return None

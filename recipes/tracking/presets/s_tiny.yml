@@ -19,5 +19,12 @@ model:
   projector_width: 2048
   predictor_width: 512
 tracker: {size_rate: 0.765, update_every: 150}
-pairs: {negatives: 0.1, context: 4, context_range: 3, scale: 0.35, shift: 0.1875, dynamic_jitter: 0}
+pairs:
+  negatives: 0.1
+  context: 4
+  context_range: 3
+  scale: 0.35
+  shift: 0.1875
+  dynamic_jitter: 0
+  cache_crops: true
 loss: {rival: 0, transitive: 0.5, regulariser: 0.5, absent: 0.25, positives: box}

@@ -1,6 +1,7 @@
 """Each data layout, read where it lies."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -8,15 +9,24 @@ import numpy as np
 import pytest
 
 from recipes.tracking.config import Config
+from recipes.tracking.data import frames
 from recipes.tracking.data.sources import open_collection, open_data
-from tests.tracking.footage import SIZE, moving_square, write_boxes, write_clips, write_frames
+from tests.tracking.footage import (
+    SIZE,
+    moving_square,
+    remux,
+    write_boxes,
+    write_clips,
+    write_frames,
+    write_video,
+)
 from toolkit import UserError, load_config
 
 FRAMES, BOXES = moving_square(12)
 
 
-def clips_in(path, split="train"):
-    collection = open_collection(path, split, Path("cache"))
+def clips_in(path, split="train", version=2):
+    collection = open_collection(path, split, Path("cache"), version)
     clips = [collection.clip(index, None) for index in range(len(collection))]
     return {clip.track.name: clip for clip in clips}
 
@@ -75,6 +85,33 @@ def test_lasot():
     assert list(clips_in("lasot", "val")) == ["cat/cat-2"]
 
 
+@pytest.mark.parametrize("root", ["all/lasot", "all"])
+def test_lasot_with_one_list_keeps_its_splits_apart(root):
+    for name in ("cat-1", "cat-2"):
+        sequence(f"all/lasot/cat/{name}", frames="img")
+    Path("all/lasot/testing_set.txt").write_text("cat-2\n")
+    assert [name[-5:] for name in clips_in(root)] == ["cat-1"]
+    assert [name[-5:] for name in clips_in(root, "val")] == ["cat-2"]
+    assert [name[-5:] for name in clips_in(root, version=1)] == ["cat-1", "cat-2"]
+    shutil.rmtree("all/lasot/cat/cat-1")
+    with pytest.raises(UserError, match="has no sequence for training"):
+        clips_in(root)
+
+
+def test_training_on_another_split_is_not_silent(capsys):
+    sequence("got/val/one")
+    assert list(clips_in("got")) == ["val/one"]
+    assert "got has no train split; using val for training" in capsys.readouterr().err
+
+
+def test_a_dangling_link_is_named_and_any_name_is_read(capsys):
+    sequence(os.fsdecode(b"data/caf\xe9"))
+    Path("data/moved").symlink_to("nowhere")
+    (clip,) = clips_in("data").values()
+    assert_boxes_hold_the_square(clip)
+    assert "lead nowhere: 1 (data/moved)" in capsys.readouterr().err
+
+
 def test_otb():
     for name in ("Jogging", "Human4"):
         sequence(f"otb/{name}", frames="img", truth="groundtruth_rect.2.txt")
@@ -97,8 +134,21 @@ def test_trackingnet():
     assert list(clips_in("net", "val")) == ["TEST/-a_0"]
 
 
-def test_coco():
-    write_frames("coco/train2017", FRAMES[:3], "{}.jpg", first=0)
+def test_trackingnet_as_downloaded_is_told_to_unzip(capsys):
+    write_boxes("net/TRAIN_0/anno/a.txt", BOXES)
+    Path("net/TRAIN_0/zips").mkdir()
+    advice = "unzip every zips/NAME.zip into frames/NAME/"
+    with pytest.raises(UserError, match=advice):
+        clips_in("net")
+    write_frames("net/TRAIN_1/frames/b", FRAMES)
+    write_boxes("net/TRAIN_1/anno/b.txt", BOXES)
+    assert list(clips_in("net")) == ["TRAIN_1/b"]
+    assert advice in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("folder", ["coco/train2017", "coco/images/train2017"])
+def test_coco(folder):
+    write_frames(folder, FRAMES[:3], "{}.jpg", first=0)
     images = [{"id": n, "file_name": f"{n}.jpg", "width": 96, "height": 64} for n in range(3)]
     objects = [{"image_id": n, "bbox": BOXES[n].tolist(), "iscrowd": n == 1} for n in range(3)]
     path = Path("coco/annotations/instances_train2017.json")
@@ -126,6 +176,27 @@ def test_the_originals_csv():
     assert clip.track.boxes.tolist() == BOXES.tolist()
     assert np.flatnonzero(clip.track.absent).tolist() == [4]
     assert_boxes_hold_the_square(clip)
+
+
+@pytest.mark.parametrize(("shape", "decoded"), [("[96, 64]", 17), ("[64, 96]", 51), ("", 50)])
+def test_frame_shape_spares_decoding_unless_it_is_wrong(shape, decoded, monkeypatch):
+    write_frames(".", FRAMES[:1], "{}.jpg")
+    rows = [f'{n},0,1.jpg,"{BOXES[0].tolist()}","{shape}"' for n in range(50)]
+    Path("t.csv").write_text("\n".join(["track_id,frame_index,img_path,bbox,frame_shape", *rows]))
+    reads = []
+    monkeypatch.setattr(frames, "read_rgb", lambda path: reads.append(path) or FRAMES[0])
+    assert [clip.track.size for clip in clips_in("t.csv").values()] == [SIZE] * 50
+    assert len(reads) == decoded
+
+
+def test_data_version_1_keeps_its_frames():
+    sequence("data/twins", boxes=np.repeat(BOXES, 2, axis=0), pattern="{}.jpg")
+    write_frames("data/twins", FRAMES, "{}.png")
+    write_video("whole.mp4", FRAMES, keyframe_every=6, sc_threshold="0")
+    write_boxes("data/cut/groundtruth.txt", BOXES[2:])
+    remux("whole.mp4", "data/cut/video.mkv", skip=2)
+    for version, lengths in ((1, [10, 24]), (2, [6, 12])):
+        assert [len(clip.source) for clip in clips_in("data", version=version).values()] == lengths
 
 
 def test_csv_cells_are_not_run():

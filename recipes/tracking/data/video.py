@@ -1,0 +1,126 @@
+"""The frames of a video file, in order or by number."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+
+import av
+import numpy as np
+
+from recipes.tracking.data.cache import cache_key, write_cached
+from recipes.tracking.data.containers import Index, decode, open_stream, read_index
+from recipes.tracking.data.damage import fill_gaps
+from toolkit import SkipSample, logger
+
+# Raise this when frames are numbered or turned differently, so that cached ones are not reused.
+_CACHE_VERSION = 2
+
+
+@dataclass
+class Video:
+    """A video file as a sequence of uint8 RGB frames, turned and mirrored as a player shows them.
+
+    A damaged frame repeats the one before it. A file that is no video raises a `UserError`.
+
+    Args:
+        path: The file.
+        counts_lead_in: Also number the frames before the first keyframe, which cannot be decoded.
+            Runs of data version 1 do.
+    """
+
+    path: Path
+    counts_lead_in: bool = False
+
+    def __len__(self) -> int:
+        return self._index.count
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return self.starting_at(0)
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        return next(self.starting_at(range(len(self))[number]))
+
+    @property
+    def rate(self) -> float:
+        """Frames per second."""
+        return self._index.rate
+
+    @property
+    def pixel_aspect(self) -> Fraction:
+        """A pixel's width over its height, when shown."""
+        return self._index.pixel_aspect
+
+    def starting_at(self, start: int) -> Iterator[np.ndarray]:
+        """The frames from number `start` on, counted from 0."""
+        index = self._index
+        if index.is_cut_short:
+            logger.warning(
+                f"{self.path} ends early, after {index.count} frames: the rest of the file is "
+                "missing or damaged",
+                extra={"all_processes": True},
+            )
+        # Without timestamps, a packet is not known to be a frame: it may be one field of a frame.
+        count = index.count if index.timestamps else start + 1
+        return fill_gaps(self._pixels_from(start), self.path, start, count)
+
+    def file_of(self, number: int, cache: Path) -> Path:
+        """The frame as a JPEG in `cache`. A damaged frame raises `SkipSample`.
+
+        On a miss it is decoded from the previous keyframe, and the frames between are cached too.
+        """
+        folder = cache / "frames" / cache_key(self.path, self.counts_lead_in, _CACHE_VERSION)
+        wanted = folder / f"{number}.jpg"
+        if not wanted.exists():
+            keyframe = max(self._index.keyframes_up_to(number), default=0)
+            for decoded, frame in self._decode_towards(number):
+                # Only from its keyframe on, so that the cache does not depend on the seek.
+                if keyframe <= decoded <= number and not (folder / f"{decoded}.jpg").exists():
+                    write_cached(folder / f"{decoded}.jpg", self._upright(frame))
+                if decoded >= number:
+                    break
+        if not wanted.exists():
+            raise SkipSample(f"{self.path} has no readable frame {number + 1}")
+        return wanted
+
+    def _pixels_from(self, start: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Numbered frames from `start` on, led by the one before if `start` itself is damaged."""
+        before = None
+        for number, frame in self._decode_towards(start):
+            if number < start:
+                before = number, frame
+                continue
+            if before and number > start:
+                yield before[0], self._upright(before[1])
+            before = None
+            yield number, self._upright(frame)
+        if before:
+            yield before[0], self._upright(before[1])
+
+    def _decode_towards(self, number: int) -> Iterator[tuple[int, av.VideoFrame]]:
+        """The readable frames with their numbers, from a keyframe at or before `number` on."""
+        index = self._index
+        # A seek can land late, and a keyframe can be damaged. Then try the one before.
+        for keyframe in reversed(index.keyframes_up_to(number)[1:][-2:]):
+            with open_stream(self.path) as stream:
+                stream.container.seek(index.timestamps[keyframe], stream=stream)
+                # In an open GOP, the frames just before a keyframe need the previous one too.
+                frames = (item for item in index.number(decode(stream)) if item[0] >= keyframe)
+                if (first := next(frames, None)) and first[0] <= number:
+                    yield from chain([first], frames)
+                    return
+        with open_stream(self.path) as stream:
+            yield from index.number(decode(stream))
+
+    def _upright(self, frame: av.VideoFrame) -> np.ndarray:
+        try:
+            pixels = frame.to_ndarray(format="rgb24", threads=1)
+        except av.FFmpegError:  # The file names a colour matrix that is reserved or unsupported.
+            pixels = frame.to_ndarray(format="rgb24", threads=1, src_colorspace="ITU709")
+        return self._index.orientation.apply(pixels)
+
+    @cached_property
+    def _index(self) -> Index:
+        return read_index(self.path, self.counts_lead_in)

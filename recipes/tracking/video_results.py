@@ -1,0 +1,137 @@
+"""Tracking a whole video into a folder of results: the work of `steadyloop track`."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from fractions import Fraction
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+
+from recipes.tracking import visualization
+from recipes.tracking.data.annotations import NO_BOX, box_line
+from recipes.tracking.data.frames import Frames, open_video
+from recipes.tracking.geometry import Size, crops
+from recipes.tracking.inference import Box, Sighting, Tracker
+from toolkit import UserError, files, logger, require
+
+_TARGET_FILE = re.compile(r"boxes(-\d+)?\.txt|confidences(-\d+)?\.csv")
+
+
+def track_video(
+    tracker: Tracker,
+    video: str | Path | Frames,
+    boxes: Sequence[Box] | np.ndarray,
+    out: str | Path,
+    *,
+    start: int = 1,
+    overwrite: bool = False,
+    on_frame: Callable[[int, list[Sighting]], object] | None = None,
+) -> list[Path]:
+    """Track targets to the end of a video, and return the paths of the files written.
+
+    The files appear only once all are complete.
+
+    Args:
+        tracker: From `Tracker.load`.
+        video: A video file, a folder of frames, or what `open_video` returned.
+        boxes: Each target's x, y, width and height in frame `start`.
+        out: The folder for the boxes, the confidences, `mot.txt` and `tracked.mp4`.
+        start: The first frame to track in, counted from 1.
+        overwrite: Replace earlier results. The input is never replaced.
+        on_frame: Called with each frame's number and sightings. It can cancel by raising.
+
+    Example:
+        >>> track_video(Tracker.load("model"), "match.mp4", [(120, 80, 40, 90)], "tracked")
+    """
+    out = files.user_path(out)
+    video = video if isinstance(video, Frames) else open_video(video)
+    check_request(video, len(boxes), out, start, overwrite)
+    frames = video.starting_at(start - 1)
+    first = next(frames)
+    later = ((frame, tracker.update_all(frame)) for frame in frames)
+    tracked = chain([(first, tracker.init_all(first, boxes))], later)
+    paths, lost = [out / name for name in _file_names(len(boxes))], np.zeros(len(boxes), int)
+    try:
+        with ExitStack() as stack:
+            # Entered first, so that every file is closed before any takes its place.
+            *tables, movie = [stack.enter_context(files.atomic(path)) for path in paths]
+            write_rows = stack.enter_context(_table_writer(tables, start))
+            write_frame = stack.enter_context(_video_writer(movie, crops.size_of(first), video))
+            for number, (frame, sightings) in enumerate(tracked, start):
+                write_rows(number, sightings)
+                write_frame(visualization.draw_sightings(frame, sightings))
+                lost += [sighting.lost for sighting in sightings]
+                if on_frame:
+                    on_frame(number, sightings)
+    except (OSError, av.FFmpegError) as error:
+        raise UserError(f"cannot write to {out}: {error.strerror}") from None
+    flagged = " and ".join(map(str, lost))
+    logger.info(f"tracked {number - start + 1} frames, {flagged} of them flagged as lost")
+    logger.info(f"wrote {', '.join(path.name for path in paths)} in {out}")
+    others = sorted(path.name for path in out.iterdir() if path not in paths)
+    if stale := list(filter(_TARGET_FILE.fullmatch, others)):
+        logger.warning(f"{out} also holds {', '.join(stale)}, from earlier results")
+    return paths
+
+
+def check_request(video: Frames, targets: int, out: Path, start: int, overwrite: bool) -> None:
+    """Refuse a start outside the video, and replacing the input or, unasked, earlier results."""
+    require(1 <= start <= len(video), f"--start must be from 1 to {len(video)}, not {start}")
+    for folder in (out, *out.parents):
+        is_in_the_way = os.path.lexists(folder) and not folder.is_dir()
+        kind = "a file" if folder.exists() else "a link that leads nowhere"
+        require(not is_in_the_way, f"--out {folder} is {kind}; name a folder")
+    paths = [out / name for name in _file_names(targets)]
+    for path in (out, *paths):
+        is_input = path.exists() and path.samefile(video.path)
+        require(not is_input, f"{path} is the input; choose another --out")
+    for path in paths:
+        require(not path.is_dir(), f"{path} is a folder; choose another --out")
+        is_free = overwrite or not os.path.lexists(path)
+        require(is_free, f"{path} exists; add --overwrite to replace it")
+
+
+def _file_names(targets: int) -> list[str]:
+    ids = [""] if targets == 1 else [f"-{number + 1}" for number in range(targets)]
+    tables = [name for id_ in ids for name in (f"boxes{id_}.txt", f"confidences{id_}.csv")]
+    return [*tables, "mot.txt", "tracked.mp4"]
+
+
+@contextmanager
+def _table_writer(paths: list[Path], start: int) -> Iterator[Callable[[int, list[Sighting]], None]]:
+    """Yield a function that appends a frame's rows to the text files, ordered as `_file_names`."""
+    with ExitStack() as stack:
+        *tables, mot = [stack.enter_context(path.open("w")) for path in paths]
+        targets = list(zip(tables[::2], tables[1::2], strict=True))
+        for boxes, confidences in targets:
+            boxes.write(box_line(NO_BOX) * (start - 1))  # So that line N is frame N.
+            confidences.write("frame,confidence,lost\n")
+
+        def write(number: int, sightings: list[Sighting]) -> None:
+            for index, sighting in enumerate(sightings):
+                boxes, confidences = targets[index]
+                line, confidence = box_line(sighting.box), f"{sighting.confidence:.4f}"
+                boxes.write(line)
+                confidences.write(f"{number},{confidence},{sighting.lost:d}\n")
+                mot.write(f"{number},{index + 1},{line.strip()},{confidence},-1,-1,-1\n")
+
+        yield write
+
+
+@contextmanager
+def _video_writer(path: Path, size: Size, source: Frames) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yield a function that appends a frame to an H.264 file that any browser can stream."""
+    with av.open(str(path.absolute()), "w", options={"movflags": "faststart"}) as container:
+        rate = Fraction(source.rate).limit_denominator(1001)
+        stream: Any = container.add_stream("libx264", rate, {"preset": "veryfast", "crf": "20"})
+        # 4:2:0 chroma subsampling needs even sides.
+        stream.width, stream.height = (side + side % 2 for side in size)
+        stream.pix_fmt = "yuv420p"
+        stream.codec_context.sample_aspect_ratio = source.pixel_aspect
+        yield lambda frame: container.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
+        container.mux(stream.encode())
