@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from recipes.inpainting.compat.downloads import fetch_if_published
 from toolkit import UserError
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ def find_domain(name: str) -> tuple["SavedModel | Path", str]:
     """The model that a user named, and the package under `recipes` that reads it."""
     from toolkit.checkpoint import find_model, read_weights_file
 
-    model = find_model(name)
+    model = find_model(fetch_if_published(name))
     domain = _domain_of_original(model) if isinstance(model, Path) else DOMAINS.get(model.recipe)
     if domain:
         return model, domain

@@ -1,31 +1,29 @@
 """`steadyloop inpaint`."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
-from toolkit import UserError, logger, require
+from toolkit import logger
 from toolkit.config import MODEL_HELP
 
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("inpaint", help="fill the holes in photos")
-    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    parser.add_argument("image", metavar="IMAGE", type=Path, help="a photo, or a folder of them")
-    parser.add_argument(
-        "mask", metavar="MASK", type=Path, help="white is the hole; a file or a folder"
-    )
-    parser.add_argument(
-        "-o", "--out", type=Path, required=True, help="a file, or a folder for PNGs"
-    )
-    parser.add_argument("--window", type=int, help="the longest side that the network sees at once")
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=f"big-lama, which is downloaded; or {MODEL_HELP}")
+    add("image", metavar="IMAGE", help="a photo, or a folder of them")
+    add("mask", metavar="MASK", help="white, painted or erased is the hole; a file or a folder")
+    add("-o", "--out", required=True, help="a file, or a folder")
+    add("--grow", type=int, default=0, metavar="PIXELS", help="widen the hole, to take in a rim")
+    add("--feather", type=int, default=0, metavar="PIXELS", help="fade the fill out past the hole")
+    add("--invert_mask", action="store_true", help="fill the other part of the mask")
+    add("--refine", action="store_true", help="keep wide holes in large photos sharp; slow")
+    add("--format", help="png (the default), jpg, tif, webp, bmp, or same as each photo")
+    add("--skip_existing", action="store_true", help="leave out photos that have a result")
+    add("--overwrite", action="store_true", help="replace files in an input's folder too")
+    add("--window", type=int, help="the longest side that the network sees at once")
     for flag, name in (("tsr", "TSR"), ("ssu", "SSU"), ("detector", "LSM-HAWP")):
-        parser.add_argument(
-            f"--{flag}", metavar="FILE", help=f"{name} weights for a published ZITS generator"
-        )
-    parser.add_argument(
-        "--overwrite", action="store_true", help="earlier results are replaced, with or without it"
-    )
+        add(f"--{flag}", metavar="FILE", help=f"{name} weights for a published ZITS generator")
     add_generator_flag(parser)
     parser.set_defaults(run=_inpaint)
 
@@ -40,26 +38,18 @@ def add_generator_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def _inpaint(arguments: argparse.Namespace) -> None:
-    from tqdm import tqdm
-
     from recipes.inpainting.data.pairing import plan_jobs
-    from recipes.inpainting.inference import Inpainter
+    from recipes.inpainting.inference import Inpainter, fill_jobs
+    from recipes.inpainting.margins import check_margins
 
-    jobs = plan_jobs(*(getattr(arguments, name).expanduser() for name in ("image", "mask", "out")))
-    names = ("tsr", "ssu", "detector", "window", "generator_factory")
-    inpainter = Inpainter.load(arguments.model, **{name: vars(arguments)[name] for name in names})
-    failures = 0
-    for job in tqdm(jobs, unit="photo", disable=len(jobs) == 1 or None):
-        try:
-            inpainter.fill_file(job.image, job.mask, job.out)
-        except UserError as error:
-            if len(jobs) == 1:
-                raise
-            logger.warning(f"{error}; skipping it")
-            failures += 1
-    done = len(jobs) - failures
-    require(
-        not failures,
-        f"{failures} of the {len(jobs)} photos could not be filled; {done} are in {arguments.out}",
-    )
-    logger.info(f"wrote {jobs[0].out}" if done == 1 else f"wrote {done} photos to {arguments.out}")
+    def flags(*names: str) -> dict[str, Any]:
+        return {name: getattr(arguments, name) for name in names}
+
+    check_margins(**flags("grow", "feather"))
+    jobs = plan_jobs(**flags("image", "mask", "out", "format", "overwrite", "skip_existing"))
+    if not jobs:
+        return
+    inpainter = Inpainter(**flags("model", "tsr", "ssu", "detector", "window", "generator_factory"))
+    fill_jobs(inpainter, jobs, **flags("grow", "feather", "invert_mask", "refine"))
+    written = jobs[0].out if len(jobs) == 1 else f"{len(jobs)} photos to {arguments.out}"
+    logger.info(f"wrote {written}")

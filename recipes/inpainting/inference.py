@@ -1,18 +1,26 @@
 """Using a trained inpainter on photos of any size."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
+from tqdm import tqdm
 
+from recipes.inpainting import refinement
+from recipes.inpainting.compositing import Patch, composite
 from recipes.inpainting.config import MAX_SIDE
-from recipes.inpainting.data import image_files
-from recipes.inpainting.data.mask_images import hole_in
+from recipes.inpainting.data.formats import format_of
+from recipes.inpainting.data.image_files import save_result
+from recipes.inpainting.data.mask_images import read_mask
+from recipes.inpainting.data.pairing import Job, plan_jobs
 from recipes.inpainting.loading import load_model
-from recipes.inpainting.windows import fill_in_windows
-from toolkit import require
+from recipes.inpainting.margins import check_margins, feathered, grow_hole
+from recipes.inpainting.performance import optimize_for_inference
+from recipes.inpainting.windows import fill_in_windows, fill_wide_holes
+from toolkit import UserError, files, logger, require
 from toolkit.data import open_image, to_rgb
 from toolkit.performance import Performance
 
@@ -24,8 +32,8 @@ class Inpainter:
     """Fills holes in photos. `Inpainter(...)` and `Inpainter.load(...)` are the same.
 
     Args:
-        model: A run folder, a checkpoint, an exported folder, a Hub id, or a checkpoint of ZITS
-            or LaMa.
+        model: `big-lama`, a run folder, a checkpoint, an exported folder, a Hub id, or a file of
+            ZITS or LaMa.
         tsr: TSR's weights for a published ZITS generator, if they do not lie beside it.
         ssu: The same for SSU.
         detector: The same for the LSM-HAWP line detector.
@@ -35,8 +43,8 @@ class Inpainter:
         generator_factory: `module:name`, for a model trained with `--generator.factory`.
 
     Example:
-        inpainter = Inpainter.load("runs/ftr/demo", device="cpu")
-        inpainter("photo.jpg", "mask.png").save("filled.png")
+        inpainter = Inpainter.load("big-lama")
+        inpainter("photo.jpg", "mask.png", grow=8).save("filled.png")
     """
 
     def __init__(
@@ -53,7 +61,7 @@ class Inpainter:
         require(window is None or 64 <= window <= MAX_SIDE, f"window must be from 64 to {MAX_SIDE}")
         companions = {"transformer": tsr, "upsampler": ssu, "detector": detector}
         self._model, _ = load_model(model, companions, generator_factory)
-        self._model.place(Performance.for_use(device))
+        optimize_for_inference(self._model, Performance.for_use(device))
         config = self._model.config
         self._window = window or min(max(2 * max(config.size, config.max_size), 64), 1024)
 
@@ -64,55 +72,164 @@ class Inpainter:
         """Load a trained model.
 
         Args:
-            model: A run folder, a checkpoint, an exported folder, a Hub id or an original file.
+            model: As for `Inpainter`.
             device: Where it runs. By default, the best one there is.
             **options: The other arguments of `Inpainter`.
         """
         return cls(model, device=device, **options)
 
-    def __call__(self, image: ImageLike, mask: ImageLike) -> Image.Image:
+    def __call__(
+        self,
+        image: ImageLike,
+        mask: ImageLike,
+        *,
+        grow: int = 0,
+        feather: int = 0,
+        invert_mask: bool = False,
+        refine: bool = False,
+    ) -> Image.Image:
         """Fill the hole, and return the image upright, with its mode and colour profile.
 
         Args:
             image: A path, a Pillow image or an array.
-            mask: The same, with the upright image's size. White is the hole.
+            mask: The same, with the upright image's size. White, painted or erased is the hole.
+            grow: Widen the hole by this many pixels, to take in an object's rim.
+            feather: Fade the fill into the image over this many more pixels.
+            invert_mask: Fill the other part of the mask.
+            refine: Keep wide holes in large images sharp, by LaMa's refinement. It is slow.
         """
-        return self._inpaint(image, mask)[0]
+        return composite(*self._inpaint(image, mask, grow, feather, invert_mask, refine))
 
-    def fill_file(self, image: PathLike, mask: ImageLike, out: PathLike) -> None:
-        """Fill from file to file, which also keeps EXIF data and 16-bit colour.
+    def fill_file(
+        self,
+        image: PathLike,
+        mask: ImageLike,
+        out: PathLike,
+        *,
+        overwrite: bool = False,
+        **options: Any,
+    ) -> None:
+        """Fill from file to file, which also keeps metadata and 16-bit colour.
 
         Args:
             image: The image's path.
-            mask: A path, a Pillow image or an array. White is the hole.
+            mask: A path, a Pillow image or an array.
             out: The file to write or replace. Its suffix chooses the format.
+            overwrite: Allow `out` to be the image or the mask itself.
+            **options: `grow`, `feather`, `invert_mask` and `refine`, as in a call.
         """
-        image_files.check_format(Path(out))
-        result, hole = self._inpaint(image, mask)
-        image_files.save(result, Path(out), Path(image).expanduser(), hole)
+        image, out = files.user_path(image), files.user_path(out)
+        format_of(out)
+        inputs = [image, files.user_path(mask)] if isinstance(mask, str | Path) else [image]
+        require(
+            overwrite or not (out.exists() and any(map(out.samefile, filter(Path.exists, inputs)))),
+            f"{out} is one of the inputs; choose another file, or pass overwrite=True",
+        )
+        save_result(*self._inpaint(image, mask, **options), image, out)
 
-    def _inpaint(self, image: ImageLike, mask: ImageLike) -> tuple[Image.Image, np.ndarray]:
-        result, hole = _open(image), hole_in(_open(mask))
-        _check_hole(result.size, hole, _name(image, "the image"), _name(mask, "the mask"))
+    def fill_folder(
+        self,
+        images: PathLike,
+        masks: PathLike,
+        out: PathLike,
+        *,
+        format: str | None = None,
+        overwrite: bool = False,
+        skip_existing: bool = False,
+        **options: Any,
+    ) -> list[Path]:
+        """Do what `steadyloop inpaint` does, and return the files that were written.
+
+        Args:
+            images: A folder of images, or one.
+            masks: A folder of masks that are named after them, or one for all.
+            out: The folder for the results.
+            format: `png` (the default), `jpg`, `tif`, `webp`, `bmp`, or `same` as each image.
+            overwrite: Replace files in an input's folder too.
+            skip_existing: Leave out the images that have a result.
+            **options: `grow`, `feather`, `invert_mask` and `refine`, as in a call.
+        """
+        jobs = plan_jobs(images, masks, out, format, overwrite, skip_existing)
+        fill_jobs(self, jobs, **options)
+        return [job.out for job in jobs]
+
+    def _inpaint(
+        self,
+        image: ImageLike,
+        mask: ImageLike,
+        grow: int = 0,
+        feather: int = 0,
+        invert_mask: bool = False,
+        refine: bool = False,
+    ) -> tuple[Image.Image, Patch]:
+        check_margins(grow=grow, feather=feather)
+        require(
+            not refine or refinement.can_refine(self._model),
+            "refinement needs a generator whose residual blocks are an nn.Sequential, `middle`",
+        )
+        opened = _open(image)
+        hole = _read_hole(mask, invert_mask, opened.size, _name(image, "the image"))
+        opacity = feathered(grow_hole(hole, grow), feather)
+        require(
+            not opacity.all(),
+            f"with these margins {_name(mask, 'the mask')} is all hole; lower grow or feather",
+        )
+        rgb, hole = to_rgb(opened), opacity > 0
+        if refine and hole.any():
+            rgb, hole = self._refine(rgb, hole)
         if hole.any():
-            filled = fill_in_windows(self._fill, to_rgb(result), hole, self._window)
-            result = image_files.pasted(result, filled, hole)
-        return result, hole
+            rgb = fill_in_windows(self._fill, rgb, hole, self._window)
+        return opened, Patch(rgb, opacity)
 
     def _fill(self, rgb: np.ndarray, hole: np.ndarray) -> np.ndarray:
         return self._model.fill(rgb[None], hole[None])[0][0]
 
+    def _refine(self, rgb: np.ndarray, hole: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The image with its wide holes filled, and the holes that are left."""
+        config, remaining = self._model.config, hole
+        side = min(max(config.size, config.max_size), config.crop or MAX_SIDE)
+        if refinement.count_doublings(hole.shape, side):
+            fill = partial(refinement.refine, self._model, side)
+            limits = {"least_depth": side // 8, "most_pixels": refinement.MAX_PIXELS}
+            rgb, remaining = fill_wide_holes(fill, rgb, hole, self._window, **limits)
+        if np.array_equal(remaining, hole):
+            logger.info("nothing to refine: the image is small, or its holes are thin")
+        return rgb, remaining
 
-def _check_hole(size: tuple[int, int], hole: np.ndarray, image: str, mask: str) -> None:
+
+def fill_jobs(inpainter: Inpainter, jobs: list[Job], **options: Any) -> None:
+    """Write each job's result. One that fails is reported, and does not stop the rest."""
+    failures = 0
+    for job in tqdm(jobs, unit="photo", disable=len(jobs) < 2 or None):
+        try:
+            inpainter.fill_file(job.image, job.mask, job.out, **options)
+        except UserError as error:
+            if len(jobs) == 1:
+                raise
+            logger.warning(f"{error}; skipping it")
+            failures += 1
+    require(
+        not failures,
+        f"{failures} of the {len(jobs)} photos could not be filled; "
+        f"{len(jobs) - failures} were written",
+    )
+
+
+def _read_hole(mask: ImageLike, inverts: bool, size: tuple[int, int], image: str) -> np.ndarray:
+    """The hole that `mask` marks in `image`, which has `size`."""
+    name, (hole, rule, is_ambiguous) = _name(mask, "the mask"), read_mask(_open(mask))
     height, width = hole.shape
     require(
         size == (width, height),
-        f"{mask} is {width}×{height}, but {image} is {size[0]}×{size[1]} when upright",
+        f"{name} is {width}×{height}, but {image} is {size[0]}×{size[1]} when upright",
     )
-    require(
-        not hole.all(),
-        f"{mask} is all hole, so there is nothing to fill it from. White is the hole",
-    )
+    hole, how = (~hole, "inverted") if inverts else (hole, f"read so that {rule}")
+    require(not hole.all(), f"{name} is all hole when {how}, so there is nothing to fill it from")
+    if is_ambiguous and not inverts and getattr(mask, "dtype", None) != np.bool_:
+        logger.warning(
+            f"{name} was {how}: {hole.mean():.0%} of the image. --invert_mask swaps the parts"
+        )
+    return hole
 
 
 def _open(image: ImageLike) -> Image.Image:
@@ -126,7 +243,7 @@ def _open(image: ImageLike) -> Image.Image:
         return Image.fromarray(image.astype(np.float32) if is_wide else image)
     if isinstance(image, Image.Image):
         return ImageOps.exif_transpose(image)
-    return open_image(Path(image).expanduser())
+    return open_image(files.user_path(image))
 
 
 def _name(image: ImageLike, otherwise: str) -> str:

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from recipes.inpainting.compat import checkpoints
+from recipes.inpainting.compat.archives import read_checkpoint
+from recipes.inpainting.compat.downloads import fetch_if_published
 from recipes.inpainting.config import FtrConfig, PhotoConfig, SsuConfig, StructureMaps, TsrConfig
 from recipes.inpainting.model import InpaintingModel
 from recipes.inpainting.networks.wireframe import WireframeDetector
@@ -22,7 +24,6 @@ from toolkit.checkpoint import (
     find_model,
     load_optimizer,
     load_weights,
-    read_weights_file,
 )
 from toolkit.config import override
 
@@ -100,7 +101,7 @@ def open_pretrained(model: str | Path | SavedModel, *, for_training: bool) -> Pr
 
     Unless `for_training`, the EMA stands in for the trained weights, and no Adam state is read.
     """
-    found = model if isinstance(model, SavedModel) else find_model(model)
+    found = model if isinstance(model, SavedModel) else find_model(fetch_if_published(model))
     if isinstance(found, SavedModel):
         return _from_steadyloop(found, for_training)
     if found.is_dir():
@@ -122,7 +123,7 @@ def is_original_checkpoint(path: Path) -> bool:
 
 
 def _from_original(path: Path) -> PretrainedNetworks:
-    content = read_weights_file(path)
+    content = read_checkpoint(path)
     networks = checkpoints.networks_in(content)
     moments = checkpoints.moments_in(content, networks)
     step = checkpoints.step_in(content)

@@ -6,6 +6,11 @@ import numpy as np
 from toolkit import require
 
 
+def check_margins(**margins: int) -> None:
+    for name, pixels in margins.items():
+        require(pixels >= 0, f"{name} must be 0 or more, not {pixels}")
+
+
 def grow_hole(hole: np.ndarray, pixels: int) -> np.ndarray:
     """A copy of `hole` that also has every pixel within a distance of `pixels`.
 
@@ -13,7 +18,7 @@ def grow_hole(hole: np.ndarray, pixels: int) -> np.ndarray:
         hole: A bool array, `[height, width]`, that is true in the hole.
         pixels: How far to grow it. 0 changes nothing.
     """
-    require(pixels >= 0, f"a hole grows by 0 pixels or more, not {pixels}")
+    check_margins(pixels=pixels)
     grown = np.array(hole, bool, order="C")
     if pixels and grown.any():
         box = _box_around(grown, pixels)

@@ -10,7 +10,7 @@ import numpy as np
 from recipes.inpainting.structure.maps import resize_known, resize_touched
 
 Fill = Callable[[np.ndarray, np.ndarray], np.ndarray]
-"""Takes an image whose sides divide by 8, and its hole."""
+"""Takes an image and its hole. `fill_in_windows` gives it sides that divide by 8."""
 Box = tuple[slice, slice]
 _SMALLEST_SIDE = 32
 
@@ -34,6 +34,47 @@ def fill_in_windows(fill: Fill, rgb: np.ndarray, hole: np.ndarray, side: int) ->
         np.copyto(result, small, where=wanted[..., None])
         hole &= ~wanted
     return result
+
+
+def fill_wide_holes(
+    fill: Fill, rgb: np.ndarray, hole: np.ndarray, side: int, least_depth: int, most_pixels: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Fill each wide hole at once, from a window around it. Returns the image and the other holes.
+
+    Args:
+        fill: Takes a window of any shape, reduced to at most `most_pixels`.
+        rgb: The image.
+        hole: Its holes.
+        side: That of `fill_in_windows`, which keeps any hole that it would fill at a finer scale.
+        least_depth: A hole is wide if it reaches further than this from the known pixels.
+        most_pixels: The largest window that `fill` takes.
+    """
+    result, remaining = rgb * ~hole[..., None], hole.copy()
+    _, labels, stats, _ = cv2.connectedComponentsWithStats(hole.view(np.uint8))
+    depth = cv2.distanceTransform(hole.view(np.uint8), cv2.DIST_C, 3)
+    pending = set(np.unique(labels[depth > least_depth]).tolist())
+    for label in sorted(pending, key=lambda label: -stats[label, cv2.CC_STAT_AREA]):
+        if label not in pending:
+            continue
+        x, y, width, height = stats[label, :4].tolist()
+        extent = max(2 * width, 2 * height, side)
+        rows, _ = _around(slice(y, y + height), extent, 0, hole.shape[0])
+        columns, _ = _around(slice(x, x + width), extent, 0, hole.shape[1])
+        window = rows, columns
+        inside = labels[window]
+        reduction = max(math.sqrt(inside.size / most_pixels), 1)
+        if reduction > math.ceil(depth[window][inside == label].max() / (side // 4)):
+            continue
+        size = [int(length / reduction) for length in inside.shape]
+        filled = fill(*resize_known(result[window], remaining[window], *size))
+        filled = cv2.resize(filled, inside.shape[::-1], interpolation=cv2.INTER_CUBIC)
+        # Other wide holes that lie wholly in the window are done too.
+        areas = np.bincount(inside.ravel(), minlength=len(stats))
+        done = [other for other in pending if areas[other] == stats[other, cv2.CC_STAT_AREA]]
+        kept = np.isin(inside, done)
+        result[window][kept], remaining[window][kept] = filled[kept], False
+        pending.difference_update(done)
+    return result, remaining
 
 
 def _by_scale(hole: np.ndarray, deepest: int) -> Iterator[tuple[int, np.ndarray]]:

@@ -1,9 +1,11 @@
 import contextlib
 
 import pytest
+from PIL import Image
 
 from recipes import ftr
-from tests.inpainting.tiny import photo_folder, tiny_config
+from recipes.cli import main
+from tests.inpainting.tiny import box_hole, photo_folder, picture, tiny_config
 
 
 @pytest.fixture(scope="session")
@@ -14,3 +16,12 @@ def zits_run(tmp_path_factory):
         data = photo_folder(folder / "photos", 8)
         ftr.train(tiny_config(path=str(folder / "run"), data=data, cache_dir=str(folder / "cache")))
     return folder / "run"
+
+
+@pytest.fixture
+def inpaint(zits_run):
+    """`steadyloop inpaint` with that run's LaMa, beside a `photo.png` and a `mask.png`."""
+    Image.fromarray(box_hole()).save("mask.png")
+    Image.fromarray(picture(0)).save("photo.png")
+    model = str(zits_run / "stages/lama")
+    return lambda image, mask, out, *flags: main(["inpaint", model, image, mask, "-o", out, *flags])

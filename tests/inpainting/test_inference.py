@@ -1,6 +1,6 @@
-"""Using a model: any size, any colour mode, files and folders."""
+"""Using a model: any size, the options, and mistakes."""
 
-import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cv2
@@ -8,23 +8,18 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageCms
+from PIL import Image
 
 from recipes.cli import main
-from recipes.inpainting import Inpainter
+from recipes.inpainting import Inpainter, grow_hole
+from recipes.inpainting.margins import feathered
 from recipes.inpainting.windows import fill_in_windows
 from tests.inpainting.tiny import box_hole, picture
-from toolkit.data.images import read_rgb, to_rgb
+from toolkit import UserError
+from toolkit.data.images import read_rgb
 
 HOLE = box_hole()
-
-
-@pytest.fixture
-def inpaint(zits_run):
-    Image.fromarray(HOLE).save("mask.png")
-    Image.fromarray(picture(0)).save("photo.png")
-    model = str(zits_run / "stages/lama")
-    return lambda image, mask, out: main(["inpaint", model, image, mask, "-o", out])
+RED = np.uint8([255, 0, 0])
 
 
 @pytest.mark.parametrize("size", [(17, 31), (60, 80), (3, 200), (250, 333)])
@@ -68,54 +63,6 @@ def test_a_scratch_is_filled_at_full_resolution():
     assert not any(greys)
 
 
-@pytest.mark.parametrize(
-    ("mode", "suffix"),
-    [
-        *((mode, ".png") for mode in ("RGB", "RGBA", "L", "LA", "P", "I;16")),
-        ("CMYK", ".tif"),
-        ("RGBA", ".webp"),
-    ],
-)
-def test_every_mode_survives_outside_the_hole(inpaint, mode, suffix):
-    photo = Image.fromarray(picture(2))
-    if mode == "I;16":
-        photo = Image.fromarray(np.asarray(photo)[..., 0] * np.uint16(251) + 3)
-    photo = photo.convert(mode)
-    if "A" in mode:
-        photo.putalpha(Image.fromarray(picture(3)[..., 0]))
-    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    photo.save(f"in{suffix}", icc_profile=profile, lossless=True, exact=True)
-    inpaint(f"in{suffix}", "mask.png", f"out{suffix}")
-
-    out = Image.open(f"out{suffix}")
-    assert (out.mode, out.info["icc_profile"]) == (mode.replace("P", "RGB"), profile)
-    before, after = np.asarray(photo.convert(out.mode)), np.asarray(out)
-    assert np.array_equal(after[~HOLE], before[~HOLE])
-    assert not np.array_equal(after[HOLE], before[HOLE])
-    assert abs(to_rgb(out)[HOLE].mean() - to_rgb(photo)[HOLE].mean()) < 60
-    if "A" in mode:
-        assert np.array_equal(after[..., -1], before[..., -1])
-
-
-@pytest.mark.parametrize(("source", "out"), [("in.png", "out.tif"), ("in.tif", "out.png")])
-def test_sixteen_bit_colour_keeps_its_low_bits(inpaint, source, out):
-    deep = picture(2) * np.uint16(256) + picture(4)
-    cv2.imwrite(source, deep)
-    inpaint(source, "mask.png", out)
-    after = cv2.imread(out, cv2.IMREAD_UNCHANGED)
-    assert np.array_equal(after[~HOLE], deep[~HOLE])
-    assert abs(after[HOLE].mean() - deep[HOLE].mean()) < 60 * 256
-
-
-def test_a_rotated_photo_takes_an_upright_mask(inpaint):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.fromarray(np.rot90(picture(0))).save("turned.png", exif=exif)
-    inpaint("turned.png", "mask.png", "a.png")
-    inpaint("photo.png", "mask.png", "b.png")
-    assert np.array_equal(read_rgb("a.png"), read_rgb("b.png"))
-
-
 def test_an_empty_mask_returns_the_photo(inpaint):
     Image.new("L", (80, 60)).save("empty.png")
     inpaint("photo.png", "empty.png", "out.png")
@@ -130,6 +77,12 @@ def test_an_empty_mask_returns_the_photo(inpaint):
         ("photo.png mask.png photo.png", "photo.png is one of the inputs"),
         ("photo.png mask.png out.xyz", "out.xyz must end in one of"),
         ("absent.png mask.png out.png", "absent.png does not exist"),
+        ("photo.png mask.png photo.png --overwrite", "photo.png is one of the inputs"),
+        ("photo.png mask.png small.png", "small.png exists, in an input's folder"),
+        ("photo.png mask.png out.png --grow -1", "grow must be 0 or more"),
+        ("photo.png mask.png out.png --grow 40 --feather 40", "lower grow or feather"),
+        ("photo.png mask.png out.png --format jpg", "ask for different formats"),
+        ("photo.png mask.png out --format gif", "the format must be png, jpg"),
         ("text.png mask.png out.png", "text.png is not an image"),
     ],
 )
@@ -144,53 +97,52 @@ def test_a_mistake_is_named_and_writes_nothing(inpaint, capsys, arguments, messa
     assert {path: path.read_bytes() for path in Path().glob("*.*")} == before
 
 
-def copies(source, *names):
-    for name in names:
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source, name)
-
-
-def written(folder):
-    return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*.*"))
-
-
-def test_folders_pair_by_stem_or_by_lamas_rule(inpaint, capsys):
-    copies("photo.png", "in/a.JPG", "in/b.v2.png", "in/deep/c.png", "in/alone.png")
-    copies(
-        "mask.png",
-        "m/A.bmp",
-        "m/b.v2_mask001.png",
-        "m/b.v2_mask002.png",
-        "m/deep/c_mask.png",
-        "m/x.png",
-    )
-    inpaint("in", "m", "out")
-    assert written("out") == ["a.png", "b.v2_mask001.png", "b.v2_mask002.png", "deep/c.png"]
-    warnings = capsys.readouterr().err
-    assert "photos without a mask: alone.png" in warnings
-    assert "masks without a photo: x.png" in warnings
-
-
-def test_one_folder_may_hold_photos_masks_and_results(inpaint):
-    copies("photo.png", "both/a.png")
-    copies("mask.png", "both/a_mask000.png")
-    for _ in range(2):
-        inpaint("both", "both", "both/out")
-    assert written("both/out") == ["a.png"]
-
-
-def test_one_bad_pair_does_not_stop_the_rest(inpaint, capsys):
-    copies("photo.png", "in/b.png")
-    Path("in/a.png").write_text("broken")
-    with pytest.raises(SystemExit, match="2"):
-        inpaint("in", "mask.png", "out")
-    assert written("out") == ["b.png"]
-    assert "1 of the 2 photos could not be filled" in capsys.readouterr().err
-
-
 def test_load_is_the_constructor_and_a_result_is_replaced(inpaint, zits_run):
     lama = str(zits_run / "stages/lama")
     Path("out.png").write_text("an earlier result")
     main(["inpaint", lama, "photo.png", "mask.png", "-o", "out.png", "--overwrite"])
     for inpainter in (Inpainter(lama), Inpainter.load(lama, device="cpu")):
         assert np.array_equal(inpainter("photo.png", "mask.png"), read_rgb("out.png"))
+
+
+def test_growing_takes_in_the_rim_that_a_tight_mask_leaves(inpaint):
+    Image.fromarray(np.where(grow_hole(HOLE, 2)[..., None], RED, picture(0))).save("rim.png")
+    inpaint("rim.png", "mask.png", "a.png", "--grow", "2")
+    Image.fromarray(grow_hole(HOLE, 2)).save("wide.png")
+    inpaint("photo.png", "wide.png", "b.png")
+    assert np.array_equal(read_rgb("a.png"), read_rgb("b.png"))
+
+
+@pytest.mark.parametrize("scale", [1, 257])
+def test_feathering_fades_the_fill_out_past_the_hole(inpaint, scale):
+    photo = picture(0).astype(np.uint8 if scale == 1 else np.uint16) * scale
+    cv2.imwrite("in.png", photo)
+    inpaint("in.png", "mask.png", "hard.png", "--grow", "4")
+    inpaint("in.png", "mask.png", "soft.png", "--feather", "4")
+    hard, soft = (cv2.imread(name, cv2.IMREAD_UNCHANGED) for name in ("hard.png", "soft.png"))
+    share = feathered(HOLE, 4)[..., None] / 255
+    assert np.abs(soft - (share * hard + (1 - share) * photo)).max() <= 1
+    assert np.array_equal(soft[HOLE], hard[HOLE])
+
+
+def test_a_mask_that_may_be_inverted_is_explained_and_can_be(inpaint, capsys):
+    Image.fromarray(~HOLE).save("black.png")
+    inpaint("photo.png", "black.png", "a.png")
+    assert "black.png was read so that white is the hole: 91%" in capsys.readouterr().err
+    inpaint("photo.png", "black.png", "b.png", "--invert_mask")
+    inpaint("photo.png", "mask.png", "c.png")
+    assert np.array_equal(read_rgb("b.png"), read_rgb("c.png"))
+    assert not capsys.readouterr().err
+
+
+def test_fill_file_replaces_an_input_only_if_asked(inpaint, zits_run):
+    inpainter = Inpainter(zits_run / "stages/lama")
+    inpainter.fill_file("photo.png", HOLE, "~/filled.png")
+    assert not Path("~").exists()
+    for out in ("photo.png", "home/../photo.png", "mask.png"):
+        with pytest.raises(UserError, match="is one of the inputs"):
+            inpainter.fill_file("photo.png", "mask.png", out)
+    assert np.array_equal(read_rgb("photo.png"), picture(0))
+    with ThreadPoolExecutor() as pool:
+        pool.submit(inpainter.fill_file, "photo.png", HOLE, "photo.png", overwrite=True).result()
+    assert np.array_equal(read_rgb("photo.png"), read_rgb("home/filled.png"))

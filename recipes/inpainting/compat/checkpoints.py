@@ -25,10 +25,11 @@ COMPANION_FILES = {
     "upsampler": "StructureUpsampling.pth",
     "detector": "best_lsm_hawp.pth",
 }
+_LAMA_KEY = "model.1.ffc.convl2l.weight"
 # A key that only this network has.
 _SIGNATURES = {
     "middle.0.ffc1.ffc.convl2l.weight": "generator",
-    "model.1.ffc.convl2l.weight": "generator",
+    _LAMA_KEY: "generator",
     "alpha1": "encoder",
     "conv1.0.weight": "discriminator",
     "model0.0.weight": "discriminator",
@@ -59,13 +60,14 @@ def _state_dicts(content: Mapping[str, Any]) -> Iterator[Weights]:
                 for key, value in candidate.items()
                 if isinstance(value, Tensor)
             }
-            yield from (
-                with_prefix(tensors, prefix) for prefix in ("", "generator.", "discriminator.")
-            )
+            # TorchScript copies of LaMa wrap its generator under various names.
+            wrapped = [key.removesuffix(_LAMA_KEY) for key in tensors if key.endswith(_LAMA_KEY)]
+            for prefix in ("", "generator.", "discriminator.", min(wrapped, key=len, default="")):
+                yield with_prefix(tensors, prefix)
 
 
 def _convert(weights: Weights) -> Weights:
-    if "model.1.ffc.convl2l.weight" in weights:
+    if _LAMA_KEY in weights:
         return _from_lama_generator(weights)
     if "model0.0.weight" in weights:
         return {_from_lama_discriminator(key): tensor for key, tensor in weights.items()}

@@ -1,20 +1,24 @@
-"""Writing a fill back into a photo without disturbing the rest of it."""
+"""Writing a filled photo to a file, with its depth and its metadata."""
 
+import io
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
+import tifffile
+import tifftools
 from PIL import ExifTags, Image
+from tifftools import Datatype, Tag
 
-from toolkit import UserError, files, logger, require
-from toolkit.data import to_rgb, white_level
+from recipes.inpainting.compositing import Patch, composite, composite_deep
+from recipes.inpainting.data.formats import format_of
+from recipes.inpainting.data.metadata import inherited_metadata
+from toolkit import UserError, files, logger
+from toolkit.data import read_deep_tiff, to_rgb, white_of
 
-FORMATS = {".png": "PNG", ".tif": "TIFF", ".tiff": "TIFF", ".webp": "WEBP", ".bmp": "BMP"}
-FORMATS |= {".jpg": "JPEG", ".jpeg": "JPEG"}
 _OPTIONS: dict[str, dict[str, Any]] = {
     "PNG": {"compress_level": 3},
-    "TIFF": {"compression": "tiff_adobe_deflate"},
     "WEBP": {"lossless": True, "exact": True},
     "JPEG": {"quality": 95, "subsampling": 0},
 }
@@ -26,38 +30,28 @@ _MODES = {
 }
 
 
-def pasted(image: Image.Image, filled: np.ndarray, hole: np.ndarray) -> Image.Image:
-    """The photo with `filled` in its hole. A palette gives way to full colour; alpha stays."""
-    if image.mode in ("1", "P", "PA") or (
-        "transparency" in image.info and image.mode in ("L", "RGB")
-    ):
-        is_grey = image.mode in ("1", "L")
-        image = image.convert(("L" if is_grey else "RGB") + "A" * image.has_transparency_data)
-    fill = Image.fromarray(filled)
-    if image.mode.startswith(("I", "F")):
-        values = np.array(image)
-        values[hole] = np.asarray(fill.convert("L"))[hole] * (white_level(image) / 255)
-        result = Image.fromarray(values)
-        result.info = image.info
-        return result
-    fill = fill.convert(image.mode)
-    if image.mode in ("LA", "RGBA"):
-        fill.putalpha(image.getchannel("A"))
-    image.paste(fill, mask=Image.fromarray(hole))
-    return image
+def save_result(image: Image.Image, patch: Patch, source: Path, out: Path) -> None:
+    """Write `image`, which was read from `source`, under `patch`: losslessly, if `out` can be."""
+    kind = format_of(out)
+    metadata = inherited_metadata(image, source, kind)
+    may_be_deeper = ("LA", "RGB", "RGBA", "I", "F") if kind == "TIFF" else ("LA", "RGB", "RGBA")
+    deep = _read_deep(source, kind) if image.mode in may_be_deeper else None
+    try:
+        if deep is None:
+            content = _encode(composite(image, patch), kind, metadata, source)
+        else:
+            content = _encode_deep(composite_deep(deep, patch, white_of(deep)), kind, metadata)
+        with files.atomic(out) as partial:
+            partial.write_bytes(content)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"cannot write {out}: {cause}") from None
 
 
-def check_format(out: Path) -> None:
-    require(out.suffix.lower() in FORMATS, f"{out} must end in one of {', '.join(FORMATS)}")
-
-
-def save(image: Image.Image, out: Path, source: Path, hole: np.ndarray) -> None:
-    """Losslessly where the format can be, with the source's colour profile and EXIF data."""
-    kind = FORMATS[out.suffix.lower()]
-    kept = {key: image.info[key] for key in ("icc_profile", "exif", "dpi") if image.info.get(key)}
+def _encode(image: Image.Image, kind: str, metadata: dict[str, Any], source: Path) -> bytes:
     if image.mode not in _MODES.get(kind, [image.mode]):
         if Image.getmodebase(image.mode) != "RGB" or image.mode == "CMYK":
-            kept.pop("icc_profile", None)  # It describes the old channels.
+            metadata.pop("icc_profile", None)  # It describes the old channels.
         if image.mode not in ("L", "LA", "1", "P") or (
             image.has_transparency_data and kind != "WEBP"
         ):
@@ -66,49 +60,69 @@ def save(image: Image.Image, out: Path, source: Path, hole: np.ndarray) -> None:
             )
         has_alpha = image.has_transparency_data and kind == "WEBP"
         image = image.convert("RGBA") if has_alpha else Image.fromarray(to_rgb(image))
-    try:
-        with files.atomic(out) as partial:
-            pixels_16_bit = (
-                _read_16_bit_colour(source)
-                if kind in ("PNG", "TIFF") and image.mode in ("RGB", "RGBA")
-                else None
-            )
-            if pixels_16_bit is None:
-                image.save(partial, kind, **_OPTIONS.get(kind, {}), **kept)
-            else:
-                pixels_16_bit[hole, :3] = np.asarray(image)[hole, :3] * np.uint16(257)
-                _save_16_bit_colour(pixels_16_bit, partial, kind, kept.get("icc_profile"))
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"cannot write {out}: {getattr(error, 'strerror', None) or error}"
-        ) from None
+    file = io.BytesIO()
+    if kind == "TIFF":
+        for tags in (getattr(image, name, {}) for name in ("tag", "tag_v2")):
+            tags.pop(ExifTags.IFD.GPSInfo, None)  # Pillow would copy this offset into the source.
+        image.save(file, kind, compression="tiff_adobe_deflate")
+        return _tiff_with(metadata, file)
+    image.save(file, kind, **_OPTIONS.get(kind, {}), **metadata)
+    return file.getvalue()
 
 
-def _read_16_bit_colour(source: Path) -> np.ndarray | None:
-    """A 16-bit colour file's upright pixels, of which Pillow reads only the high bytes."""
-    with Image.open(source) as image:
-        if image.format not in ("PNG", "TIFF") or ";16" not in str(image.tile[0].args):
-            return None
-        # OpenCV turns a TIFF upright by itself.
-        orientation = (
-            image.getexif().get(ExifTags.Base.Orientation, 1) if image.format == "PNG" else 1
+def _encode_deep(pixels: np.ndarray, kind: str, metadata: dict[str, Any]) -> bytes:
+    """Pixels of more bits than Pillow can hold."""
+    file, channels = io.BytesIO(), np.atleast_3d(pixels).shape[2]
+    if kind == "TIFF":
+        layout: dict[str, Any] = {"photometric": "rgb" if channels > 2 else "minisblack"}
+        layout["extrasamples"] = ["unassalpha"] * (channels in (2, 4))
+        tifffile.imwrite(file, pixels, compression="zlib", metadata=None, software=False, **layout)
+        return _tiff_with(metadata, file)
+    bgr = pixels[..., [2, 1, 0, 3][:channels] if channels > 2 else [0, 0, 0, 1]]
+    png = cv2.imencode(".png", bgr)[1].tobytes()
+    # Metadata is the chunks between a PNG's header and its pixels. Take those of a one-pixel file.
+    Image.new("RGB", (1, 1)).save(file, kind, **metadata)
+    header, stub = 33, file.getvalue()
+    return png[:header] + stub[header : stub.rindex(b"IDAT") - 4] + png[header:]
+
+
+def _tiff_with(metadata: dict[str, Any], file: io.BytesIO) -> bytes:
+    """Add the metadata afterwards, since neither encoder can write EXIF's nested tags."""
+    tiff = tifftools.read_tiff(file)
+    tags = tiff["ifds"][0]["tags"]
+    if exif := metadata.get("exif", b"").removeprefix(b"Exif\0\0"):
+        tags |= tifftools.read_tiff(io.BytesIO(exif))["ifds"][0]["tags"]
+    if profile := metadata.get("icc_profile"):
+        tags[Tag.ICCProfile.value] = {"datatype": Datatype.UNDEFINED, "data": profile}
+    if xmp := metadata.get("xmp"):
+        tags[Tag.XMLPacket.value] = {"datatype": Datatype.BYTE, "data": list(xmp)}
+    tifftools.write_tiff(tiff, merged := io.BytesIO())
+    return merged.getvalue()
+
+
+def _read_deep(source: Path, kind: str) -> np.ndarray | None:
+    """The upright pixels of a file of over 8 bits, if the format `kind` can hold them."""
+    if kind not in ("PNG", "TIFF"):
+        return None
+    pixels = read_deep_tiff(source)
+    if pixels is None:
+        return _read_16_bit_png(source)
+    if kind == "PNG" and pixels.dtype != np.uint16:
+        logger.warning(
+            f"PNG cannot hold the {pixels.dtype} pixels of {source}; a .tif output would"
         )
+        return None
+    return pixels
+
+
+def _read_16_bit_png(source: Path) -> np.ndarray | None:
+    with Image.open(source) as image:
+        if image.format != "PNG" or ";16" not in str(image.tile[0].args):
+            return None
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     pixels = cv2.imdecode(np.fromfile(source, np.uint8), cv2.IMREAD_UNCHANGED)
     if pixels is None or pixels.ndim < 3:
         return None
     pixels = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
     pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
     return np.flip(pixels, [(), (1,), (0, 1), (0,)][(orientation - 1) % 4]).copy()
-
-
-def _save_16_bit_colour(pixels: np.ndarray, path: Path, kind: str, profile: bytes | None) -> None:
-    if kind == "TIFF":
-        import tifffile
-
-        tifffile.imwrite(path, pixels, photometric="rgb", compression="zlib", iccprofile=profile)
-        return
-    kinds, data = (
-        ([cv2.IMAGE_METADATA_ICCP], [np.frombuffer(profile, np.uint8)]) if profile else ([], [])
-    )
-    bgr = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
-    cv2.imencodeWithMetadata(".png", bgr, kinds, data)[1].tofile(path)

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from recipes.inpainting.data.image_files import FORMATS, check_format
+from recipes.inpainting.data.formats import FORMATS, format_of, result_suffix
 from toolkit import files, logger, require
-from toolkit.data import IMAGE_SUFFIXES
+from toolkit.data import list_images
 
 _LAMA_MASK = re.compile(r"(.+)_mask[^/]*", re.IGNORECASE)
 _LISTED = 20
@@ -20,20 +20,50 @@ class Job:
     out: Path
 
 
-def plan_jobs(image: Path, mask: Path, out: Path) -> list[Job]:
+def plan_jobs(
+    image: str | Path,
+    mask: str | Path,
+    out: str | Path,
+    format: str | None = None,
+    overwrite: bool = False,
+    skip_existing: bool = False,
+) -> list[Job]:
     """One file each; a folder of photos under one mask; or two folders, which may be the same."""
+    image, mask, out = map(files.user_path, (image, mask, out))
     for path in (image, mask):
         require(path.exists(), f"{path} does not exist")
+    suffix = result_suffix(format, image)
+    is_named = False
     if image.is_file() and mask.is_file():
-        is_folder = out.is_dir() or not out.suffix
-        jobs = [Job(image, mask, out / f"{image.stem}.png" if is_folder else out)]
-        check_format(jobs[0].out)
+        is_named = bool(out.suffix) and not out.is_dir()
+        jobs = [Job(image, mask, out if is_named else out / f"{image.stem}{suffix}")]
+        require(
+            format_of(jobs[0].out) == FORMATS[suffix.lower()] or not format,
+            f"-o {out} and --format {format} ask for different formats",
+        )
     else:
         require(
             not out.is_file() and out.suffix.lower() not in FORMATS,
             f"with a folder as input, -o {out} must be a folder too",
         )
-        jobs = _pair_folders(image, mask, out)
+        jobs = [
+            Job(photo, its_mask, out / f"{_stem(name)}{result_suffix(format, photo)}")
+            for photo, its_mask, name in _pair_folders(image, mask, out)
+        ]
+    _check_targets(jobs)
+    if skip_existing:
+        missing = [job for job in jobs if not job.out.is_file()]
+        if skipped := len(jobs) - len(missing):
+            logger.info(f"skipping {skipped} of {len(jobs)}, whose results are there already")
+        return missing
+    if not overwrite:
+        # A name that the user did not type could also be that of another mask.
+        masks = [] if is_named else [job.mask for job in jobs]
+        _check_nothing_replaced_beside([*(job.image for job in jobs), *masks], jobs)
+    return jobs
+
+
+def _check_targets(jobs: list[Job]) -> None:
     inputs = {path.resolve() for job in jobs for path in (job.image, job.mask)}
     uses = Counter(job.out for job in jobs)
     for job in jobs:
@@ -44,7 +74,16 @@ def plan_jobs(image: Path, mask: Path, out: Path) -> list[Job]:
             uses[job.out] == 1,
             f"{job.image} and a file of the same stem would both be written to {job.out}",
         )
-    return jobs
+
+
+def _check_nothing_replaced_beside(inputs: list[Path], jobs: list[Job]) -> None:
+    """A file in an input's folder may well be the user's own, and not an earlier result."""
+    folders = {path.parent.resolve() for path in inputs}
+    for job in jobs:
+        require(
+            not (job.out.exists() and job.out.parent.resolve() in folders),
+            f"{job.out} exists, in an input's folder; add --overwrite, or choose another -o",
+        )
 
 
 def _images(path: Path, out: Path) -> dict[str, Path]:
@@ -52,7 +91,7 @@ def _images(path: Path, out: Path) -> dict[str, Path]:
         return {path.name: path}
     # An output folder inside the input folder holds earlier results, not more inputs.
     results = out.resolve() if out.resolve() != path.resolve() else None
-    names = files.list_files(path, IMAGE_SUFFIXES)
+    names = list_images(path)
     found = {
         name: path / name
         for name in names
@@ -66,11 +105,12 @@ def _stem(name: str) -> str:
     return str(PurePosixPath(name).with_suffix(""))
 
 
-def _pair_folders(image: Path, mask: Path, out: Path) -> list[Job]:
+def _pair_folders(image: Path, mask: Path, out: Path) -> list[tuple[Path, Path, str]]:
+    """Each photo, its mask, and the name that their result takes."""
     photos, masks = _images(image, out), _images(mask, out)
     if mask.is_file():
         others = (name for name, path in photos.items() if not path.samefile(mask))
-        return [Job(photos[name], mask, out / f"{_stem(name)}.png") for name in others]
+        return [(photos[name], mask, name) for name in others]
     if mask.samefile(image if image.is_dir() else image.parent):
         masks = {name: path for name, path in masks.items() if _LAMA_MASK.fullmatch(name)}
         photos = {name: path for name, path in photos.items() if name not in masks}
@@ -92,7 +132,7 @@ def _pair_folders(image: Path, mask: Path, out: Path) -> list[Job]:
     require(masks_of, f"no mask in {mask} goes with a photo in {image}: name it NAME or NAME_mask*")
     # A photo with several masks gives several results, named after them.
     return [
-        Job(photos[photo], masks[name], out / f"{_stem(photo if len(names) == 1 else name)}.png")
+        (photos[photo], masks[name], photo if len(names) == 1 else name)
         for photo, names in sorted(masks_of.items())
         for name in names
     ]
