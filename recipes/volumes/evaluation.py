@@ -20,7 +20,7 @@ def evaluate(model: nn.Module, cases: Cases, run: Run[Config], split: str) -> Ev
         segmenter = Segmenter(network, config, replace(run.performance, compiles=False))
         structures = segmenter.targets.structures
         for (index,), (case,) in run.evaluation_batches(cases, collate=list):
-            scan, truth = Scan.open(case.pair.image), Scan.open(case.pair.label).labels()
+            scan, truth = case.pair.open_scan(), Scan.open(case.pair.label).labels()
             predicted = segmenter.labels(scan, case.volume)
             scores = score_case(predicted, truth, scan.spacing, structures, config.key_labels)
             records[index] = {"name": case.pair.name, **scores}

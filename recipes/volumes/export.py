@@ -18,7 +18,7 @@ tags: [medical, 3d]
 
 # {kind} 3-D segmenter
 
-It takes NIfTI scans with {channels} channel(s), and writes these label values:
+It takes scans with {channels} channel(s), and writes these label values:
 
 {labels}
 

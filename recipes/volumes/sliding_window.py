@@ -74,13 +74,41 @@ def classes_on_scan(
     slabs: Iterator[Tensor], decode: Callable[[Tensor], Tensor], volume: Volume, grid: Grid
 ) -> Tensor:
     """Interpolate the logits back to the scan's grid, and decode them. Cropped borders get 0."""
-    inside, positions = [], []
+    box, positions = _uncropped_part(volume, grid)
+    classes = torch.zeros(grid.scan_shape, dtype=torch.uint8)
+    classes[box] = torch.cat([decode(logits).cpu() for logits in _interpolated(slabs, positions)])
+    return classes
+
+
+def planes_on_scan(
+    slabs: Iterator[Tensor], background: Tensor, volume: Volume, grid: Grid
+) -> Iterator[Tensor]:
+    """The logits `[outputs, y, z]` of each of the scan's planes, with `background` where cropped.
+
+    Models with different spacings and windows meet on this grid, one plane at a time.
+    """
+    (rows, *across), positions = _uncropped_part(volume, grid)
+    inner = (plane for logits in _interpolated(slabs, positions) for plane in logits.unbind(1))
+    for row in range(grid.scan_shape[0]):
+        plane = background.view(-1, 1, 1).repeat(1, *grid.scan_shape[1:])
+        if rows.start <= row < rows.stop:
+            plane[:, *across] = next(inner)
+        yield plane
+
+
+def _uncropped_part(volume: Volume, grid: Grid) -> tuple[tuple[slice, ...], list[Tensor]]:
+    """The box of the scan that `volume` covers, and its voxels' coordinates in `volume`."""
+    box, positions = [], []
     for axis, span in enumerate(volume.box):
         wanted, last = grid.scan_positions(axis) - span.start, span.stop - span.start - 1
-        inside.append((wanted >= -0.5) & (wanted <= last + 0.5))
-        positions.append(wanted[inside[-1]].clamp(0, last))
+        box.append(slice(int((wanted < -0.5).sum()), int((wanted <= last + 0.5).sum())))
+        positions.append(wanted[box[-1]].clamp(0, last))
+    return tuple(box), positions
 
-    planes, end, previous = [], 0, None
+
+def _interpolated(slabs: Iterator[Tensor], positions: Sequence[Tensor]) -> Iterator[Tensor]:
+    """The logits at `positions` along each axis, a few planes at a time."""
+    end, previous = 0, None
     remaining, *across = positions
     for slab in slabs:
         end += slab.shape[1]
@@ -91,9 +119,5 @@ def classes_on_scan(
             logits = sample_axis(slab, 1, chunk - (end - slab.shape[1]))
             for dim, along in enumerate(across, 2):
                 logits = sample_axis(logits, dim, along)
-            planes.append(decode(logits).cpu())
+            yield logits
         previous = slab[:, -1:].clone()
-
-    classes = torch.zeros(grid.scan_shape, dtype=torch.uint8)
-    x, y, z = inside
-    return classes.masked_scatter_(x[:, None, None] & y[:, None] & z, torch.cat(planes))

@@ -1,4 +1,4 @@
-"""From NIfTI files on disk to training crops."""
+"""From scans on disk to training crops."""
 
 from importlib.util import find_spec
 

@@ -41,7 +41,7 @@ class Cases:
     def __init__(self, pairs: Sequence[Pair], config: Config) -> None:
         self._pairs, self._config = pairs, config
         self.fingerprint = files.digest(
-            (path.name, path.stat().st_size) for pair in pairs for path in (pair.image, pair.label)
+            (path.name, path.stat().st_size) for pair in pairs for path in pair.files
         )
 
     def __len__(self) -> int:
@@ -66,7 +66,7 @@ class Cases:
 
     def _cached(self, pair: Pair) -> Path:
         config = self._config
-        sources = map(file_version, (pair.image, pair.label))
+        sources = map(file_version, pair.files)
         key = files.digest([_CACHE_VERSION, *sources, config.preprocessing, config.labels])
         path = config.cache / "segmentation" / "cases" / f"{key}.safetensors"
         if not path.exists():
@@ -82,7 +82,7 @@ def file_version(path: Path) -> tuple[Path, int, int]:
 
 
 def _prepare(pair: Pair, config: Config) -> dict[str, Tensor]:
-    scan = Scan.open(pair.image)
+    scan = pair.open_scan()
     volume = preprocess(scan, config.preprocessing)
     classes = _classes(Scan.open(pair.label), Targets(config))
     classes = grid_for(scan, config.preprocessing).resample(classes[None])[:, *volume.box]

@@ -1,7 +1,8 @@
-"""NIfTI files in any orientation, seen with their axes pointing right, anterior and superior."""
+"""Scans as NIfTI images in any orientation, seen with axes that point right, front and up."""
 
 import itertools
 import math
+import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,33 +13,59 @@ from pathlib import Path
 import nibabel
 import numpy as np
 from nibabel import orientations
+from nibabel.arrayproxy import ArrayProxy
 from nibabel.filebasedimages import ImageFileError
+from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
 
-from toolkit import UserError, require
+from recipes.volumes.data import dicom, itk
+from toolkit import UserError, files, require
 
-SUFFIXES = (".nii", ".nii.gz")
+NIFTI_SUFFIXES = (".nii", ".nii.gz")
+SUFFIXES = (*NIFTI_SUFFIXES, *itk.IMAGE_IOS)
+WRITTEN_SUFFIXES = (*NIFTI_SUFFIXES, ".nrrd", ".mha")
 MAX_VOXELS = 1 << 30
 MAX_LABEL = 65535
 # Far above what rounding does to an affine, and below the half voxel of a real misalignment.
 _GRID_TOLERANCE_VOXELS = 0.25
 _MILLIMETRES_BY_UNIT_CODE = {1: 1e3, 3: 1e-3}
 _RAS = orientations.axcodes2ornt("RAS")
+_READ_ERRORS = (OSError, EOFError, ValueError, OverflowError, zlib.error, ImageFileError, HeaderDataError)
 
 
 def stem(path: str | Path) -> str:
-    """The file name without .nii or .nii.gz."""
+    """The file name without .nii.gz or another of the `SUFFIXES`."""
     name = Path(path).name
     return next((name[: -len(end)] for end in SUFFIXES if name.lower().endswith(end)), name)
+
+
+def is_nifti(path: Path) -> bool:
+    return path.name.lower().endswith(NIFTI_SUFFIXES)
 
 
 @contextmanager
 def _reading(name: object) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, ValueError, zlib.error, ImageFileError, HeaderDataError) as error:
-        cause = str(error).splitlines()[0]
-        raise UserError(f"{name} cannot be read as NIfTI: {cause}") from None
+    except MemoryError:
+        raise UserError(f"{name} does not fit in the memory that is free") from None
+    except _READ_ERRORS as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"{name} cannot be read: {cause}") from None
+
+
+def _holds_all_voxels(proxy: ArrayProxy) -> bool:
+    """Found without allocating the memory that the header asks for, as nibabel would."""
+    size = proxy.offset + math.prod(proxy.shape) * proxy.dtype.itemsize
+    if proxy.file_like.lower().endswith(".gz"):
+        # A whole gzip file ends with its unpacked size, which spares unpacking it here.
+        with Path(proxy.file_like).open("rb") as packed:
+            packed.seek(-4, os.SEEK_END)
+            if int.from_bytes(packed.read(), "little") == size % 2**32:
+                return True
+    with ImageOpener(proxy.file_like) as file:
+        file.seek(size - 1)
+        return bool(file.read(1))
 
 
 @dataclass(frozen=True)
@@ -51,19 +78,30 @@ class Scan:
 
     nifti: nibabel.Nifti1Image
     name: str
+    modalities: tuple["Scan", ...] = ()
+    """Further channels on the same grid, from files of their own."""
 
     @classmethod
-    def open(cls, path: Path) -> "Scan":
-        require(path.is_file(), f"{path} does not exist")
-        require(path.name.lower().endswith(SUFFIXES), f"{path} is not a .nii or .nii.gz file")
+    def open(cls, path: Path, *modalities: Path) -> "Scan":
+        """Read the header of a NIfTI, NRRD or MetaImage file, or of a DICOM series."""
+        files.require_no_dangling_link(path)
+        require(path.exists(), f"{path} does not exist")
         with _reading(path):
-            nifti = nibabel.load(path, mmap=False)
-        assert isinstance(nifti, nibabel.Nifti1Image)
-        return cls(nifti, str(path))
+            if is_nifti(path):
+                nifti = nibabel.load(path, mmap=False)
+            elif image_io := itk.IMAGE_IOS.get(path.suffix.lower()):
+                nifti = itk.open_image(path, image_io)
+            elif path.is_dir() or dicom.is_dicom(path):
+                nifti = dicom.open_series(path)
+            else:
+                raise UserError(f"{path} is not a NIfTI, NRRD, MetaImage or DICOM file")
+        if not isinstance(nifti, nibabel.Nifti1Image):
+            raise UserError(f"{path} is no volume: it is a {type(nifti).__name__}")
+        return cls(nifti, str(path), tuple(map(cls.open, modalities)))
 
     def __post_init__(self) -> None:
         shape, affine = self.nifti.shape, self.nifti.affine
-        require(len(shape) >= 3 and min(shape), f"{self.name} is no volume: its shape is {shape}")
+        require(len(shape) >= 3 and min(shape) > 0, f"{self.name} is no volume: its shape is {shape}")
         require(
             math.prod(shape) <= MAX_VOXELS,
             f"{self.name} is over the limit of {MAX_VOXELS:,} voxels: its shape is {shape}",
@@ -76,17 +114,28 @@ class Scan:
             np.isfinite(affine).all() and np.linalg.matrix_rank(affine[:3, :3]) == 3,
             f"{self.name} has an affine that gives its voxels no size",
         )
+        proxy = self.nifti.dataobj
+        if isinstance(proxy, ArrayProxy) and isinstance(proxy.file_like, str):
+            with _reading(self.name):
+                is_whole = _holds_all_voxels(proxy)
+            require(is_whole, f"{self.name} cannot be read: it is cut short of its shape {shape}")
+        for modality in self.modalities:
+            self.require_same_grid(modality)
 
     @cached_property
     def _orientation(self) -> np.ndarray:
         return orientations.io_orientation(self.nifti.affine)
 
+    @property
+    def affine_mm(self) -> np.ndarray:
+        """From the file's own voxel indices to millimetres, whatever unit its header names."""
+        unit = _MILLIMETRES_BY_UNIT_CODE.get(int(self.nifti.header["xyzt_units"]) & 7, 1.0)
+        return np.diag([unit, unit, unit, 1]) @ self.nifti.affine
+
     @cached_property
     def _affine(self) -> np.ndarray:
         """From RAS voxel indices to millimetres."""
-        unit = _MILLIMETRES_BY_UNIT_CODE.get(int(self.nifti.header["xyzt_units"]) & 7, 1.0)
-        reorient = orientations.inv_ornt_aff(self._orientation, self.nifti.shape[:3])
-        return np.diag([unit, unit, unit, 1]) @ self.nifti.affine @ reorient
+        return self.affine_mm @ orientations.inv_ornt_aff(self._orientation, self.nifti.shape[:3])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -98,7 +147,7 @@ class Scan:
 
     @property
     def channels(self) -> int:
-        return math.prod(self.nifti.shape[3:])
+        return sum(math.prod(scan.nifti.shape[3:]) for scan in (self, *self.modalities))
 
     def _voxels(self) -> np.ndarray:
         with _reading(self.name):
@@ -113,7 +162,8 @@ class Scan:
             require(finite.any(), f"{self.name} holds no finite values")
             if not finite.all():
                 channel[~finite] = channel[finite].min()
-        return voxels
+        others = [modality.intensities() for modality in self.modalities]
+        return np.concatenate([voxels, *others]) if others else voxels
 
     def labels(self) -> np.ndarray:
         """uint16 `[x, y, z]`."""
@@ -142,12 +192,32 @@ class Scan:
             f"{pair}: their affines put them up to {distance:.1f} voxels apart",
         )
 
-    def label_image(self, labels: np.ndarray) -> nibabel.Nifti1Image:
-        """RAS label values as an image with this scan's own axes, shape and affine."""
+    def image_on_grid(self, voxels: np.ndarray, intent: str = "none") -> nibabel.Nifti1Image:
+        """RAS `[x, y, z, ...]` as an image with this scan's own axes, shape and affine."""
         back = orientations.ornt_transform(_RAS, self._orientation)
-        voxels = orientations.apply_orientation(labels, back)
+        voxels = orientations.apply_orientation(voxels, back)
         image = type(self.nifti)(voxels, self.nifti.affine, self.nifti.header, dtype=voxels.dtype)
-        image.header.set_intent("label")
+        image.header.set_intent(intent)
         image.header["cal_min"] = image.header["cal_max"] = 0  # Clear the scan's display range.
         image.header.extensions.clear()
         return image
+
+    def label_image(self, labels: np.ndarray) -> nibabel.Nifti1Image:
+        return self.image_on_grid(labels, "label")
+
+
+def save_image(image: nibabel.Nifti1Image, path: str | Path) -> None:
+    """Write a label map or probabilities. An earlier file is replaced only by a whole one.
+
+    Args:
+        image: As `Segmenter` returns it.
+        path: A name that ends in .nii, .nii.gz, .nrrd or .mha.
+    """
+    path = files.user_path(path)
+    name = path.name.lower()
+    require(name.endswith(WRITTEN_SUFFIXES), f"{path} must end in {', '.join(WRITTEN_SUFFIXES)}")
+    with files.atomic(path) as partial:
+        if is_nifti(path):
+            image.to_filename(partial)
+        else:
+            itk.write_image(np.asanyarray(image.dataobj), Scan(image, name).affine_mm, partial)

@@ -1,16 +1,23 @@
 """Preprocessing a scan: resampling, cropping empty borders, and normalising intensities."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+import nibabel
 import torch
 from monai.transforms import generate_spatial_bounding_box
 from torch import Tensor
 
 from recipes.volumes.config import Config, Preprocessing
+from recipes.volumes.data.folders import modalities_beside
 from recipes.volumes.data.grid import Grid
 from recipes.volumes.data.nifti import MAX_VOXELS, Scan
-from toolkit import require
+from toolkit import files, require
+
+ImageOrPath = str | Path | nibabel.Nifti1Image
+ScanSource = Scan | ImageOrPath | Sequence[ImageOrPath]
 
 
 @dataclass(frozen=True)
@@ -47,9 +54,31 @@ def require_fit(scan: Scan, config: Config) -> None:
     require(
         scan.channels == config.channels,
         f"{scan.name} has {scan.channels} channel(s), and the model takes {config.channels}. "
-        "Modalities belong on a file's fourth axis",
+        "Modalities belong on a file's fourth axis, or in files NAME_0000, NAME_0001 and so on",
     )
     grid_for(scan, config.preprocessing)
+
+
+def as_scan(source: ScanSource) -> Scan:
+    """Open a path, wrap an image, or join a list of either as the modalities of one scan."""
+    if isinstance(source, Scan):
+        return source
+    if isinstance(source, str | Path):
+        return Scan.open(files.user_path(source))
+    if not isinstance(source, Sequence):
+        return Scan(source, source.get_filename() or "the scan")
+    require(source, "a scan needs at least one modality")
+    first, *others = map(as_scan, source)
+    return Scan(first.nifti, first.name, tuple(others))
+
+
+def open_for_model(source: ScanSource, config: Config) -> Scan:
+    """A scan that fits the model. A file with too few channels brings its other modalities."""
+    scan = as_scan(source)
+    if isinstance(source, str | Path) and scan.channels < config.channels:
+        scan = Scan.open(*modalities_beside(Path(scan.name)))
+    require_fit(scan, config)
+    return scan
 
 
 def preprocess(scan: Scan, settings: Preprocessing) -> Volume:

@@ -8,6 +8,7 @@ import numpy as np
 
 from recipes.volumes.config import Config
 from recipes.volumes.data.cases import Cases, file_version
+from recipes.volumes.data.folders import stored_files
 from recipes.volumes.data.nifti import Scan
 from recipes.volumes.data.phantoms import phantom_folder
 from recipes.volumes.data.preprocessing import require_fit
@@ -21,7 +22,7 @@ _FOLDS = 5
 @dataclass(frozen=True)
 class Splits:
     config: Config
-    """With the channels, labels and spacing filled in."""
+    """With the channels, labels, regions and spacing filled in."""
     training: Cases
     """Empty in test mode."""
     validation: Cases
@@ -62,6 +63,8 @@ def open_splits(config: Config) -> Splits:
         median = tuple(np.quantile(spacings, 0.5, axis=0, method="lower").tolist())
         settings = replace(config.preprocessing, spacing=config.preprocessing.spacing or median)
         config = replace(config, channels=scans[0].channels, labels=labels, preprocessing=settings)
+        config = replace(config, regions=config.regions or source.regions)
+        config.check()
     for scan in scans:
         require_fit(scan, config)
     Targets(config).check()
@@ -83,7 +86,7 @@ def _split(source: Source, config: Config) -> tuple[list[Pair], list[Pair]]:
 
 
 def _checked_scan(pair: Pair) -> Scan:
-    scan = Scan.open(pair.image)
+    scan = pair.open_scan()
     scan.require_same_grid(Scan.open(pair.label))
     return scan
 
@@ -98,7 +101,8 @@ def _find_labels(pairs: Sequence[Pair], config: Config) -> dict[str, int]:
 
 
 def _values_in(label_map: Path, cache: Path) -> list[int]:
-    path = cache / "segmentation" / "values" / f"{files.digest(file_version(label_map))}.json"
+    key = files.digest(map(file_version, stored_files(label_map)))
+    path = cache / "segmentation" / "values" / f"{key}.json"
     if not path.exists():
         files.write_json(path, np.unique(Scan.open(label_map).labels()).tolist())
     values = files.read_json(path)

@@ -1,6 +1,7 @@
 """How label values become the network's outputs and back."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from recipes.volumes.config import Config
 from toolkit import require
 
 MAX_LABELS = 255
+_CERTAIN = 1e3
 
 
 class Targets:
@@ -46,6 +48,21 @@ class Targets:
         # Compared with Python numbers, because a CUDA graph cannot copy an array to the GPU.
         masks = ([classes == i for i in np.flatnonzero(row).tolist()] for row in self._members)
         return torch.cat([functools.reduce(torch.logical_or, parts) for parts in masks], 1)
+
+    def background_logits(self, device: torch.device) -> Tensor:
+        """`[outputs]`: logits that are certain of the background."""
+        return torch.from_numpy(self._members[:, 0]).to(device).float().sub(0.5).mul(_CERTAIN)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Of `[outputs, ...]` logits."""
+        return logits.sigmoid() if self._config.regions else logits.softmax(0)
+
+    def mean_logits(self, members: Sequence[Tensor]) -> Tensor:
+        """The logits of an ensemble's mean probabilities."""
+        if len(members) == 1:
+            return members[0]
+        mean = torch.stack([self.probabilities(logits) for logits in members]).mean(0)
+        return mean.logit(eps=1e-6) if self._config.regions else mean.log()
 
     def decode(self, logits: Tensor) -> Tensor:
         """The likeliest class at each voxel of `[outputs, ...]` logits.
