@@ -17,7 +17,7 @@ from recipes.rl.data.rollouts import Rollout, minibatches
 from recipes.rl.envs.probing import with_spaces
 from recipes.rl.envs.sampler import Record
 from recipes.rl.evaluation import evaluate, run_test
-from recipes.rl.loading import find_policy
+from recipes.rl.loading import load_initial_weights, saved_spaces
 from recipes.rl.losses import Prediction, policy_losses
 from recipes.rl.metrics import Scores
 from recipes.rl.networks.actor_critic import ActorCritic
@@ -26,6 +26,7 @@ from recipes.rl.stages import check_stages, describe_plan, earlier_stages
 from toolkit import (
     Run,
     evaluating,
+    files,
     launch,
     logger,
     mean_losses,
@@ -33,7 +34,6 @@ from toolkit import (
     set_learning_rate,
     step_optimizer,
 )
-from toolkit.checkpoint import load_weights
 
 
 def build(config: Config, run: Run) -> tuple[nn.Module, torch.optim.Optimizer]:
@@ -59,8 +59,10 @@ def update(
     losses = []
     for minibatch in minibatches(rollout, config, step):
         for batch in micro_batches(minibatch, accelerator, model):
-            dist_params, values, _ = model(batch.observations, batch.state[0], batch.starts)
-            losses.append(policy_losses(Prediction(dist_params, values, clip), batch, config))
+            inputs = batch.observations, batch.state[0], batch.starts
+            dist_params, values, _, *auxiliary = model(*inputs, batch)
+            prediction = Prediction(dist_params, values, clip, *auxiliary)
+            losses.append(policy_losses(prediction, batch, config))
             accelerator.backward(losses[-1]["loss"])
         step_optimizer(optimizer, accelerator)
     return mean_losses(losses) | {"grad_norm": last_norm(optimizer)}
@@ -100,7 +102,7 @@ def train_stage(run: Run[Config], init: str | Path | None, recorded: Demonstrati
     config = run.config
     model, optimizer = build(config, run)
     if init and run.is_fresh:
-        load_weights(model, find_policy(init).weights("model"), init)
+        load_initial_weights(run.accelerator.unwrap_model(model), init)
 
     with ExitStack() as stack:
         pool = stack.enter_context(closing(episode_pool(config)))
@@ -155,10 +157,10 @@ def train(config: Config) -> None:
         config: The settings, for example `load_config(Config, "cartpole", steps=50_000)`.
     """
     check_stages(config)
-    config = with_spaces(config)
+    config = with_spaces(config, saved_spaces(config))
     trains, recorded = config.mode == "train", None
     if trains and config.data:
-        recorded = Demonstrations.load(Path(config.data).expanduser(), config.spaces)
+        recorded = Demonstrations.load(files.user_path(config.data), config.spaces)
     data = {"data": recorded.fingerprint} if recorded else {}
 
     with Run(config, data=data, best="reward") as run:

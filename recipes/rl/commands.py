@@ -13,13 +13,13 @@ from toolkit.config import MODEL_HELP
 def add_commands(commands: Any) -> None:
     play = commands.add_parser("play", help="write an episode of a policy as a GIF")
     play.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    play.add_argument("-o", "--out", type=Path, required=True, help="NAME.gif")
+    play.add_argument("-o", "--out", type=files.user_path, required=True, help="NAME.gif")
     play.add_argument("-s", "--seed", type=int, default=0, help="the test task (default: 0)")
     play.set_defaults(run=_play)
 
     record = commands.add_parser("record", help="write demonstrations by a policy or an expert")
     record.add_argument("model", metavar="MODEL", nargs="?", help=f"{MODEL_HELP}; or --expert")
-    record.add_argument("-o", "--out", type=Path, required=True, help="a new folder")
+    record.add_argument("-o", "--out", type=files.user_path, required=True, help="a new folder")
     record.add_argument("-c", "--config", help="without MODEL: a preset or a YAML file")
     record.add_argument("--expert", help="without MODEL: shortest_path, or module:function")
     record.add_argument("--episodes", type=int, default=100, help="(default: 100)")
@@ -36,6 +36,15 @@ def add_commands(commands: Any) -> None:
             metavar="false",
             help="take the likeliest action (default: as the model was validated)",
         )
+        add_encoder_flag(command)
+
+
+def add_encoder_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--network.encoder",
+        metavar="MODULE:NAME",
+        help="the code of a policy that was trained with this flag",
+    )
 
 
 def _overrides(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
@@ -47,7 +56,8 @@ def _output(
     arguments: argparse.Namespace, is_replaceable: Callable[[Path], bool]
 ) -> Iterator[Path]:
     """Yield the path to write. `--overwrite` frees it only if it holds the same kind of output."""
-    out = arguments.out.expanduser()
+    out = arguments.out
+    files.require_no_dangling_link(out)
     try:
         if out.exists():
             require(arguments.overwrite, f"{out} exists; add --overwrite to replace it")
@@ -64,16 +74,20 @@ def _is_gif(path: Path) -> bool:
 def _is_recording(folder: Path) -> bool:
     """Whether a folder holds a dataset of episodes and nothing else."""
     others = {path.name for path in folder.glob("*") if path.suffix != ".arrow"}
-    return others == {"dataset_info.json", "state.json"} and {"episode", "action"} <= set(
-        files.read_json(folder / "dataset_info.json").get("features", ())
-    )
+    if others != {"dataset_info.json", "state.json"}:
+        return False
+    match files.read_json(folder / "dataset_info.json"):
+        case {"features": {"episode": _, "action": _}}:
+            return True
+    return False
 
 
 def _play(arguments: argparse.Namespace) -> None:
     from recipes.rl.loading import load_with_env
     from recipes.rl.visualization import write_gif
 
-    network, config = load_with_env(arguments.model, _overrides(arguments, "env", "greedy"))
+    overrides = _overrides(arguments, "env", "greedy", "network.encoder")
+    network, config = load_with_env(arguments.model, overrides)
     with _output(arguments, _is_gif) as out:
         write_gif(network, config, arguments.seed, out)
 
@@ -85,7 +99,7 @@ def _record(arguments: argparse.Namespace) -> None:
     from recipes.rl.loading import load_with_env
     from toolkit import load_config
 
-    overrides = _overrides(arguments, "env", "greedy", "expert", "seed")
+    overrides = _overrides(arguments, "env", "greedy", "expert", "seed", "network.encoder")
     if arguments.model:
         require(not (arguments.config or arguments.expert), "MODEL takes no -c and no --expert")
         network, config = load_with_env(arguments.model, overrides)

@@ -22,6 +22,14 @@ class Network:
     memory: Literal["none", "gru", "lstm"] = "none"
     """A recurrent core that the actor and the critic share."""
     memory_size: int = 64
+    last_action: bool = False
+    """Give the policy its last action as an input."""
+    last_reward: bool = False
+    """Give the policy its last reward as an input."""
+    encoder: str | None = None
+    """Your `module:function(name, input)`, which returns a module for that input, or None."""
+    auxiliary_loss: str | None = None
+    """Your `module:function(features, batch)`, or a module class, that gives each step a loss."""
     pixel_features: int = 256
     """The width of the layer that follows an image's convolutions."""
     log_std: float = 0.0
@@ -87,6 +95,7 @@ class Config(RunConfig):
     recipe = "policy"
     presets = Path(__file__).parent / "presets"
     may_change = ("timeout", "tasks", "test_every", "pictures", "stop.*")
+    code_keys = ("network.encoder", "network.auxiliary_loss")
     gains_from_cpu_bf16 = False
 
     data: str | None = None
@@ -155,6 +164,8 @@ class Config(RunConfig):
     """Standardise PPO's advantages over the whole rollout."""
     value_weight: float = 0.5
     entropy_weight: float = 0.01
+    auxiliary_weight: float = 1.0
+    """The weight of `network.auxiliary_loss`."""
     clip_norm: float = 0.5
     """The largest gradient norm. 0 turns clipping off."""
 
@@ -179,7 +190,7 @@ class Config(RunConfig):
         check_at_least(1, self, "rollout_steps", "epochs", "demonstration_epochs")
         check_at_least(16, self, "image_size")
         check_at_least(0, self, "timeout", "test_every", "pictures", "clip", "clip_norm")
-        check_at_least(0, self, "value_weight", "entropy_weight")
+        check_at_least(0, self, "value_weight", "entropy_weight", "auxiliary_weight")
         check_fractions(self, "gamma", "gae_lambda")
         require(self.pictures <= 8, f"pictures must be at most 8, not {self.pictures}")
         require(

@@ -31,9 +31,9 @@ class _SingleStep(nn.Module):
         )
 
 
-def export(model: SavedModel, out: Path) -> None:
+def export(model: SavedModel, out: Path, encoder: str | None = None) -> None:
     """Write a model folder, or one step of the network as ONNX if `out` ends in .onnx."""
-    network, config = load_network(model)
+    network, config = load_network(model, encoder)
     if out.suffix.lower() != ".onnx":
         step = model.manifest["step"]
         export_folder(out, config, {"model": network}, _card(config, step), step)
@@ -57,6 +57,8 @@ def _example(network: ActorCritic, config: Config, count: int) -> dict[str, Tens
 
 
 def _card(config: Config, step: int) -> str:
+    encoder = f", encoder={config.network.encoder!r}" if config.network.encoder else ""
+    reward = ", reward" * config.network.last_reward
     return f"""---
 library_name: steadyloop
 pipeline_tag: reinforcement-learning
@@ -69,7 +71,7 @@ Trained with Steadyloop, and saved at step {step:,}. `config.yml` holds its sett
 ```python
 from recipes.rl import Policy
 
-policy = Policy.load("this folder")
-action = policy.act(observation, info)
+policy = Policy.load("this folder"{encoder})
+action = policy.act(observation, info{reward})
 ```
 """

@@ -1,14 +1,16 @@
 """Finding a trained policy, and loading its network and config."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from recipes.rl.config import Config
 from recipes.rl.envs.probing import with_spaces
 from recipes.rl.networks.actor_critic import ActorCritic
+from recipes.rl.spaces import Spaces
 from toolkit import UserError, require
-from toolkit.checkpoint import SavedModel, find_model, load_weights
-from toolkit.config import check_settings, override
+from toolkit.checkpoint import SavedModel, Weights, find_checkpoints, find_model, load_weights
+from toolkit.config import check_settings, override, saved_config
 
 
 def find_policy(model: str | Path) -> SavedModel:
@@ -22,17 +24,49 @@ def find_policy(model: str | Path) -> SavedModel:
     return found
 
 
-def load_network(saved: SavedModel) -> tuple[ActorCritic, Config]:
-    """The network in eval mode. Opens no environment, and imports no code named in the config."""
+def saved_spaces(config: Config) -> Spaces | None:
+    """The spaces of the run that this launch resumes, or of the model that it starts from."""
+    with suppress(UserError):  # Whatever is wrong with them is reported when they are opened.
+        if (config.folder / "config.yml").is_file():
+            return saved_config(Config, config.folder).spaces
+        if config.resume:
+            return saved_config(Config, find_checkpoints(config.resume)[-1]).spaces
+        if config.init:
+            return find_policy(config.init).config(Config).spaces
+    return None
+
+
+def _policy_weights(saved: SavedModel) -> Weights:
+    """Without an auxiliary loss's, which acting does not need."""
+    weights = saved.weights("model").items()
+    return {key: tensor for key, tensor in weights if not key.startswith("auxiliary.")}
+
+
+def load_initial_weights(network: ActorCritic, model: str | Path) -> None:
+    """Start from `model`. An auxiliary loss that only one of the two has is no obstacle."""
+    saved, initial = find_policy(model), network.state_dict()
+    available = initial | saved.weights("model")
+    auxiliary = {key: available[key] for key in initial if key.startswith("auxiliary.")}
+    load_weights(network, _policy_weights(saved) | auxiliary, model)
+
+
+def load_network(saved: SavedModel, encoder: str | None = None) -> tuple[ActorCritic, Config]:
+    """The network in eval mode. Opens no environment, and imports no code but `encoder`."""
     config = saved.config(Config)
+    require(
+        encoder or not config.network.encoder,
+        f"{saved.folder} names the Python code {config.network.encoder!r} as its encoder. If you "
+        "trust that code, repeat its name as --network.encoder (to Policy.load, encoder=)",
+    )
+    config = override(config, {"network.encoder": encoder, "network.auxiliary_loss": None})
     network = ActorCritic(config.spaces, config.network)
-    load_weights(network, saved.weights("model"), saved.folder)
+    load_weights(network, _policy_weights(saved), saved.folder)
     return network.eval().requires_grad_(False), config
 
 
 def load_with_env(model: str, values: dict[str, Any]) -> tuple[ActorCritic, Config]:
     """A trained network and its config, overridden by `values`. The environment must fit it."""
-    network, saved = load_network(find_policy(model))
+    network, saved = load_network(find_policy(model), values.get("network.encoder"))
     require(
         "env" in values or ":" not in saved.env,
         f"{model} names the Python code {saved.env!r} as its environment. If you trust that code, "

@@ -22,10 +22,12 @@ class Prediction(NamedTuple):
     """The network's outputs for a minibatch, and how far they may move from the rollout's."""
 
     dist_params: Tensor
-    """Normalised logits, or a Gaussian's means followed by its log standard deviations."""
+    """Normalised logits, and/or a Gaussian's means followed by its log standard deviations."""
     values: Tensor
     clip: float
     """PPO's clip range at this step, after any decay."""
+    auxiliary: Tensor | None = None
+    """The loss of `network.auxiliary_loss`."""
 
 
 def ppo_loss(prediction: Prediction, batch: Rollout, config: Config) -> Tensor:
@@ -73,7 +75,8 @@ LOSSES: dict[str, Callable[[Prediction, Rollout, Config], Tensor]] = {
 
 def check_loss_names(config: Config) -> None:
     """Refuse a weight for an unknown term, and a term whose name already means something else."""
-    taken = LOSSES.keys() & {"loss", "entropy", "demonstrations", "grad_norm", "teacher_ratio"}
+    logged = {"loss", "entropy", "demonstrations", "grad_norm", "teacher_ratio"}
+    taken = LOSSES.keys() & (logged | {"auxiliary"} if config.network.auxiliary_loss else logged)
     require(not taken, f"the recipe already logs {', '.join(taken)}; rename it in LOSSES")
     known = [*LOSSES, "demonstrations"]  # That is `imitation`, on recorded episodes.
     for name in config.losses:
@@ -93,4 +96,7 @@ def policy_losses(prediction: Prediction, batch: Rollout, config: Config) -> dic
                 terms["entropy"] = (entropies * batch.real).sum()
                 total = total.sub(terms["entropy"], alpha=config.entropy_weight)
         totals.append(total if weight == 1 else weight * total)
+    if prediction.auxiliary is not None:
+        terms["auxiliary"] = prediction.auxiliary
+        totals.append(config.auxiliary_weight * prediction.auxiliary)
     return {"loss": sum(totals[1:], totals[0]), **terms}

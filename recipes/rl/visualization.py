@@ -90,10 +90,11 @@ def _path(episode: Episode) -> list[np.ndarray]:
 def _action_chart(episode: Episode, spaces: Spaces) -> np.ndarray:
     """A row for each action, with time to the right. Bright is likely, or high in its range."""
     shades = np.array(episode.action_scores).T
-    if spaces.is_continuous:
-        low = np.maximum(spaces.low, -np.abs(shades).max())[:, None]
-        high = np.minimum(spaces.high, np.abs(shades).max())[:, None]
-        shades = (shades - low) / (high - low).clip(min=1e-6)
+    if spaces.low:
+        means = shades[spaces.options :]
+        low = np.maximum(spaces.low, -np.abs(means).max())[:, None]
+        high = np.minimum(spaces.high, np.abs(means).max())[:, None]
+        means[:] = (means - low) / (high - low).clip(min=1e-6)
     row_height = max(min(400 // spaces.actions, 18), 1)
     grey = Image.fromarray((shades.clip(0, 1) * 255).astype(np.uint8)).resize(
         (_CHART_WIDTH, row_height * spaces.actions), Image.Resampling.BOX
@@ -106,7 +107,7 @@ def _action_chart(episode: Episode, spaces: Spaces) -> np.ndarray:
     return np.array(chart)
 
 
-def write_gif(network: ActorCritic, config: Config, seed: int, out: Path) -> None:
+def write_gif(network: ActorCritic, config: Config, seed: int, out: Path) -> Episode:
     """Play the test task `seed`, and write it as an animation."""
     require(out.suffix.lower() == ".gif", f"{out} must end in .gif")
     require(seed >= 0, f"seed must be at least 0, not {seed}")
@@ -119,6 +120,7 @@ def write_gif(network: ActorCritic, config: Config, seed: int, out: Path) -> Non
     with files.atomic(out) as partial:
         first.save(partial, "GIF", save_all=True, append_images=others, duration=pauses, loop=0)
     logger.info(f"wrote {out}: {caption(episode)}")
+    return episode
 
 
 def _frame(snapshot: Snapshot, env: str) -> Image.Image:

@@ -13,7 +13,7 @@ from torch import Tensor
 from recipes.rl.config import Config
 from recipes.rl.data.returns import estimate_advantages, standardise
 from recipes.rl.data.rollouts import Rollout, local_slots
-from recipes.rl.envs.guard import require_finite
+from recipes.rl.envs.guard import require_valid
 from recipes.rl.envs.native import NativeEnvs
 from recipes.rl.envs.pools import expert_labels
 from recipes.rl.envs.sampler import Record, Sampler
@@ -111,7 +111,7 @@ class Collector:
         episodes = []
 
         for time, noise in enumerate(noises):
-            require_finite(self._seen, config.env)
+            require_valid(self._seen, config)
             params, values, self._state = model.step(self._seen, self._state, self._starts)
             actions = self._distribution.sample(params, noise)
             if config.needs_expert:
@@ -128,17 +128,16 @@ class Collector:
             # A truncated episode bootstraps from its last observation, and a terminated one from 0.
             final_values = np.zeros_like(values)
             if rows := [*transition.last_seen]:
-                last = require_finite(stack([*transition.last_seen.values()]), config.env)
-                final_values[rows] = model.step(last, self._state[rows], np.zeros(len(rows), bool))[
-                    1
-                ]
+                last = require_valid(stack([*transition.last_seen.values()]), config)
+                no_starts = np.zeros(len(rows), bool)
+                _, final_values[rows], _ = model.step(last, self._state[rows], no_starts)
             columns = {"params": params, "values": values, "actions": actions, "ended": ended}
             columns |= {"starts": self._starts, "discounted": self._discounted}
             columns |= {"rewards": transition.rewards, "is_real": transition.is_real}
             columns |= {"labels": labels, "forced": forced, "labelled": labelled}
             history.append((self._seen, columns | {"final_values": final_values}))
             self._seen, self._starts = transition.observations, transition.starts
-        require_finite(self._seen, config.env)
+        require_valid(self._seen, config)
         return episodes
 
     def _assemble(

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,7 +15,8 @@ from typing import Any
 import datasets
 import numpy as np
 
-from recipes.rl.config import Config
+from recipes.rl import actions
+from recipes.rl.config import MAX_TASKS, Config
 from recipes.rl.data.collector import Collector
 from recipes.rl.data.episodes import Episode, episode_pool, play
 from recipes.rl.envs.sampler import Outcome, Records
@@ -32,6 +34,9 @@ def record(network: ActorCritic | None, config: Config, count: int, out: Path) -
     The columns are `episode`, `action`, and each input as text or as a flat list.
     """
     require(count >= 1, f"episodes must be at least 1, not {count}")
+    require(count <= MAX_TASKS, f"episodes must be at most {MAX_TASKS:,}, not {count}")
+    taken = config.spaces.inputs.keys() & {"episode", "action"}
+    require(not taken, f"{config.env} observes {sorted(taken)}, a name that a recording needs")
     seeds = [training_seed(config.seed, "demonstration", number) for number in range(count)]
     out.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".partial-", dir=out.parent) as scratch:
@@ -50,7 +55,9 @@ def _as_dataset(episodes: Iterable[Episode], spaces: Spaces) -> tuple[datasets.D
     for number, episode in enumerate(episodes):
         records[number] = episode.record
         for observation, action in zip(episode.observations, episode.actions, strict=True):
-            row = {"episode": number, "action": spaces.for_env(action), **observation}
+            taken = spaces.for_env(action)
+            taken = actions.flatten(spaces.action_parts, taken) if spaces.action_parts else taken
+            row = {"episode": number, "action": taken, **observation}
             for name, value in row.items():
                 columns[name].append(value.ravel() if isinstance(value, np.ndarray) else value)
                 size += getattr(value, "nbytes", 0)
@@ -72,7 +79,7 @@ class Demonstrations:
     def load(cls, folder: Path, spaces: Spaces) -> "Demonstrations":
         rows = _open(folder)
         wanted = {name: (source.shape, source.dtype) for name, source in spaces.inputs.items()}
-        wanted |= {MASK: ([spaces.actions], bool)} if spaces.masked else {}
+        wanted |= {MASK: ([spaces.options], bool)} if spaces.masked else {}
         for name in ("episode", "action", *wanted):
             require(
                 name in rows.column_names,
@@ -85,16 +92,8 @@ class Demonstrations:
             else _column(rows, name, *form, folder)
             for name, form in wanted.items()
         }
-        if spaces.is_continuous:
-            labels = _column(rows, "action", [spaces.actions], np.float32, folder)
-        else:
-            actions = _column(rows, "action", [1], np.float32, folder) - spaces.first_action
-            labels = (actions == np.arange(spaces.actions)).astype(np.float32)
-            require(
-                labels.any(1).all(), f"{folder} holds actions beyond the {spaces.actions} in use"
-            )
-        episodes = np.array(rows["episode"][:])
-        bounds = np.flatnonzero(np.r_[True, episodes[1:] != episodes[:-1], True])
+        labels, episodes = _labels(rows, spaces, folder), list(map(str, rows["episode"][:]))
+        bounds = np.flatnonzero([True, *(a != b for a, b in pairwise(episodes)), True])
         names = files.list_files(folder, [".arrow"])
         sizes = files.digest((name, (folder / name).stat().st_size) for name in names)
         return cls(observations, labels, bounds, sizes)
@@ -112,11 +111,24 @@ class Demonstrations:
         return Collector(cloning, functools.partial(_Playback, self))
 
 
+def _labels(rows: datasets.Dataset, spaces: Spaces, folder: Path) -> np.ndarray:
+    if spaces.is_continuous:
+        return _column(rows, "action", [spaces.actions], np.float32, folder)
+    single = actions.ActionPart(sizes=[spaces.actions], starts=[spaces.first_action])
+    parts = spaces.action_parts or [single]
+    flat = _column(rows, "action", [sum(part.size for part in parts)], np.float32, folder)
+    try:
+        return actions.encode(parts, flat)
+    except ValueError:
+        raise UserError(f"{folder} holds actions beyond the {spaces.options} in use") from None
+
+
 def _open(folder: Path) -> datasets.Dataset:
+    files.require_no_dangling_link(folder)
     require(folder.is_dir(), f"the demonstrations {folder} are not a folder")
     try:
         rows = datasets.Dataset.load_from_disk(folder)
-    except (OSError, ValueError, KeyError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise UserError(
             f"{folder} is not a dataset as `steadyloop record` or `save_to_disk` writes it "
             f"({type(error).__name__})"
@@ -132,7 +144,7 @@ def _column(
     try:
         values = rows.with_format("numpy", [name], dtype=dtype)[:][name]
         values = np.asarray(values, dtype).reshape(len(rows), *shape)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, OverflowError):
         raise UserError(
             f"in {folder}, `{name}` must hold {math.prod(shape)} numbers a step, to fit this "
             "environment"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from recipes.rl.config import Config
-from recipes.rl.envs.guard import require_finite
+from recipes.rl.envs.guard import require_valid
 from recipes.rl.envs.pools import Pool, expert_labels, make_pool
 from recipes.rl.envs.sampler import Record, Sampler
 from recipes.rl.envs.views import Snapshot
@@ -27,7 +27,7 @@ class Episode:
     observations: list[Observation] = field(default_factory=list)
     actions: list[Any] = field(default_factory=list)
     action_scores: list[np.ndarray] = field(default_factory=list)
-    """At each step, the discrete actions' probabilities or the mean continuous action."""
+    """At each step, the discrete options' probabilities, and then the continuous values' means."""
     snapshots: dict[int, Snapshot] = field(default_factory=dict)
     """By step. A long episode keeps an evenly spaced subset."""
 
@@ -82,9 +82,10 @@ def _play_group(
 
         if model and state is not None:
             observations = stack([seen.get(row, seen[0]) for row in range(GROUP)])
-            require_finite(observations, config.env)
+            require_valid(observations, config)
             params, _, state = model.step(observations, state, np.zeros(GROUP, bool))
-            scores = params[:, : spaces.actions] if spaces.is_continuous else np.exp(params)
+            logits, means = np.split(params[:, : spaces.actions], [spaces.options], -1)
+            scores = np.concatenate([np.exp(logits), means], -1)
         else:
             params = scores = np.zeros((GROUP, spaces.actions))
             params[[*running]], _ = expert_labels(pool, running, config)

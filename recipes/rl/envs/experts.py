@@ -3,12 +3,14 @@
 import functools
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from recipes.rl import actions
 from recipes.rl.envs.guard import cause_of
-from recipes.rl.spaces import Spaces
+from recipes.rl.spaces import MISFITS, Spaces
 from toolkit import UserError, require
 from toolkit.config import import_user_callable
 
@@ -21,12 +23,12 @@ class Expert:
         self._function = self._find()
 
     def _find(self) -> Callable[[Any, Any], Any]:
-        name, count = self._name, self._spaces.actions
+        name, spaces = self._name, self._spaces
         if name == "shortest_path":
             return shortest_path
         if name == "uniform":
-            require(not self._spaces.is_continuous, "the expert uniform needs discrete actions")
-            return lambda *_: np.full(count, 1 / count)
+            require(not spaces.low, "the expert uniform needs discrete actions")
+            return lambda *_: spaces.uniform_label()
         module = name.rpartition(":")[0]
         require(module, f"the expert {name} is not shortest_path, uniform or `module:function`")
         return import_user_callable(name, "the expert")
@@ -34,26 +36,36 @@ class Expert:
     def __call__(self, env: Any, observation: Any) -> np.ndarray | None:
         try:
             answer = self._function(env, observation)
-            label = None if answer is None else np.array(answer, np.float32)
         except UserError:
             raise
         except Exception as error:
             raise UserError(f"the expert {self._name} crashed with {cause_of(error)}") from error
-        if label is None:
-            return None
+        if answer is None or self._name == "uniform":
+            return answer
+        with suppress(*MISFITS):
+            label = self._label(answer)
+            if np.isfinite(label).all():
+                return label
         spaces = self._spaces
-        if not spaces.is_continuous and label.ndim == 0:
-            label = (np.arange(spaces.actions) + spaces.first_action == label).astype(np.float32)
-        is_valid = label.size == spaces.actions and np.isfinite(label).all()
-        if is_valid and not spaces.is_continuous:
-            is_valid = label.min() >= 0 and abs(label.sum() - 1) < 1e-3
-        if not is_valid:
-            wanted = "numbers" if spaces.is_continuous else "actions, or their probabilities"
-            raise UserError(
-                f"the expert {self._name} answered {answer}, but the policy has {spaces.actions} "
-                f"{wanted}; answer None where there is no label"
-            )
-        return label.ravel()
+        wanted = "numbers" if spaces.is_continuous else "actions, or their probabilities"
+        problem = f"but the policy has {spaces.actions} {wanted}"
+        problem = "which is not in the action space" if spaces.action_parts else problem
+        raise UserError(
+            f"the expert {self._name} answered {answer}, {problem}; answer None where there is no "
+            "label"
+        )
+
+    def _label(self, answer: Any) -> np.ndarray:
+        spaces = self._spaces
+        if parts := spaces.action_parts:
+            return actions.encode(parts, actions.flatten(parts, answer))
+        label = np.array(answer, np.float32)
+        if not spaces.is_continuous:
+            if label.ndim == 0:
+                label = (np.arange(spaces.actions) + spaces.first_action == label).astype(np.float32)
+            if label.min() < 0 or abs(label.sum() - 1) >= 1e-3:
+                raise ValueError("not probabilities")
+        return label.reshape(spaces.actions)
 
 
 def is_minigrid(env: Any) -> bool:

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-import numpy as np
-
+from recipes.rl.config import Config
 from recipes.rl.spaces import EnvError, Observations
 from toolkit import UserError
 
@@ -28,10 +27,11 @@ def _handle_alarms() -> None:
     signal.signal(signal.SIGALRM, _interrupt)
 
 
-def require_finite(observations: Observations, env: str) -> Observations:
-    for name, values in observations.items():
-        if values.dtype == np.float32 and not np.isfinite(values).all():
-            raise UserError(f"the environment {env} returned NaN or infinity in `{name}`")
+def require_valid(observations: Observations, config: Config) -> Observations:
+    try:
+        config.spaces.check_values(observations)
+    except EnvError as error:
+        raise UserError(f"the environment {config.env} {error}") from None
     return observations
 
 

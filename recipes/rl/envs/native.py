@@ -38,6 +38,7 @@ class NativeEnvs:
         seed = training_seed(self._config.seed, "native", self._slots.start, self._steps)
         with guarded(self._config.env, self._config.timeout):
             self._seen = self._spaces.read_batch(*self._batch.reset(seed=seed))
+        self._seen |= self._spaces.feedback(None, np.zeros(len(self._slots)))
         part = saved[distributed.rank()] if saved and len(saved) == distributed.world_size() else {}
         if part.get("attributes") is None:
             return self._seen, np.ones(len(self._slots), bool)
@@ -47,13 +48,15 @@ class NativeEnvs:
 
     def step(self, actions: np.ndarray) -> Transition:
         with guarded(self._config.env, self._config.timeout):
-            return self._step(self._spaces.for_env(actions))
+            return self._step(actions)
 
     def _step(self, actions: np.ndarray) -> Transition:
-        observation, rewards, terminated, truncated, info = self._batch.step(actions)
+        outcome = self._batch.step(self._spaces.for_env(actions))
+        observation, rewards, terminated, truncated, info = outcome
         if not np.isfinite(rewards).all():
             raise EnvError("returned a reward of NaN or infinity")
-        self._seen = self._spaces.read_batch(observation, info)
+        feedback = self._spaces.feedback(actions, rewards)
+        self._seen = self._spaces.read_batch(observation, info) | feedback
         is_real, ended = ~self._is_resetting, np.logical_or(terminated, truncated)
         self._steps += 1
         self._rewards += rewards
@@ -75,15 +78,18 @@ class NativeEnvs:
             fresh = self._spaces.read_batch(
                 *self._batch.reset(options={"reset_mask": ended.copy()})
             )
-            for name, values in self._seen.items():
-                values[ended] = fresh[name][ended]
+            for name, values in fresh.items():
+                self._seen[name][ended] = values[ended]
+        for values in feedback.values():
+            values[starts] = 0
         return Transition(self._seen, starts, np.array(rewards), is_real, records, last_seen)
 
     def _ending(self, info: dict[str, Any], row: int) -> tuple[Observation, dict[str, Any]]:
-        if self._mode == "SameStep":
-            last_info = info.get("final_info", {})
-            return self._spaces.read(info["final_obs"], last_info), last_info
-        return {name: values[row].copy() for name, values in self._seen.items()}, info
+        last = {name: values[row].copy() for name, values in self._seen.items()}
+        if self._mode != "SameStep":
+            return last, info
+        last_info = info.get("final_info", {})
+        return last | self._spaces.read(info["final_obs"], last_info), last_info
 
     def state(self) -> dict[str, Any]:
         from gymnasium import Space

@@ -119,7 +119,7 @@ def expert_labels(
     pool: Pool, slots: Iterable[int], config: Config
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each slot's label, and whether it is real. A missing label is uniform or a zero action."""
-    spaces, answers = config.spaces, pool.call("ask_expert", dict.fromkeys(slots)).values()
-    filler = np.full(spaces.actions, 0 if spaces.is_continuous else 1 / spaces.actions, np.float32)
+    answers = pool.call("ask_expert", dict.fromkeys(slots)).values()
+    filler = config.spaces.uniform_label()
     labels = np.array([filler if label is None else label for label in answers])
     return labels, np.array([label is not None for label in answers])

@@ -53,7 +53,8 @@ class Sampler:
 
     def begin(self, seed: int) -> Observation:
         self._reward, self._length, self._checksum = 0.0, 0, 0
-        return self._see(*self._env.reset(seed=seed))
+        observation, info = self._env.reset(seed=seed)
+        return self._see(observation, info)
 
     def step(self, action: Any) -> Outcome:
         observation, reward, terminated, truncated, info = self._env.step(
@@ -64,15 +65,17 @@ class Sampler:
             raise EnvError(f"returned a reward of {reward}")
         self._reward += reward
         self._length += 1
-        seen = self._see(observation, info)
+        seen = self._see(observation, info, action, reward)
         if not (terminated or truncated or self._length >= self._config.episode_limit):
             return Outcome(seen, reward)
         record = episode_record(self._reward, self._length, info, self._env.spec)
         return Outcome(seen, reward, not terminated, record)
 
-    def _see(self, observation: Any, info: Mapping[str, Any]) -> Observation:
+    def _see(
+        self, observation: Any, info: Mapping[str, Any], action: Any = None, reward: float = 0.0
+    ) -> Observation:
         self._raw, self._info = observation, info
-        self._seen = self._spaces.read(observation, info)
+        self._seen = self._spaces.read(observation, info) | self._spaces.feedback(action, reward)
         for value in self._seen.values():
             content = value.encode() if isinstance(value, str) else value.tobytes()
             self._checksum = zlib.crc32(content, self._checksum)

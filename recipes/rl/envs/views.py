@@ -39,7 +39,8 @@ def take_snapshot(env: Any, spaces: Spaces, seen: Observation, info: Mapping[str
         centre = ((x + 0.5) / core.width, (y + 0.5) / core.height)
         return Snapshot(_fit(core.get_frame()), _fit(core.get_frame(agent_pov=True)), centre, True)
     images = (seen[name] for name, source in spaces.inputs.items() if source.kind == "pixels")
-    image = next(images, None)
+    # Of a stack of frames, the latest.
+    image = next((pixels[-1] if pixels.ndim == 4 else pixels for pixels in images), None)
     view = None if image is None else _fit(image if image.shape[2] == 3 else image[..., -1])
     return Snapshot(_render(env), view, _position(core, info))
 

@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from recipes.rl.config import Network
-from recipes.rl.networks.distributions import Categorical, Gaussian
+from recipes.rl.networks.distributions import build_head
 from recipes.rl.networks.encoders import build_encoder
 from recipes.rl.networks.memory import Memory
 from recipes.rl.networks.normalisers import Normaliser
 from recipes.rl.networks.twins import TwinPerceptrons
+from recipes.rl.networks.user_code import AuxiliaryLoss, user_encoder
 from recipes.rl.spaces import MASK, Observations, Spaces
 
 
@@ -20,7 +22,11 @@ class ActorCritic(nn.Module):
     def __init__(self, spaces: Spaces, network: Network) -> None:
         super().__init__()
         self.names = list(spaces.inputs)
-        encoders = [build_encoder(source, network) for source in spaces.inputs.values()]
+        custom = {
+            name: user_encoder(network.encoder, name, source) if network.encoder else None
+            for name, source in spaces.inputs.items()
+        }
+        encoders = [custom[name] or build_encoder(spaces.inputs[name], network) for name in custom]
         self.encoders = nn.ModuleList(encoder for encoder, _ in encoders)
         width = sum(features for _, features in encoders)
         self.memory = None
@@ -28,19 +34,25 @@ class ActorCritic(nn.Module):
             self.memory = Memory(network.memory, width, network.memory_size)
             width = network.memory_size
         self.twins = TwinPerceptrons(width, *network.hidden, spaces.actions)
-        self.head = Gaussian(spaces, network.log_std) if spaces.is_continuous else Categorical()
+        self.head = build_head(spaces, network.log_std)
         self.returns = Normaliser() if network.normalise_rewards else None
+        # A user's encoder keeps its weights, which may be pretrained.
+        kept = {layer for encoder, _ in filter(None, custom.values()) for layer in encoder.modules()}
         for layer in self.modules():
-            if isinstance(layer, nn.Linear | nn.Conv2d):
+            if isinstance(layer, nn.Linear | nn.Conv2d) and layer not in kept:
                 nn.init.orthogonal_(layer.weight, 2**0.5)
                 nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+        self.auxiliary = None
+        if network.auxiliary_loss:
+            self.auxiliary = AuxiliaryLoss(network.auxiliary_loss, width, spaces)
 
     def forward(
-        self, observations: Mapping[str, Tensor], state: Tensor, starts: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        self, observations: Mapping[str, Tensor], state: Tensor, starts: Tensor, batch: Any = None
+    ) -> tuple[Tensor, ...]:
         """Returns the action distribution's parameters, the values and the next recurrent state.
 
-        Every tensor but the state is `[time, environments, ...]`.
+        Every tensor but the state is `[time, environments, ...]`. Given the `Rollout` as `batch`,
+        it also returns any auxiliary loss: DDP trains only the weights that a forward pass reaches.
         """
         parts = [
             encoder(observations[name].flatten(0, 1)).float()
@@ -56,7 +68,10 @@ class ActorCritic(nn.Module):
                 features = features.flatten(0, 1)
             outputs, values = self.twins(features)
             dist_params = self.head(outputs.view(*starts.shape, -1), observations.get(MASK))
-        return dist_params, values.view(starts.shape), state
+            results = dist_params, values.view(starts.shape), state
+            if batch is None or not self.auxiliary:
+                return results
+            return *results, self.auxiliary(features.unflatten(0, starts.shape), batch)
 
     def blank_state(self, count: int) -> Tensor:
         weight = next(self.twins.parameters())

@@ -5,6 +5,7 @@ the host, from noise that the caller supplies, so that they depend on no global 
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -100,8 +101,73 @@ class Gaussian(nn.Module):
         return labels
 
 
-Distribution = type[Categorical] | type[Gaussian]
+class Composite(nn.Module):
+    """Independent choices and Gaussians, for the vectors of `recipes.rl.actions`.
+
+    Its parameters are each choice's normalised logits, and then a `Gaussian`'s. A choice is one-hot
+    in an action, so an action is a label too.
+    """
+
+    def __init__(self, spaces: Spaces, log_std: float = 0.0) -> None:
+        super().__init__()
+        self._counts, self._options = spaces.option_counts, spaces.options
+        self.gaussian = Gaussian(spaces, log_std) if spaces.low else None
+
+    def _halves(self, array: Any) -> tuple[Any, Any]:
+        return array[..., : self._options], array[..., self._options :]
+
+    def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        logits, means = self._halves(outputs)
+        logits = logits if mask is None else logits.where(mask, _FORBIDDEN)
+        groups = logits.split(self._counts, -1) if self._counts else ()
+        params = [group.log_softmax(-1) for group in groups]
+        return torch.cat([*params, self.gaussian(means, None)] if self.gaussian else params, -1)
+
+    def log_prob(self, params: Tensor, actions: Tensor) -> Tensor:
+        (logits, gaussian), (codes, values) = self._halves(params), self._halves(actions)
+        discrete = (codes * logits).sum(-1)
+        return discrete + Gaussian.log_prob(gaussian, values) if self.gaussian else discrete
+
+    def entropy(self, params: Tensor) -> Tensor:
+        logits, gaussian = self._halves(params)
+        discrete = Categorical.entropy(logits)
+        return discrete + Gaussian.entropy(gaussian) if self.gaussian else discrete
+
+    def cross_entropy(self, params: Tensor, labels: Tensor) -> Tensor:
+        return -self.log_prob(params, labels)
+
+    def noise(self, rng: np.random.Generator, *shape: int) -> np.ndarray:
+        *batch, size = shape
+        gumbel = Categorical.noise(rng, *batch, self._options)
+        return np.concatenate([gumbel, Gaussian.noise(rng, *batch, size - self._options)], -1)
+
+    def sample(self, params: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        """With zero noise, the likeliest options and the means."""
+        (logits, gaussian), (gumbel, normal) = self._halves(params), self._halves(noise)
+        return self._action(logits + gumbel, Gaussian.sample(gaussian, normal))
+
+    def sample_label(self, labels: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        (probabilities, values), (gumbel, _) = self._halves(labels), self._halves(noise)
+        with np.errstate(divide="ignore"):
+            return self._action(np.log(probabilities) + gumbel, values)
+
+    def _action(self, scores: np.ndarray, values: np.ndarray) -> np.ndarray:
+        groups = np.split(scores, np.cumsum(self._counts, dtype=int), -1)[:-1]
+        codes = [group.argmax(-1)[..., None] == np.arange(group.shape[-1]) for group in groups]
+        return np.concatenate([*codes, values], -1, dtype=np.float32)
+
+
+Distribution = type[Categorical] | type[Gaussian] | Composite
 
 
 def distribution_for(spaces: Spaces) -> Distribution:
+    """For its functions of distribution parameters. `build_head` makes the layer that gives them."""
+    if spaces.action_parts:
+        return Composite(spaces)
     return Gaussian if spaces.is_continuous else Categorical
+
+
+def build_head(spaces: Spaces, log_std: float) -> nn.Module:
+    if spaces.action_parts:
+        return Composite(spaces, log_std)
+    return Gaussian(spaces, log_std) if spaces.is_continuous else Categorical()

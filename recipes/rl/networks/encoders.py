@@ -33,7 +33,8 @@ class Pixels(nn.Module):
 
     def __init__(self, source: Input, network: Network) -> None:
         super().__init__()
-        *sides, channels = source.shape
+        *frames, height, across, colours = source.shape
+        sides, channels = (height, across), math.prod(frames) * colours
         width = network.pixel_features
         self.normaliser = PixelNormaliser(*source.shape) if network.normalise_observations else None
         self.layers = nn.Sequential(
@@ -46,7 +47,7 @@ class Pixels(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         values = self.normaliser(images) if self.normaliser else images / 255
-        return self.layers(rearrange(values, "n h w c -> n c h w"))
+        return self.layers(rearrange(values, "n ... h w c -> n (... c) h w"))
 
 
 def build_encoder(source: Input, network: Network) -> tuple[nn.Module, int]:
@@ -56,5 +57,5 @@ def build_encoder(source: Input, network: Network) -> tuple[nn.Module, int]:
     if source.kind == "codes":
         encoder = OneHot(source)
         return encoder, encoder.width
-    is_normalised = source.kind == "vector" and network.normalise_observations
+    is_normalised = source.kind != "text" and network.normalise_observations
     return Normaliser(*source.shape) if is_normalised else nn.Identity(), source.shape[0]
