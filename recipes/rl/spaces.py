@@ -69,7 +69,9 @@ class Input:
         if frames[0].shape[:2] == (height, width):
             return pixels
         area = cv2.INTER_AREA
-        return np.array([cv2.resize(frame, (width, height), interpolation=area) for frame in frames])
+        return np.array(
+            [cv2.resize(frame, (width, height), interpolation=area) for frame in frames]
+        )
 
 
 @dataclass

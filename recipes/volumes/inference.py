@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from recipes.volumes.config import Config
-from recipes.volumes.data.nifti import MAX_VOXELS, Scan
+from recipes.volumes.data.nifti import Scan
 from recipes.volumes.data.preprocessing import (
     ImageOrPath,
     ScanSource,
@@ -33,6 +33,8 @@ from recipes.volumes.sliding_window import classes_on_scan, logit_slabs, planes_
 from toolkit import files, load_config, require
 from toolkit.checkpoint import SavedModel, find_model
 from toolkit.performance import Performance
+
+MAX_PROBABILITIES = 1 << 31
 
 
 class Segmenter:
@@ -151,8 +153,8 @@ class Segmenter:
         for member in (self, *self._others):
             require_fit(scan, member.config)
         require(
-            not probabilities or self.targets.outputs * math.prod(scan.shape) <= 2 * MAX_VOXELS,
-            f"the probabilities of {scan.name} would be over the limit of {2 * MAX_VOXELS:,} values",
+            not probabilities or self.targets.outputs * math.prod(scan.shape) <= MAX_PROBABILITIES,
+            f"{scan.name} would have more probabilities than the limit of {MAX_PROBABILITIES:,}",
         )
 
     def labels(self, scan: Scan, volume: Volume) -> np.ndarray:
@@ -167,7 +169,10 @@ class Segmenter:
 
     def _planes(self, scan: Scan) -> Iterator[Tensor]:
         settings = self.config.preprocessing
-        volume, background = preprocess(scan, settings), self.targets.background_logits(self._device)
+        volume, background = (
+            preprocess(scan, settings),
+            self.targets.background_logits(self._device),
+        )
         return planes_on_scan(self._slabs(volume), background, volume, grid_for(scan, settings))
 
     def _mean_planes(self, scan: Scan) -> Iterator[Tensor]:

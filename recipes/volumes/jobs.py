@@ -50,7 +50,9 @@ def plan_jobs(source: Path, out: Path, config: Config) -> list[Job]:
         folder = Path() if path == source else path.parent.relative_to(source)
         name = folder / (split_modality(path)[0] if scan.modalities else stem(named))
         target = out if names_a_file else out / f"{name}{ending}"
-        jobs.append(Job((name if scan.modalities else folder / named.name).as_posix(), scan, target))
+        jobs.append(
+            Job((name if scan.modalities else folder / named.name).as_posix(), scan, target)
+        )
     return jobs
 
 

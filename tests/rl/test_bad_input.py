@@ -16,7 +16,7 @@ from toolkit import UserError, newest_checkpoint
         ({"env": "nowhere:make"}, "nowhere:make cannot be imported"),
         ({"env": "numpy.random:rand"}, "numpy.random:rand (is a float|crashed)"),
         ({"env": "os:abort"}, "os:abort names a module of Python's own"),
-        ({"env": TOYS + "Buttons"}, "Buttons has the unsupported action space MultiBinary"),
+        ({"env": TOYS + "Speech"}, "Speech has the unsupported action space Text"),
         ({"env": TOYS + "Sign", "env_kwargs.kind": "graph"}, "unsupported space Graph.*a.b/0"),
         ({"env": "Pendulum-v1", "native": True}, "Pendulum-v1 cannot be made.*vector entry point"),
         ({"env_kwargs.colour": "red"}, "CartPole-v1 crashed.*colour"),

@@ -1,5 +1,6 @@
 """Playing, recording, imitating the recordings, and exporting."""
 
+import resource
 import shutil
 from pathlib import Path
 
@@ -142,3 +143,21 @@ def test_demonstrations_that_do_not_fit_are_refused(change, message):
     with pytest.raises(UserError, match=message):
         trained(**RECALL, **OFFLINE)
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("words", [("play", "run"), ("record", "run", "--episodes", "4")])
+def test_a_full_disk_or_a_dangling_link_gets_one_message_and_loses_nothing(words, capsys):
+    trained(steps=0, tasks=1, episode_limit=9)
+    main([*words, "-o", "~old [1]/a.gif"])
+    before = {path: path.read_bytes() for path in Path("~old [1]").rglob("*") if path.is_file()}
+    assert before
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (300, limits[1]))
+    try:
+        message = refusal(capsys, *words, "-o", "~old [1]/a.gif", "--overwrite")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "cannot write ~old [1]/a.gif: File too large" in message
+    assert {p: p.read_bytes() for p in Path("~old [1]").rglob("*") if p.is_file()} == before
+    Path("link.gif").symlink_to("nowhere")
+    assert "link.gif is a link to nowhere" in refusal(capsys, *words, "-o", "link.gif")

@@ -110,8 +110,8 @@ class Recall(gym.Env):
         return np.zeros(1, np.float32), float(is_right), self.count == 4, False, {}
 
 
-class Buttons(Counter):
-    action_space = spaces.MultiBinary(3)
+class Speech(Counter):
+    action_space = spaces.Text(3)
 
 
 def answer(env, observation):
@@ -133,3 +133,85 @@ def make_recall():
 
 if "Recall-v0" not in gym.registry:
     gym.register("Recall-v0", Recall)
+
+
+class Shaped(gym.Env):
+    """Has the spaces that a test sets, shows `shown` if that is set, and checks each action."""
+
+    observation_space, action_space, shown = spaces.Box(0, 1, (2,)), spaces.Discrete(2), None
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(seed)
+        return self.observation_space.sample() if self.shown is None else self.shown, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        return self.observation_space.sample(), 1.0, False, False, {}
+
+
+class Console(gym.Env):
+    """Pays only if every control matches its own sign. The dial's last option is forbidden."""
+
+    observation_space = spaces.MultiBinary(2)
+
+    def __init__(self, kind="dict"):
+        self.kind = kind
+        self.action_space = {
+            "multi_discrete": spaces.MultiDiscrete([3, 2], start=[5, 0], dtype=np.int32),
+            "multi_binary": spaces.MultiBinary(2),
+            "tuple": spaces.Tuple([spaces.Discrete(3, start=5), spaces.Box(0, 1, (1,))]),
+            "dict": spaces.Dict(
+                dial=spaces.Discrete(3, start=5), rest=spaces.Tuple([spaces.MultiBinary(1)])
+            ),
+        }[kind]
+
+    def _see(self):
+        dial = np.int8([1, 1, 0])
+        mask = {
+            "multi_discrete": np.int8([*dial, 1, 1]),
+            "multi_binary": np.ones((2, 2)),
+            "tuple": (dial, None),
+            "dict": {"dial": dial, "rest": (np.ones(2),)},
+        }[self.kind]
+        return self.signs, {"action_mask": mask}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.signs = self.np_random.integers(2, size=2, dtype=np.int8)
+        first, second = self.signs.tolist()
+        self.answer = {
+            "multi_discrete": [5 + first, second],
+            "multi_binary": [first, second],
+            "tuple": (5 + first, [second]),
+            "dict": {"dial": 5 + first, "rest": ([second],)},
+        }[self.kind]
+        return self._see()
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        first, second = action.values() if self.kind == "dict" else action
+        assert first != 7, "a forbidden option"
+        is_right = [first % 5, np.round(second).item()] == self.signs.tolist()
+        seen, info = self._see()
+        return seen, float(is_right), True, False, info
+
+
+class Consoles(SyncVectorEnv):
+    def __init__(self, num_envs, kind="dict"):
+        super().__init__([lambda: Console(kind)] * num_envs)
+
+
+class Bandit(gym.Env):
+    """Shows nothing. Only the first pull's reward tells which arm pays at the second."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.answer, self.count = int(self.np_random.integers(2)), 0
+        return 0, {}
+
+    def step(self, action):
+        self.count += 1
+        is_right = action == self.answer
+        return 0, float(is_right), self.count == 2, False, {"success": is_right}

@@ -87,7 +87,7 @@ def minibatches(rollout: Rollout, config: Config, step: int) -> Iterator[Rollout
         # column still take part in the gradient all-reduce.
         padding = -len(members) % config.accumulate if len(members) else config.accumulate
         padded = torch.from_numpy(np.append(members, np.zeros(padding, int)))
-        columns = padded.to(rollout.starts.device, non_blocking=True)
+        columns = padded.to(rollout.starts.device, non_blocking=rollout.starts.is_cuda)
         batch = rollout.map(lambda tensor: tensor.index_select(1, columns))
         weights = torch.stack([batch.real, batch.on_policy, batch.labelled])
         if padding:

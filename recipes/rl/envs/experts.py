@@ -62,7 +62,9 @@ class Expert:
         label = np.array(answer, np.float32)
         if not spaces.is_continuous:
             if label.ndim == 0:
-                label = (np.arange(spaces.actions) + spaces.first_action == label).astype(np.float32)
+                label = (np.arange(spaces.actions) + spaces.first_action == label).astype(
+                    np.float32
+                )
             if label.min() < 0 or abs(label.sum() - 1) >= 1e-3:
                 raise ValueError("not probabilities")
         return label.reshape(spaces.actions)

@@ -37,7 +37,9 @@ class ActorCritic(nn.Module):
         self.head = build_head(spaces, network.log_std)
         self.returns = Normaliser() if network.normalise_rewards else None
         # A user's encoder keeps its weights, which may be pretrained.
-        kept = {layer for encoder, _ in filter(None, custom.values()) for layer in encoder.modules()}
+        kept = {
+            layer for encoder, _ in filter(None, custom.values()) for layer in encoder.modules()
+        }
         for layer in self.modules():
             if isinstance(layer, nn.Linear | nn.Conv2d) and layer not in kept:
                 nn.init.orthogonal_(layer.weight, 2**0.5)

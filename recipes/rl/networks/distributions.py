@@ -108,10 +108,10 @@ class Composite(nn.Module):
     in an action, so an action is a label too.
     """
 
-    def __init__(self, spaces: Spaces, log_std: float = 0.0) -> None:
+    def __init__(self, spaces: Spaces, gaussian: Gaussian | None = None) -> None:
         super().__init__()
         self._counts, self._options = spaces.option_counts, spaces.options
-        self.gaussian = Gaussian(spaces, log_std) if spaces.low else None
+        self.gaussian = gaussian
 
     def _halves(self, array: Any) -> tuple[Any, Any]:
         return array[..., : self._options], array[..., self._options :]
@@ -125,13 +125,11 @@ class Composite(nn.Module):
 
     def log_prob(self, params: Tensor, actions: Tensor) -> Tensor:
         (logits, gaussian), (codes, values) = self._halves(params), self._halves(actions)
-        discrete = (codes * logits).sum(-1)
-        return discrete + Gaussian.log_prob(gaussian, values) if self.gaussian else discrete
+        return (codes * logits).sum(-1) + Gaussian.log_prob(gaussian, values)
 
     def entropy(self, params: Tensor) -> Tensor:
         logits, gaussian = self._halves(params)
-        discrete = Categorical.entropy(logits)
-        return discrete + Gaussian.entropy(gaussian) if self.gaussian else discrete
+        return Categorical.entropy(logits) + Gaussian.entropy(gaussian)
 
     def cross_entropy(self, params: Tensor, labels: Tensor) -> Tensor:
         return -self.log_prob(params, labels)
@@ -161,13 +159,12 @@ Distribution = type[Categorical] | type[Gaussian] | Composite
 
 
 def distribution_for(spaces: Spaces) -> Distribution:
-    """For its functions of distribution parameters. `build_head` makes the layer that gives them."""
+    """For its functions of distribution parameters. `build_head` makes the layer for those."""
     if spaces.action_parts:
         return Composite(spaces)
     return Gaussian if spaces.is_continuous else Categorical
 
 
 def build_head(spaces: Spaces, log_std: float) -> nn.Module:
-    if spaces.action_parts:
-        return Composite(spaces, log_std)
-    return Gaussian(spaces, log_std) if spaces.is_continuous else Categorical()
+    gaussian = Gaussian(spaces, log_std) if spaces.low else None
+    return Composite(spaces, gaussian) if spaces.action_parts else gaussian or Categorical()

@@ -30,7 +30,15 @@ MAX_LABEL = 65535
 _GRID_TOLERANCE_VOXELS = 0.25
 _MILLIMETRES_BY_UNIT_CODE = {1: 1e3, 3: 1e-3}
 _RAS = orientations.axcodes2ornt("RAS")
-_READ_ERRORS = (OSError, EOFError, ValueError, OverflowError, zlib.error, ImageFileError, HeaderDataError)
+_READ_ERRORS = (
+    OSError,
+    EOFError,
+    ValueError,
+    OverflowError,
+    zlib.error,
+    ImageFileError,
+    HeaderDataError,
+)
 
 
 def stem(path: str | Path) -> str:
@@ -101,7 +109,9 @@ class Scan:
 
     def __post_init__(self) -> None:
         shape, affine = self.nifti.shape, self.nifti.affine
-        require(len(shape) >= 3 and min(shape) > 0, f"{self.name} is no volume: its shape is {shape}")
+        require(
+            len(shape) >= 3 and min(shape) > 0, f"{self.name} is no volume: its shape is {shape}"
+        )
         require(
             math.prod(shape) <= MAX_VOXELS,
             f"{self.name} is over the limit of {MAX_VOXELS:,} voxels: its shape is {shape}",
