@@ -111,9 +111,9 @@ def test_the_documented_encoder_and_loss_train_and_run_only_when_named(mine, cap
     ppo = row["train/ppo"] + 0.5 * row["train/value"] - 0.01 * row["train/entropy"]
     assert row["train/loss"] == pytest.approx(ppo + 3 * row["train/auxiliary"], abs=1e-4)
 
-    with pytest.raises(UserError, match="repeat its name as --network.encoder"):
+    with pytest.raises(UserError, match=r"repeat its name as --network\.encoder"):
         Policy("run")
-    with pytest.raises(UserError, match="add --network.encoder mine:encoder"):
+    with pytest.raises(UserError, match=r"add --network\.encoder mine:encoder"):
         trained("copy", "run/config.yml")
     main(["export", "run", "-o", "model", "--network.encoder", "mine:encoder"])
     main(["play", "model", "-o", "a.gif", "--network.encoder", "mine:encoder"])
