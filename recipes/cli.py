@@ -12,6 +12,7 @@ from pathlib import Path
 
 from recipes.domains import DOMAINS, find_domain
 from recipes.inpainting.commands import add_generator_flag
+from recipes.rl.commands import add_encoder_flag
 from recipes.serve.commands import add_serve
 from toolkit import UserError, exit_on_user_error, files, logger, require
 from toolkit.check import DEFAULT_STEPS, check_script
@@ -24,6 +25,9 @@ def _export(arguments: argparse.Namespace) -> None:
     source = model if isinstance(model, Path) else model.folder
     code = [arguments.generator_factory] if arguments.generator_factory else []
     require(domain == "inpainting" or not code, f"{arguments.model} has no generator factory")
+    if encoder := getattr(arguments, "network.encoder"):
+        require(domain == "rl", f"{arguments.model} is no policy, so it takes no --network.encoder")
+        code = [encoder]
     export = importlib.import_module(f"recipes.{domain}.export").export
     out = arguments.out.expanduser()
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
@@ -100,6 +104,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     export.add_argument("-o", "--out", type=Path, required=True, help="a new folder, or NAME.onnx")
     export.add_argument("--overwrite", action="store_true", help="replace an earlier export")
     add_generator_flag(export)
+    add_encoder_flag(export)
     export.set_defaults(run=_export)
 
     runs = commands.add_parser("runs", help="list runs, with their progress and best scores")

@@ -9,6 +9,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from recipes.rl.closed_form import Backward, fastest_backward
 from recipes.rl.config import Config
 from recipes.rl.data.collector import Collector
 from recipes.rl.data.demonstrations import Demonstrations
@@ -46,6 +47,17 @@ def build(config: Config, run: Run) -> tuple[nn.Module, torch.optim.Optimizer]:
     return model, accelerator.prepare(optimizer) if accelerator.scaler else optimizer
 
 
+def backward(
+    model: nn.Module, batch: Rollout, clip: float, accelerator: Accelerator, config: Config
+) -> dict[str, Tensor]:
+    """The forward pass, the losses and the backward pass for one micro-batch."""
+    inputs = batch.observations, batch.state[0], batch.starts
+    dist_params, values, _, *auxiliary = model(*inputs, batch)
+    losses = policy_losses(Prediction(dist_params, values, clip, *auxiliary), batch, config)
+    accelerator.backward(losses["loss"])
+    return losses
+
+
 def update(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
@@ -53,29 +65,30 @@ def update(
     accelerator: Accelerator,
     config: Config,
     step: int,
+    backward: Backward = backward,
 ) -> dict[str, Tensor]:
     """Train on one rollout for `config.epochs` epochs. Returns the mean losses."""
     clip = config.clip * (1 - config.progress(step) * config.clip_decay)
     losses = []
     for minibatch in minibatches(rollout, config, step):
         for batch in micro_batches(minibatch, accelerator, model):
-            inputs = batch.observations, batch.state[0], batch.starts
-            dist_params, values, _, *auxiliary = model(*inputs, batch)
-            prediction = Prediction(dist_params, values, clip, *auxiliary)
-            losses.append(policy_losses(prediction, batch, config))
-            accelerator.backward(losses[-1]["loss"])
+            losses.append(backward(model, batch, clip, accelerator, config))
         step_optimizer(optimizer, accelerator)
     return mean_losses(losses) | {"grad_norm": last_norm(optimizer)}
 
 
 def learn_from(
-    collector: Collector, model: nn.Module, optimizer: torch.optim.Optimizer, run: Run[Config]
+    collector: Collector,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    run: Run[Config],
+    backward: Backward,
 ) -> tuple[int, list[Record], dict[str, float]]:
     """Collect a rollout and update on it. Returns its steps, finished episodes and losses."""
     config, step = collector.config, run.clock.step
     with evaluating(model) as network:
         experience = collector.collect(network, step)
-    losses = update(model, optimizer, experience.rollout, run.accelerator, config, step)
+    losses = update(model, optimizer, experience.rollout, run.accelerator, config, step, backward)
     # After the update, so that it normalised the observations as the acting policy did.
     network.observe(experience.seen)
 
@@ -109,16 +122,17 @@ def train_stage(run: Run[Config], init: str | Path | None, recorded: Demonstrati
         collectors, scores = open_collectors(config, recorded, stack), Scores(config)
         run.clock.batch_size = 1  # The clock counts environment steps, not minibatches.
         clock = run.resume(model=model, optimizer=optimizer, scores=scores, **collectors)
+        learner = model, optimizer, run, fastest_backward(backward, model, run)
 
         while not (run.finished or scores.is_good_enough):
             lr = config.schedule(clock.step, run.schedule_steps)
             set_learning_rate(optimizer, lr)
             steps, losses = 0, {}
             if "demonstrations" in collectors:
-                steps, _, cloning = learn_from(collectors["demonstrations"], model, optimizer, run)
+                steps, _, cloning = learn_from(collectors["demonstrations"], *learner)
                 losses["demonstrations"] = cloning["imitation"]
             if "envs" in collectors:
-                steps, episodes, live = learn_from(collectors["envs"], model, optimizer, run)
+                steps, episodes, live = learn_from(collectors["envs"], *learner)
                 scores.add(episodes)
                 losses |= live
             clock.tick(steps)

@@ -68,10 +68,14 @@ class Input:
         frames, (height, width) = pixels if len(self.shape) == 4 else [pixels], self.shape[-3:-1]
         if frames[0].shape[:2] == (height, width):
             return pixels
-        area = cv2.INTER_AREA
-        return np.array(
-            [cv2.resize(frame, (width, height), interpolation=area) for frame in frames]
-        )
+        return np.array([_shrink(frame, height, width) for frame in frames])
+
+
+def _shrink(frame: np.ndarray, height: int, width: int) -> np.ndarray:
+    if frame.ndim == 3 and frame.shape[2] > 4 and (len(frame) % height or frame.shape[1] % width):
+        # OpenCV averages more than four channels only by a whole factor.
+        return np.dstack([_shrink(plane, height, width) for plane in np.moveaxis(frame, -1, 0)])
+    return cv2.resize(frame, (width, height), interpolation=cv2.INTER_AREA)
 
 
 @dataclass

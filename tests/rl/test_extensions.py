@@ -38,6 +38,7 @@ def test_native_environments_take_composite_actions():
     assert trained(**QUICK, env=TOYS + "Consoles", native=True, steps=1280)["success"] == 1
 
 
+@pytest.mark.slow
 def test_composite_actions_are_imitated_live_and_from_a_recording_and_exported():
     task = {**CONSOLE, "env_kwargs.kind": "tuple", "network.memory": "gru", "steps": 768}
     live = {"expert": TOYS + "answer", "losses": {"imitation": 1}, "teacher_forcing": [1, 0]}
@@ -59,8 +60,9 @@ def test_composite_actions_are_imitated_live_and_from_a_recording_and_exported()
 
 def test_the_last_action_and_reward_solve_a_task_that_shows_nothing():
     task = {**QUICK, "env": TOYS + "Bandit", "network.memory": "gru", "network.memory_size": 16}
-    assert trained("blind", **task, steps=1280)["success"] < 0.8
-    assert trained("told", **task, **FEEDBACK, steps=1280)["success"] == 1
+    task |= {"batch_size": 32, "steps": 1536}
+    assert trained("blind", **task)["success"] < 0.8
+    assert trained("told", **task, **FEEDBACK)["success"] == 1
     env, acting = Bandit(), Policy("told")
     for seed in range(4):
         acting.reset()

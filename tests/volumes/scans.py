@@ -30,7 +30,7 @@ def save(path, voxels, spacing=(1, 1, 1), axes="RAS", affine=None):
         affine = nibabel.affines.from_matvec(np.diag(spacing).astype(float), [-20, 7, 3])
     turn = orientations.ornt_transform(*map(orientations.axcodes2ornt, ("RAS", axes)))
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    nibabel.Nifti1Image(voxels, affine).as_reoriented(turn).to_filename(path)
+    nibabel.Nifti1Image(voxels, affine).as_reoriented(turn).to_filename(Path(path).absolute())
     return Path(path)
 
 

@@ -56,11 +56,7 @@ class ActorCritic(nn.Module):
         Every tensor but the state is `[time, environments, ...]`. Given the `Rollout` as `batch`,
         it also returns any auxiliary loss: DDP trains only the weights that a forward pass reaches.
         """
-        parts = [
-            encoder(observations[name].flatten(0, 1)).float()
-            for name, encoder in zip(self.names, self.encoders, strict=True)
-        ]
-        features = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+        features = self.encode(observations)
         # Only the encoders use half precision, whose rounding would show in probability ratios.
         device = features.device.type
         is_autocast = torch.is_autocast_enabled(device)
@@ -74,6 +70,14 @@ class ActorCritic(nn.Module):
             if batch is None or not self.auxiliary:
                 return results
             return *results, self.auxiliary(features.unflatten(0, starts.shape), batch)
+
+    def encode(self, observations: Mapping[str, Tensor]) -> Tensor:
+        """All inputs' features, `[time × environments, features]`."""
+        parts = [
+            encoder(observations[name].flatten(0, 1)).float()
+            for name, encoder in zip(self.names, self.encoders, strict=True)
+        ]
+        return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
     def blank_state(self, count: int) -> Tensor:
         weight = next(self.twins.parameters())

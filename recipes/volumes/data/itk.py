@@ -79,7 +79,7 @@ def lazy_image(
     shape: tuple[int, ...], affine: np.ndarray, read: Callable[[], np.ndarray]
 ) -> nibabel.Nifti1Image:
     """An image that calls `read` when its voxels are asked for."""
-    image = nibabel.Nifti1Image(_LazyVoxels(shape, read), affine)
+    image = nibabel.Nifti1Image(_LazyVoxels(shape, read), affine, dtype=np.float32)
     image.header.set_xyzt_units("mm")
     return image
 

@@ -96,7 +96,8 @@ class Scan:
         require(path.exists(), f"{path} does not exist")
         with _reading(path):
             if is_nifti(path):
-                nifti = nibabel.load(path, mmap=False)
+                # Absolute, or nibabel would take `~old scans` for a user's home.
+                nifti = nibabel.load(path.absolute(), mmap=False)
             elif image_io := itk.IMAGE_IOS.get(path.suffix.lower()):
                 nifti = itk.open_image(path, image_io)
             elif path.is_dir() or dicom.is_dicom(path):
@@ -228,6 +229,6 @@ def save_image(image: nibabel.Nifti1Image, path: str | Path) -> None:
     require(name.endswith(WRITTEN_SUFFIXES), f"{path} must end in {', '.join(WRITTEN_SUFFIXES)}")
     with files.atomic(path) as partial:
         if is_nifti(path):
-            image.to_filename(partial)
+            image.to_filename(partial.absolute())
         else:
             itk.write_image(np.asanyarray(image.dataobj), Scan(image, name).affine_mm, partial)

@@ -41,7 +41,7 @@ def phantom_folder(cache: Path) -> Path:
         entry = {role: f"{role}s/phantom_{number:02d}.nii" for role in ("image", "label")}
         for name, voxels in zip(entry.values(), phantom(number), strict=True):
             with files.atomic(folder / name, durable=False) as partial:
-                nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), partial)
+                nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), partial.absolute())
         entries.append(entry)
     manifest = {
         "labels": {"0": "background", "1": "organ", "2": "lesion"},

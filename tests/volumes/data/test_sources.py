@@ -46,7 +46,7 @@ def test_a_case_that_lacks_a_modality_is_named():
     with pytest.raises(UserError, match=r"organ_001_0000.nii.gz must count up .* \[0, 2\]"):
         splits("set")
     third.unlink()
-    with pytest.raises(UserError, match=r"names 2 channel.*organ_001 has 1 file"):
+    with pytest.raises(UserError, match=r"names 2 channel.*organ_001_0000 has 1 file"):
         splits("set")
     save(second, IMAGE[1:])
     with pytest.raises(UserError, match=r"organ_001_0001.nii.gz are on different grids"):
