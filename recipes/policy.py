@@ -9,7 +9,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from recipes.rl.closed_form import Backward, fastest_backward
+from recipes.rl.closed_form import Backward, Passes, fastest_passes
 from recipes.rl.config import Config
 from recipes.rl.data.collector import Collector
 from recipes.rl.data.demonstrations import Demonstrations
@@ -82,13 +82,14 @@ def learn_from(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
     run: Run[Config],
-    backward: Backward,
+    passes: Passes,
 ) -> tuple[int, list[Record], dict[str, float]]:
     """Collect a rollout and update on it. Returns its steps, finished episodes and losses."""
     config, step = collector.config, run.clock.step
     with evaluating(model) as network:
-        experience = collector.collect(network, step)
-    losses = update(model, optimizer, experience.rollout, run.accelerator, config, step, backward)
+        experience = collector.collect(network, step, passes.act)
+    rollout = experience.rollout
+    losses = update(model, optimizer, rollout, run.accelerator, config, step, passes.backward)
     # After the update, so that it normalised the observations as the acting policy did.
     network.observe(experience.seen)
 
@@ -122,7 +123,7 @@ def train_stage(run: Run[Config], init: str | Path | None, recorded: Demonstrati
         collectors, scores = open_collectors(config, recorded, stack), Scores(config)
         run.clock.batch_size = 1  # The clock counts environment steps, not minibatches.
         clock = run.resume(model=model, optimizer=optimizer, scores=scores, **collectors)
-        learner = model, optimizer, run, fastest_backward(backward, model, run)
+        learner = model, optimizer, run, fastest_passes(backward, model, run)
 
         while not (run.finished or scores.is_good_enough):
             lr = config.schedule(clock.step, run.schedule_steps)

@@ -1,13 +1,13 @@
-"""A fast form of PPO for the smallest policies on a CPU: their gradient without autograd.
+"""A fast form of PPO for the smallest policies on a CPU: no autograd and no modules.
 
-For two small perceptrons, recording and replaying a graph costs more than the arithmetic. Before
-it is used, this form is compared with the plain code, so an edited network or loss turns it off.
+For two small perceptrons, calling modules and replaying a graph cost more than the arithmetic. This
+form is first compared with the plain code, so an edited network or loss turns it off.
 """
 
 import copy
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,9 +16,9 @@ from torch import Tensor
 
 from recipes.rl.config import Config
 from recipes.rl.data.rollouts import Rollout
-from recipes.rl.networks.actor_critic import ActorCritic
+from recipes.rl.networks.actor_critic import Act, ActorCritic
 from recipes.rl.networks.distributions import Categorical
-from recipes.rl.spaces import MASK
+from recipes.rl.spaces import MASK, Observations
 from toolkit import Run, logger
 from toolkit.checkpoint import data_version
 from toolkit.data import preserved_globals, seed_globals
@@ -27,24 +27,32 @@ Backward = Callable[[Any, Rollout, float, Accelerator, Config], dict[str, Tensor
 _PROBE_STEPS, _PROBE_CLIP = 512, 0.3
 
 
-def fastest_backward(plain: Backward, model: Any, run: Run[Config]) -> Backward:
-    """`plain`, or a function that gives the same losses and gradients sooner."""
+class Passes(NamedTuple):
+    """How a policy acts, and how it gets a micro-batch's losses and gradients."""
+
+    act: Act | None
+    """None for the network's own `step`."""
+    backward: Backward
+
+
+def fastest_passes(plain: Backward, model: Any, run: Run[Config]) -> Passes:
+    """The closed form if it suits the run and gives what `plain` gives, and else the plain code."""
     if not _suits(model, run):
-        return plain
+        return Passes(None, plain)
     if not _agrees(plain, model, run):
         logger.info("the network or the losses are edited, so PPO's gradient comes from autograd")
-        return plain
-    parameters = list(model.parameters())
+        return Passes(None, plain)
+    fast, parameters = ClosedForm(model), list(model.parameters())
 
     def backward(
         model: Any, batch: Rollout, clip: float, accelerator: Accelerator, config: Config
     ) -> dict[str, Tensor]:
         # Demonstrations come with a config of their own.
         if config is run.config and all(parameter.requires_grad for parameter in parameters):
-            return closed_form_backward(model, batch, clip, config)
+            return fast.backward(batch, clip, config)
         return plain(model, batch, clip, accelerator, config)
 
-    return backward
+    return Passes(fast.act, backward)
 
 
 def _suits(model: Any, run: Run[Config]) -> bool:
@@ -74,15 +82,20 @@ def _agrees(plain: Backward, model: ActorCritic, run: Run[Config]) -> bool:
             parameter.grad = torch.zeros_like(parameter)
         try:
             expected = plain(first, batch, _PROBE_CLIP, run.accelerator, run.config)
-            losses = closed_form_backward(second, batch, _PROBE_CLIP, run.config)
+            fast = ClosedForm(second)
+            losses = fast.backward(batch, _PROBE_CLIP, run.config)
+            seen = {name: values[0].numpy() for name, values in batch.observations.items()}
+            inputs = seen, batch.state[0], batch.starts[0].numpy()
+            outputs = zip(fast.act(*inputs), first.eval().step(*inputs), strict=True)
         except Exception:  # Edited code need not accept the probe.
             return False
-    if losses.keys() != expected.keys():
+    acts_alike = all(np.allclose(*pair, rtol=1e-5, atol=1e-5) for pair in outputs)
+    if not acts_alike or losses.keys() != expected.keys():
         return False
     pairs: list[Any] = [(losses[name], expected[name].detach()) for name in losses]
-    for fast, slow in zip(second.parameters(), first.parameters(), strict=True):
-        pairs += zip(fast.grad, slow.grad, strict=True)  # type: ignore[arg-type]
-    return all((fast - slow).norm() <= 2e-5 * slow.norm() + 1e-7 for fast, slow in pairs)
+    for actual, wanted in zip(second.parameters(), first.parameters(), strict=True):
+        pairs += zip(actual.grad, wanted.grad, strict=True)  # type: ignore[arg-type]
+    return all((actual - wanted).norm() <= 2e-5 * wanted.norm() + 1e-7 for actual, wanted in pairs)
 
 
 def _random_batch(config: Config) -> Rollout:
@@ -110,37 +123,57 @@ def _random_batch(config: Config) -> Rollout:
     )
 
 
-@torch.inference_mode()
-def closed_form_backward(
-    model: ActorCritic, batch: Rollout, clip: float, config: Config
-) -> dict[str, Tensor]:
-    """Add PPO's gradient to the twin perceptrons' `.grad`, and return the losses."""
-    parameters: list[Any] = list(model.twins.parameters())
-    layers = list(zip(parameters[::2], parameters[1::2], strict=True))
-    inputs = [model.encode(batch.observations).mT.expand(2, -1, -1)]
-    for weight, bias in layers[:-1]:
-        inputs.append(torch.baddbmm(bias, weight, inputs[-1]).tanh_())
-    weight, bias = layers[-1]
-    losses, gradient = _losses(torch.baddbmm(bias, weight, inputs[-1]).numpy(), batch, clip, config)
+class ClosedForm:
+    """The passes of an `ActorCritic` whose only weights are its twin perceptrons."""
 
-    for weight, bias in reversed(layers):
-        hidden = inputs.pop()
-        weight.grad.baddbmm_(gradient, hidden.mT)
-        bias.grad.add_(gradient.sum(-1, keepdim=True))
-        if inputs:
-            gradient = torch.ops.aten.tanh_backward.default(torch.bmm(weight.mT, gradient), hidden)
-    return dict(zip(losses, torch.from_numpy(np.array([*losses.values()])).unbind(), strict=True))
+    def __init__(self, model: ActorCritic) -> None:
+        parameters: list[Any] = list(model.twins.parameters())
+        self._encode = model.encode
+        self._layers = list(zip(parameters[::2], parameters[1::2], strict=True))
+
+    def _forward(self, observations: dict[str, Tensor]) -> tuple[list[Tensor], np.ndarray]:
+        """Each layer's input, and the outputs `[2, actions, steps]`, with normalised logits."""
+        inputs = [self._encode(observations).mT.expand(2, -1, -1)]
+        for weight, bias in self._layers[:-1]:
+            inputs.append(torch.baddbmm(bias, weight, inputs[-1]).tanh_())
+        weight, bias = self._layers[-1]
+        outputs = torch.baddbmm(bias, weight, inputs[-1]).numpy()
+        logits = outputs[0]
+        if MASK in observations:
+            logits[~observations[MASK].numpy()[0].T] = -1e9
+        logits -= logits.max(0)
+        logits -= np.log(np.exp(logits).sum(0))
+        return inputs, outputs
+
+    @torch.inference_mode()
+    def act(
+        self, observations: Observations, state: Tensor, starts: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, Tensor]:
+        tensors = {name: torch.from_numpy(array[None]) for name, array in observations.items()}
+        _, outputs = self._forward(tensors)
+        return outputs[0].T, outputs[1, 0], state
+
+    @torch.inference_mode()
+    def backward(self, batch: Rollout, clip: float, config: Config) -> dict[str, Tensor]:
+        """Add PPO's gradient to the parameters' `.grad`, and return the losses."""
+        inputs, outputs = self._forward(batch.observations)
+        losses, gradient = _losses(outputs, batch, clip, config)
+        for weight, bias in reversed(self._layers):
+            hidden = inputs.pop()
+            weight.grad.baddbmm_(gradient, hidden.mT)
+            bias.grad.add_(gradient.sum(-1, keepdim=True))
+            if inputs:
+                gradient = torch.bmm(weight.mT, gradient)
+                torch.ops.aten.tanh_backward.grad_input(gradient, hidden, grad_input=gradient)
+        values = torch.from_numpy(np.array([*losses.values()]))
+        return dict(zip(losses, values.unbind(), strict=True))
 
 
 def _losses(
     outputs: np.ndarray, batch: Rollout, clip: float, config: Config
 ) -> tuple[dict[str, Any], Tensor]:
-    """The losses, and their total's gradient in `outputs`, which is `[2, actions, steps]`."""
+    """The losses, and the gradient of their total in the last layer's outputs."""
     logits, values, real = outputs[0], outputs[1, 0], batch.real.numpy()[0]
-    if MASK in batch.observations:
-        logits = np.where(batch.observations[MASK].numpy()[0].T, logits, -1e9)
-    logits = logits - logits.max(0)
-    logits -= np.log(np.exp(logits).sum(0))
     probabilities = np.exp(logits)
     is_taken = np.arange(len(logits))[:, None] == batch.actions.numpy()
 

@@ -14,9 +14,9 @@ TINY |= {"batch_size": 32, "epochs": 3, "clip": 0.02, "episode_limit": 12}
 
 @pytest.fixture
 def calls(monkeypatch):
-    made, function = [], closed_form.closed_form_backward
+    made, function = [], closed_form.ClosedForm.backward
     monkeypatch.setattr(
-        closed_form, "closed_form_backward", lambda *args: made.append(1) or function(*args)
+        closed_form.ClosedForm, "backward", lambda *args: made.append(1) or function(*args)
     )
     return made
 

@@ -18,7 +18,7 @@ from recipes.rl.envs.native import NativeEnvs
 from recipes.rl.envs.pools import expert_labels
 from recipes.rl.envs.sampler import Record, Sampler
 from recipes.rl.envs.seeded import SeededEnvs
-from recipes.rl.networks.actor_critic import ActorCritic
+from recipes.rl.networks.actor_critic import Act, ActorCritic
 from recipes.rl.networks.distributions import distribution_for
 from recipes.rl.networks.normalisers import LIMIT
 from recipes.rl.spaces import Observations, stack
@@ -59,7 +59,7 @@ class Collector:
     def _slots(self) -> range:
         return local_slots(self.config.envs)
 
-    def collect(self, model: ActorCritic, step: int) -> Experience:
+    def collect(self, model: ActorCritic, step: int, act: Act | None = None) -> Experience:
         """The rollout that follows `step`. Every process must call it."""
         if self._envs is None and any(distributed.on_all_processes(lambda: self._start(model))):
             logger.warning(
@@ -69,7 +69,7 @@ class Collector:
         state = self._state
         history: list[tuple[Observations, Columns]] = []
         # In `on_all_processes`, so that a broken environment on one process stops them all.
-        finished = distributed.on_all_processes(lambda: self._act(model, step, history))
+        finished = distributed.on_all_processes(lambda: self._act(act or model.step, step, history))
         records = [record for _, record in sorted(chain(*finished))]
 
         observations, rows = map(stack, zip(*history, strict=True))
@@ -97,7 +97,7 @@ class Collector:
         return bool(is_fresh.any())
 
     def _act(
-        self, model: ActorCritic, step: int, history: list[tuple[Observations, Columns]]
+        self, act: Act, step: int, history: list[tuple[Observations, Columns]]
     ) -> list[tuple[tuple[int, int], Record]]:
         """Fill `history` with a rollout. Returns the finished episodes, by time and slot."""
         assert self._envs
@@ -112,7 +112,7 @@ class Collector:
 
         for time, noise in enumerate(noises):
             require_valid(self._seen, config)
-            params, values, self._state = model.step(self._seen, self._state, self._starts)
+            params, values, self._state = act(self._seen, self._state, self._starts)
             actions = self._distribution.sample(params, noise)
             if config.needs_expert:
                 assert isinstance(self._envs, SeededEnvs)
@@ -130,7 +130,7 @@ class Collector:
             if rows := [*transition.last_seen]:
                 last = require_valid(stack([*transition.last_seen.values()]), config)
                 no_starts = np.zeros(len(rows), bool)
-                _, final_values[rows], _ = model.step(last, self._state[rows], no_starts)
+                _, final_values[rows], _ = act(last, self._state[rows], no_starts)
             columns = {"params": params, "values": values, "actions": actions, "ended": ended}
             columns |= {"starts": self._starts, "discounted": self._discounted}
             columns |= {"rewards": transition.rewards, "is_real": transition.is_real}
