@@ -1,6 +1,7 @@
 """Small NIfTI files and datasets for the tests."""
 
 import json
+import locale
 from pathlib import Path
 
 import nibabel
@@ -86,6 +87,7 @@ def write_dicom(nifti, folder, uid="1.2.3", shear=0.0):
     """A CT series whose file names have no suffix, and are in no order. Returns them by slice."""
     image = sitk.Cast(sitk.ReadImage(str(nifti)), sitk.sitkInt16)
     Path(folder).mkdir(parents=True, exist_ok=True)
+    current_locale = locale.setlocale(locale.LC_ALL)
     writer, paths = sitk.ImageFileWriter(), []
     writer.KeepOriginalImageUIDOn()
     writer.SetImageIO("GDCMImageIO")
@@ -100,4 +102,5 @@ def write_dicom(nifti, folder, uid="1.2.3", shear=0.0):
         paths.append(Path(folder, f"IM{uid[-1]}{number:04d}"))
         writer.SetFileName(str(paths[-1]))
         writer.Execute(plane)
+    locale.setlocale(locale.LC_ALL, current_locale)  # The writer leaves it as ASCII.
     return paths
