@@ -149,7 +149,8 @@ def _structures(path: Path, stated: Any) -> tuple[dict[str, int], dict[str, tupl
     for left, right in stated.items():
         is_by_value = left.strip().isdecimal() and not isinstance(right, list)
         value, name = (left, str(right).strip()) if is_by_value else (right, left.strip())
-        texts = [str(item).strip() for item in (value if isinstance(value, list) else [value])]
+        items = value if isinstance(value, list) else [value]
+        texts = [str(item).strip().removesuffix(".0") for item in items]
         require(
             all(re.fullmatch(r"\d{1,9}", text) and int(text) <= nifti.MAX_LABEL for text in texts),
             f"{path}: `labels` must map whole numbers to names, unlike {left!r}: {right!r}",
