@@ -58,6 +58,7 @@ def test_composite_actions_are_imitated_live_and_from_a_recording_and_exported()
     np.testing.assert_allclose(params, expected, atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_last_action_and_reward_solve_a_task_that_shows_nothing():
     task = {**QUICK, "env": TOYS + "Bandit", "network.memory": "gru", "network.memory_size": 16}
     task |= {"batch_size": 32, "steps": 1536}

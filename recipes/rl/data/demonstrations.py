@@ -39,7 +39,8 @@ def record(network: ActorCritic | None, config: Config, count: int, out: Path) -
     require(not taken, f"{config.env} observes {sorted(taken)}, a name that a recording needs")
     seeds = [training_seed(config.seed, "demonstration", number) for number in range(count)]
     out.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".partial-", dir=out.parent) as scratch:
+    # Absolute, or `datasets` would take `~old runs` for a user's home.
+    with TemporaryDirectory(prefix=".partial-", dir=out.parent.absolute()) as scratch:
         with closing(episode_pool(config)) as pool:
             episodes = play(network, seeds, pool, config, keep_observations=True)
             dataset, records = _as_dataset(episodes, config.spaces)
@@ -127,7 +128,7 @@ def _open(folder: Path) -> datasets.Dataset:
     files.require_no_dangling_link(folder)
     require(folder.is_dir(), f"the demonstrations {folder} are not a folder")
     try:
-        rows = datasets.Dataset.load_from_disk(folder)
+        rows = datasets.Dataset.load_from_disk(folder.absolute())
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise UserError(
             f"{folder} is not a dataset as `steadyloop record` or `save_to_disk` writes it "
