@@ -1,11 +1,11 @@
 """A difference in words: where it is, and what most likely caused it."""
 
-from toolkit.check.differences import Difference, first_difference_past_rounding
+from toolkit.check.differences import CLUES, Difference, first_difference_past_rounding
 from toolkit.check.trace import Trace
 
 WHY_PLAIN_DIFFERS = "a fast form, or a branch on `config.plain`, computes something else"
 _MOST_VARIABLES = 4
-_NOUNS = {"sample": "the samples'", "batch": "the batch's", "batch sum": "the batch's"}
+_NOUNS = {"sample": "the samples'", "batch": "the batch's"}
 _BY_RANK = "a draw that depends on the rank, or a generator that each process keeps"
 _FROM_POSITION = "Draw from `draw.rng` in a transform, or from `rng_for(seed, clock.step)`"
 
@@ -79,8 +79,9 @@ def why_processes_differ(difference: Difference, reference: Trace, others: list[
             "the processes do not share this gradient. Pass the network through `run.prepare`, "
             "and call what that returns"
         )
-    earlier = first_difference_past_rounding(reference, others, ("batch sum", "input", "output"))
-    if earlier and earlier.key[:2] == key[:2]:
+    earlier = first_difference_past_rounding(reference, others, CLUES)
+    # Shapes that differ, as padding makes them, say nothing of the values.
+    if earlier and earlier.key[:2] == key[:2] and earlier.distance is not None:
         network = earlier.key.name.partition(".")[0]
         return {
             "batch sum": f"the collator has {_BY_RANK}",
@@ -94,8 +95,8 @@ def why_processes_differ(difference: Difference, reference: Trace, others: list[
             ),
         }[earlier.key.kind]
     return (
-        "the loss is not a mean over samples: it is a sum, is divided by one process's count, or "
-        f"compares samples with each other. Or it uses {_BY_RANK}"
+        "the loss is not a mean over samples: it is a sum, is divided by one process's count (use "
+        f"`global_denominator`), counts padding, or compares samples. Or it uses {_BY_RANK}"
     )
 
 

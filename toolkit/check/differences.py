@@ -18,15 +18,17 @@ _TOLERANCES = {"score": 1e-3, "learning rate": 1e-6, "clock": 0.0}
 _ROUNDING = 1e-4
 # For values near zero, each element may also be off by this much.
 _ELEMENT_FLOOR = 1e-6
-# Rounding can tip a ReLU or a maximum the other way, and move one step's gradient this far.
-_SPORADIC = 5e-2
+# The same for a gradient in most steps, and in any one: rounding can tip a ReLU the other way.
+_SYSTEMATIC, _SPORADIC = 5e-4, 0.1
 # A gradient may also move this many times as far as it does when the weights are jittered.
 _JITTER_MARGIN = 4
 # A gradient that is zero in theory, as a bias's before a batch norm, is all rounding. So none
 # counts as smaller than this share of its whole update.
-_SMALLEST_GRADIENT = 1e-2
+_SMALLEST_GRADIENT = 0.2
+# These only help to find a cause.
+CLUES = ("batch sum", "input", "output")
 # Each process records its share of these.
-_SHARED_KINDS = ("sample", "batch sum", "input", "output")
+_SHARED_KINDS = ("sample", *CLUES)
 _TIMING = re.compile(
     r"(^|[\W_])(fps|ms|secs?|seconds?|time|speed|latency|throughput|memory)($|[\W_])"
 )
@@ -55,7 +57,8 @@ def first_exact_difference(expected: list[Trace], found: list[Trace]) -> Differe
         before, after = (trace.summaries for trace in traces)
         for place, key in enumerate({**before, **after}):
             old, new = before.get(key), after.get(key)
-            if not (_is_timing(key) or (old and new and old.checksum == new.checksum)):
+            is_equal = old and new and old.checksum == new.checksum
+            if not (is_equal or key.kind in CLUES or _is_timing(key)):
                 differences.append((place, rank, Difference(key, old, new, rank)))
                 break
     return min(differences)[2] if differences else None
@@ -97,7 +100,7 @@ def _moved_gradients(
     for rank, trace in enumerate(found):
         for parameter, errors in _gradient_errors(expected, trace).items():
             noise = [error for error in noises[parameter].values() if error < math.inf] or [0]
-            tolerance = max(_ROUNDING, _JITTER_MARGIN * statistics.median(noise))
+            tolerance = max(_SYSTEMATIC, _JITTER_MARGIN * statistics.median(noise))
             if statistics.median_low(errors.values()) <= tolerance:
                 tolerance = max(_SPORADIC, _JITTER_MARGIN * max(noise))
             moved |= {(key, rank) for key, error in errors.items() if error > tolerance}

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from toolkit.check.values import leaves
 from toolkit.data.sampling import Collate
 from toolkit.data.seeding import seed_globals
 from toolkit.distributed import processes
@@ -79,7 +80,10 @@ def _first_row(argument: Any) -> Any:
 
 
 def collate_globally(collate: Collate, samples: list[Any], offsets: list[int], tick: int) -> Any:
-    """Collate all processes' samples together, as one process would, and keep this one's rows."""
+    """Collate all processes' samples together, as one process would, and keep this one's rows.
+
+    A collator that only pads or joins is left to work as usual. No exception covers its effects.
+    """
     count = len(samples)
     if count != len(offsets):  # A micro-batch, which the processes share in the order of rank.
         offsets = list(range(processes.rank() * count, (processes.rank() + 1) * count))
@@ -87,8 +91,17 @@ def collate_globally(collate: Collate, samples: list[Any], offsets: list[int], t
     for part in processes.all_gather(dict(zip(offsets, samples, strict=True))):
         placed |= part
     seed_globals(tick, "collate")
-    batch = collate([placed[offset] for offset in sorted(placed)])
-    return _rows(batch, offsets, len(placed))
+    state = _host_state(), torch.get_rng_state().tolist()
+    everyone = copy.deepcopy([placed[offset] for offset in sorted(placed)])
+    shared = _rows(collate(everyone), offsets, len(placed))
+    if state != (_host_state(), torch.get_rng_state().tolist()):
+        return shared
+    usual = collate(samples)
+    return shared if _shapes(shared) == _shapes(usual) else usual
+
+
+def _shapes(batch: Any) -> list[tuple[int, ...]]:
+    return [np.shape(leaf) for _, leaf in leaves(batch)]
 
 
 def _rows(batch: Any, offsets: list[int], count: int) -> Any:

@@ -23,8 +23,8 @@ from toolkit.distributed import processes
 from toolkit.ema import unwrapped
 from toolkit.run import Run
 
-# About ten times the spacing of float32.
-_JITTER = 1e-6
+# About the rounding error of a long sum in float32, such as a batch norm's variance.
+_JITTER = 1e-5
 
 
 class Observer:
@@ -106,7 +106,6 @@ class Observer:
                 yield batch
                 self.begin_step()
                 self.draws.is_paused = True
-        self.draws.is_paused = False
 
     def begin_step(self) -> None:
         """Note the loop's variables, where a launch starts and where a resumed one does."""
@@ -158,6 +157,7 @@ class Observer:
     def watch_tick(self) -> None:
         self.tick, self._updates = self.tick + 1, 0
         self.draws.end_step()
+        self.draws.is_paused = True  # No exception covers a draw in evaluation.
         self._writer.add("draws", self.draws.used)
         self._writer.add("steps", {(self.name, self.tick): self.run.clock.step})
         self.record("clock", self.run.clock.step, "step")
@@ -175,6 +175,7 @@ class Observer:
         others = self.run._state._others
         self.record("state", {name: stateful.state_dict() for name, stateful in others.items()})
         self._has_begun = False
+        self.draws.is_paused = self.tick >= self._plan.steps
 
     def _jitter_weights(self) -> None:
         generator = torch.Generator().manual_seed(0)

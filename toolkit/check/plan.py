@@ -18,7 +18,7 @@ class Plan:
     is_neutral: bool = False
     """Take the documented exceptions out of play."""
     is_jittered: bool = False
-    """Move each weight by a few rounding errors, to see how far that moves the gradients."""
+    """Move each weight as far as rounding might, to see how far that moves the gradients."""
     follows: Path | None = None
     """The folder of a launch whose gradients replace this one's, once those are recorded.
 

@@ -31,6 +31,8 @@ def train(config):
 
     def collate(samples):
         batch = default_collate(samples)
+        if "unmasked_padding" in faults:
+            batch["y"] = nn.functional.pad(batch["y"], (0, int(batch["x"].max() * 9)))
         share = float(np.random.uniform()) if "mixup" in faults else 1
         return {key: share * rows + (1 - share) * rows.flip(0) for key, rows in batch.items()}
 
@@ -38,6 +40,7 @@ def train(config):
         records, errors = {}, []
         with evaluating(model) as network:
             for indices, batch in run.evaluation_batches(points[:7], batch_size=2):
+                batch = nn.functional.dropout(batch, training="dropout_in_eval" in faults)
                 errors += network(batch).abs().flatten().tolist()
                 records |= {index: {"error": errors[-1]} for index in indices}
         if "local_score" in faults:

@@ -87,7 +87,9 @@ CASES = [
      ["started again from the beginning", "step 1: the gradient", "one process's count"]),
     ("kept_generator", {RESUME: "BROKEN", PROCESSES: "BROKEN"},
      ["step 4: the samples' `x`", "lost `kept.state.state`"]),
-    ("dropout", {PROCESSES: "exception"}, ["dropout's masks. Without"]),
+    ("dropout,dropout_in_eval", {PROCESSES: "exception", EVALUATION: "BROKEN"},
+     ["dropout's masks. Without", "the score `val.error`"]),
+    ("unmasked_padding", {PROCESSES: "BROKEN"}, ["counts padding"]),
 ]  # fmt: skip
 
 
