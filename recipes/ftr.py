@@ -1,11 +1,12 @@
 """Train an inpainter: ZITS (Dong, Cao and Fu, 2022) or, with --lama, LaMa (Suvorov et al., 2022).
 
-accelerate launch recipes/ftr.py                          # a demo on built-in photos
+accelerate launch recipes/ftr.py                          # a demo that learns a brick wall
 accelerate launch recipes/ftr.py --data photos/ -c zits   # your photos, the paper's settings
 """
 
 import recipes.quick_help  # noqa: F401
 
+import gc
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,7 +24,7 @@ from recipes.inpainting.compat.ftr_train import ftr_flags
 from recipes.inpainting.config import FtrConfig as Config
 from recipes.inpainting.data.samples import InpaintingSamples
 from recipes.inpainting.data.splits import Data
-from recipes.inpainting.evaluation import Evaluator, log_next_steps
+from recipes.inpainting.evaluation import Evaluator
 from recipes.inpainting.loading import (
     PretrainedNetworks,
     ema_networks,
@@ -34,7 +35,9 @@ from recipes.inpainting.losses import DiscriminatorLoss, GeneratorLoss, total
 from recipes.inpainting.model import InpaintingModel
 from recipes.inpainting.networks.discriminator import Discriminator
 from recipes.inpainting.performance import optimize, optimize_update, training_performance
+from recipes.inpainting.preset_rules import demo_by_default, with_released_preset
 from recipes.inpainting.structure.guidance import training_inputs
+from recipes.inpainting.summary import log_summary
 from toolkit import (
     EMA,
     Run,
@@ -72,6 +75,7 @@ def update(
             with accelerator.autocast():
                 with torch.set_grad_enabled(reuse_prediction):
                     prediction = generator(part)
+                # The non-saturating loss on real and on predicted images, and the R1 penalty.
                 losses = d_loss(discriminator, prediction.detach(), part["image"], part["mask"])
             accelerator.backward(total(losses))
             d_losses.append(losses)
@@ -82,6 +86,7 @@ def update(
             with accelerator.autocast():
                 if not reuse_prediction:
                     prediction = generator(part)
+                # L1, and the adversarial, feature-matching and perceptual terms that are on.
                 losses = g_loss(discriminator, prediction, part["image"], part["mask"])
             accelerator.backward(total(losses))
             g_losses.append(losses)
@@ -93,8 +98,9 @@ def train(config: Config) -> None:
     """Train or resume the run that `config` describes, and test its best checkpoint.
 
     Args:
-        config: The settings, as from `load_config(Config, "small", data="photos/")`.
+        config: The settings, as from `load_config(Config, "tiny", data="photos/")`.
     """
+    config = with_released_preset(config)
     data = Data(config, needs_lines=not config.lama)
     config, pretrained = stages.open_initial_weights(config)
     earlier_stages = stages.plan_stages(config, pretrained)
@@ -142,8 +148,8 @@ def train(config: Config) -> None:
             run.save_if_due()
 
         for _ in run.checkpoints_to_test():
-            run.record_test(evaluator.test(evaluated))
-        log_next_steps(run, evaluator)
+            run.record_test(evaluator.test(evaluated), data.test_name)
+        log_summary(run, evaluator)
 
 
 def build_optimizers(
@@ -176,10 +182,11 @@ def train_earlier_stages(
     trained: PretrainedNetworks = {}
     for name, stage in planned.items():
         recipes[name](stage)
+        gc.collect()  # Prepared networks refer to themselves, and would keep their memory.
         trained |= stages.trained_weights(name, stage)
     return trained
 
 
 if __name__ == "__main__":
     with exit_on_user_error():
-        launch(train, Config, ftr_flags(sys.argv[1:], Config()))
+        launch(train, Config, demo_by_default(ftr_flags(sys.argv[1:], Config())))

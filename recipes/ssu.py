@@ -55,7 +55,8 @@ def train(config: Config) -> None:
 
     with Run(config, data=data.fingerprints, best="loss", better="lower") as run:
         model = StructureUpsampler(config.upsampler)
-        load_networks({"upsampler": model}, pretrained)
+        if run.is_fresh:
+            load_networks({"upsampler": model}, pretrained)
         optimize_upsampler(model, run.performance)
         model, optimizer = run.prepare(model, build_optimizer(model))
         clock = run.resume(upsampler=model, optimizer=optimizer)
@@ -75,7 +76,7 @@ def train(config: Config) -> None:
             run.save_if_due()
 
         for _ in run.checkpoints_to_test():
-            run.record_test(evaluate_upsampler(model, data.validation, validation, run))
+            run.record_test(evaluate_upsampler(model, data.test, validation, run), data.test_name)
 
 
 if __name__ == "__main__":

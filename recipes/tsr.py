@@ -8,6 +8,7 @@ import recipes.quick_help  # noqa: F401
 import dataclasses
 import math
 import sys
+from functools import partial
 
 import torch
 from accelerate import Accelerator
@@ -80,6 +81,9 @@ def train(config: Config) -> None:
         first_phase = round(config.mask_predict_from * run.schedule_steps)
         samples = TransformerSamples(config, data.training_holes, lines, first_phase)
         step, layout = run.performance.graph(update, optimizer), run.performance.memory_format
+        evaluate = partial(
+            evaluate_transformer, masks=data.validation_holes, lines=true_lines, detector=detector
+        )
         for batch in run.batches(data.samples, samples):
             lr = config.schedule(clock.step, first_phase or run.schedule_steps)
             set_learning_rate(optimizer, lr)
@@ -87,11 +91,11 @@ def train(config: Config) -> None:
             clock.tick()
             run.log(losses, lr=lr)
             if run.validation_due:
-                run.report("val", evaluate_transformer(model, data, true_lines, detector, run))
+                run.report("val", evaluate(model, data.validation, run))
             run.save_if_due()
 
         for _ in run.checkpoints_to_test():
-            run.record_test(evaluate_transformer(model, data, true_lines, detector, run))
+            run.record_test(evaluate(model, data.test, run), data.test_name)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The settings of the three inpainting recipes. The defaults are the `demo` preset."""
+"""The settings of the three inpainting recipes. The defaults are a toy, for trying them."""
 
 import math
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from recipes.inpainting.networks.shapes import (
     TransformerShape,
     UpsamplerShape,
 )
-from toolkit import RunConfig, Schedule, ramp, require
+from toolkit import RunConfig, Schedule, files, ramp, require
 from toolkit.checkpoint import saved_settings
 from toolkit.config import (
     Renamed,
@@ -60,6 +60,42 @@ class Masks:
             not self.shares or (min(self.shares) >= 0 and math.isclose(sum(self.shares), 1)),
             "shares must add up to 1",
         )
+
+
+@dataclass
+class Augment:
+    """The largest of each random distortion, which 0 turns off. The preset `lama` has LaMa's."""
+
+    perspective: float = 0.0
+    """How far the corners move, as a share of the sides."""
+    scale: float = 0.0
+    """The change of size, as a share."""
+    rotation: float = 0.0
+    """In degrees."""
+    optical: float = 0.0
+    """The coefficient of barrel or pincushion distortion."""
+    clahe: float = 0.0
+    """The clip limit of local histogram equalisation, from 1 up."""
+    brightness: float = 0.0
+    """As a share of white."""
+    contrast: float = 0.0
+    """As a share."""
+    hue: float = 0.0
+    """Out of 180."""
+    saturation: float = 0.0
+    """Out of 255."""
+    value: float = 0.0
+    """Out of 255."""
+
+    def check(self) -> None:
+        check_at_least(0, self, *vars(self))
+        check_fractions(self, "perspective", "scale", "optical", "brightness", "contrast")
+        require(not 0 < self.clahe < 1, "clahe must be 0, or at least 1")
+        require(max(vars(self).values()) <= 255, "no limit may be over 255")
+
+    @property
+    def moves_pixels(self) -> bool:
+        return bool(self.perspective or self.scale or self.rotation or self.optical)
 
 
 @dataclass
@@ -175,7 +211,11 @@ class PhotoConfig(RunConfig, Renamed):
     key_aliases: ClassVar[dict[str, str]] = RunConfig.key_aliases | {"sketches": "structure"}
 
     data: str | None = None
-    """Photos: a folder tree, a list file, parquet files or a Hub dataset. By default, built in."""
+    """Photos: a folder tree, a list file, parquet files, a Hub dataset, or one large photo."""
+    built_in: Literal["photos", "brick"] = field(default="photos", kw_only=True)
+    """Without `data`: fifteen of scikit-image's photos, or its brick wall alone."""
+    tile: int = field(default=0, kw_only=True)
+    """A single photo is cut into squares of this side. By default a quarter of its shorter side."""
     stream: bool = False
     """Read the data as it is needed: parquet or WebDataset shards, or a Hub dataset."""
     stream_window: int = 5000
@@ -188,6 +228,7 @@ class PhotoConfig(RunConfig, Renamed):
     def check(self) -> None:
         super().check()
         check_at_least(1, self, "stream_window")
+        check_at_least(0, self, "tile")
         require(self.data or not self.stream, "stream needs --data")
 
 
@@ -298,6 +339,7 @@ class FtrConfig(MaskedPhotoConfig):
     """The discriminator's peak learning rate. Its schedule has the generator's shape."""
     encoder_warmup: int = 20
     """Steps over which the encoder's learning rate rises to the generator's."""
+    augment: Augment = field(default_factory=Augment, kw_only=True)
     losses: Losses = field(default_factory=Losses)
     generator: GeneratorShape = field(default_factory=GeneratorShape)
     discriminator: DiscriminatorShape = field(default_factory=DiscriminatorShape)
@@ -372,7 +414,7 @@ def _config_layers(source: str | None, folder: Path = Path()) -> tuple[str | Non
     """The preset that a config builds on, and the settings of each user's file on top of it."""
     if source and source.lower() in preset_names(FtrConfig):
         return source.lower(), []
-    path = folder / Path(source or "").expanduser()
+    path = folder / files.user_path(source or "")
     if not path.is_file():
         return None, []
     values = {key.lower(): value for key, value in read_yaml(path).items()}

@@ -1,7 +1,6 @@
 """Validation and tests for the three recipes, each with a contact sheet of examples."""
 
-import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 
@@ -13,6 +12,7 @@ from torch.nn import functional as F
 
 from recipes.inpainting import metrics
 from recipes.inpainting.config import FtrConfig, TsrConfig
+from recipes.inpainting.data.masks import ValidationHoles
 from recipes.inpainting.data.samples import (
     TransformerValidationSamples,
     UpsamplerSamples,
@@ -23,9 +23,8 @@ from recipes.inpainting.model import InpaintingModel
 from recipes.inpainting.networks.tensors import to_floats, to_uint8
 from recipes.inpainting.networks.wireframe import WireframeDetector
 from recipes.inpainting.structure.restorer import transformer_inputs
-from recipes.inpainting.visualization import draw_structure
+from recipes.inpainting.visualization import comparison_sheet, draw_structure
 from toolkit import Evaluation, Run, evaluating, logger
-from toolkit.checkpoint import is_stage
 from toolkit.data import Photos, contact_sheet, evaluation_loader, evaluation_sample
 
 _BATCH_SIZE = 4
@@ -35,94 +34,92 @@ Scorer = Callable[[np.ndarray, np.ndarray, np.ndarray], dict[str, float]]
 
 
 class Evaluator:
-    """Scores a model on the validation photos, squashed to `val_size`, under fixed holes."""
+    """Scores a model on held-out photos, squashed to `val_size`, under fixed holes."""
 
     def __init__(self, data: Data, run: Run[FtrConfig]) -> None:
-        self._run, self._photos = run, data.validation
+        self._run, self._data = run, data
         self._samples = ValidationSamples(run.config.val_size, data.validation_holes)
         self._learned = metrics.LearnedScores(run.config.scores, run.device)
         self.last_sheet: Path | None = None
         """The latest contact sheet."""
 
     def validate(self, model: InpaintingModel) -> Evaluation:
-        evaluation = self._evaluate(model, metrics.score)
-        self._show("val", model, evaluation.tasks[:_SHOWN])
+        evaluation = self._evaluate(model, self._data.validation, metrics.score)
+        self._show("val", model, self._data.validation, evaluation.tasks[:_SHOWN])
         return evaluation
 
     def test(self, model: InpaintingModel) -> Evaluation:
-        """Also scores Telea's method, splits by hole size, and shows the best and worst cases."""
-        evaluation = self._evaluate(model, self._test_scores)
+        """Also scores the baselines, splits by hole size, and shows the best and worst cases."""
+        evaluation = self._evaluate(model, self._data.test, self._test_scores)
         tasks = evaluation.tasks
         evaluation.means |= self._learned.finish(len(tasks))
-        keys = [prefix + key for prefix in ("", "telea_") for key in _HEADLINE]
+        keys = [*(prefix + key for prefix in ("", "telea_") for key in _HEADLINE), "fill_psnr"]
         rows = []
         for band, members in [*metrics.group_by_hole_size(tasks), ("all", tasks)]:
             means = {key: fmean(task[key] for task in members) for key in keys}
             rows.append({"hole %": band, "photos": len(members), **means})
             if band != "all":
                 evaluation.means |= {f"hole_{band}/{key}": value for key, value in means.items()}
-        logger.info(tabulate(rows, headers="keys", floatfmt=["", "", *[".2f", ".3f", ".4f"] * 2]))
+        formats = ["", "", *[".2f", ".3f", ".4f"] * 2, ".2f"]
+        logger.info(tabulate(rows, headers="keys", floatfmt=formats))
         ranked = sorted(tasks, key=lambda task: -task["psnr"])
-        self._show("test", model, ranked[:_SHOWN] + ranked[_SHOWN:][-_SHOWN:])
+        self._show("test", model, self._data.test, ranked[:_SHOWN] + ranked[_SHOWN:][-_SHOWN:])
         return evaluation
+
+    def test_sample(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """A test image and its hole."""
+        return self._sample(self._data.test, index)
 
     def _test_scores(
         self, true: np.ndarray, filled: np.ndarray, hole: np.ndarray
     ) -> dict[str, float]:
-        baseline = metrics.score(true, metrics.telea(true, hole), hole)
         return {
             **metrics.score(true, filled, hole),
             **(metrics.zits_scores(true, filled) if "zits" in self._run.config.scores else {}),
             **self._learned.add(true, filled),
-            **{f"telea_{key}": value for key, value in baseline.items()},
+            **metrics.baseline_scores(true, hole),
         }
 
-    def _evaluate(self, model: InpaintingModel, scorer: Scorer) -> Evaluation:
+    def _evaluate(self, model: InpaintingModel, photos: Photos, scorer: Scorer) -> Evaluation:
         records = {}
         for indices, batch in evaluation_loader(
-            self._photos, self._samples, batch_size=_BATCH_SIZE, workers=self._run.workers
+            photos, self._samples, batch_size=_BATCH_SIZE, workers=self._run.workers
         ):
             trues, holes = batch["image"].numpy(), batch["mask"].numpy()
             filled, _ = model.fill(trues, holes)
             for index, true, result, hole in zip(indices, trues, filled, holes, strict=True):
-                name = self._photos.names[index]
+                name = photos.names[index]
                 records[index] = {"name": name, **scorer(true, result, hole), "hole": hole.mean()}
         evaluation = Evaluation.gather(records)
         del evaluation.means["hole"]
         return evaluation
 
-    def _show(self, name: str, model: InpaintingModel, tasks: Sequence[dict]) -> None:
+    def _sample(self, photos: Photos, index: int) -> tuple[np.ndarray, np.ndarray]:
+        sample = evaluation_sample(photos, self._samples, index)
+        return sample["image"], sample["mask"]
+
+    def _show(self, name: str, model: InpaintingModel, photos: Photos, tasks: list[dict]) -> None:
         if not self._run.accelerator.is_main_process:
             return
-        rows = []
-        for task in tasks:
-            sample = evaluation_sample(
-                self._photos, self._samples, self._photos.names.index(task["name"])
-            )
-            true, hole = sample["image"], sample["mask"]
-            (filled,), structures = model.fill(true[None], hole[None])
-            guide = [] if structures is None else [draw_structure(structures[0], hole)]
-            rows.append([np.where(hole[..., None], 255, true), *guide, filled, true])
-        titles = ["before", *["edges and lines"] * bool(model.restorer), "after", "original"]
+        samples = [self._sample(photos, photos.names.index(task["name"])) for task in tasks]
         captions = [f"{task['name']}: {task['psnr']:.1f} dB" for task in tasks]
-        self.last_sheet = self._run.log_image(name, contact_sheet(rows, titles, captions))
+        self.last_sheet = self._run.log_image(name, comparison_sheet(model, samples, captions))
 
 
 def evaluate_transformer(
     model: nn.Module,
-    data: Data,
+    photos: Photos,
+    run: Run[TsrConfig],
+    masks: ValidationHoles,
     lines: Lines,
     detector: WireframeDetector | None,
-    run: Run[TsrConfig],
 ) -> Evaluation:
     """Precision, recall and F1 inside the holes, after one pass of the transformer."""
     size = run.config.transformer.size
     sigma = run.config.structure.sigma_at(size)
-    samples = TransformerValidationSamples(run.config, data.validation_holes, lines)
+    samples = TransformerValidationSamples(run.config, masks, lines)
     records: dict[int, dict] = {}
-    for indices, batch in evaluation_loader(
-        data.validation, samples, batch_size=4, workers=run.workers
-    ):
+    for indices, batch in evaluation_loader(photos, samples, batch_size=4, workers=run.workers):
         rgbs, holes, trues = (batch[key].numpy() for key in ("image", "mask", "true_structure"))
         inputs = transformer_inputs(rgbs, holes, size, sigma, detector)
         image, mask, known = (inputs[key].to(run.device) for key in ("image", "mask", "structure"))
@@ -140,7 +137,7 @@ def evaluate_transformer(
         for index, hole, structure, true in zip(indices, holes, completed, trues, strict=True):
             counts = metrics.count_matches("edge", structure[hole, 0], true[hole, 0])
             counts |= metrics.count_matches("line", structure[hole, 1], true[hole, 1])
-            records[index] = {"name": data.validation.names[index], **counts}
+            records[index] = {"name": photos.names[index], **counts}
     evaluation = Evaluation.gather(records)
     means = metrics.match_scores("edge", evaluation.means) | metrics.match_scores(
         "line", evaluation.means
@@ -174,20 +171,3 @@ def evaluate_upsampler(
         for index, loss in zip(indices, losses, strict=True):
             records[index] = {"name": photos.names[index], "loss": loss}
     return Evaluation.gather(records)
-
-
-def log_next_steps(run: Run, evaluator: Evaluator) -> None:
-    """After a whole run, say where its examples are and how to use its model."""
-    sheets = sorted(run.folder.glob("samples/test-*.png"))
-    if is_stage(run.folder) or not sheets:
-        return
-    logger.info(f"\nBefore and after: {evaluator.last_sheet or sheets[-1]}")
-    if run.config.mode == "train":
-        folder, factory = shlex.quote(str(run.folder)), run.config.generator.factory
-        command = f"steadyloop inpaint {folder} photo.jpg mask.png -o filled.png"
-        logger.info(
-            f"Fill a photo:     {command}" + f" --generator.factory {factory}" * bool(factory)
-        )
-        logger.info(f"See the curves:   tensorboard --logdir {folder}")
-    if not run.config.data and not run.config.val_data:
-        logger.info("Use your photos:  accelerate launch recipes/ftr.py -c small --data photos/")

@@ -12,6 +12,8 @@ from skimage.metrics import structural_similarity
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from recipes.inpainting.networks.fills import smooth_fill
+from recipes.inpainting.networks.tensors import to_uint8
 from toolkit import UserError
 
 DINO = "facebook/dinov2-small"
@@ -40,8 +42,20 @@ def zits_scores(true: np.ndarray, filled: np.ndarray) -> dict[str, float]:
 
 
 def telea(rgb: np.ndarray, hole: np.ndarray) -> np.ndarray:
-    """OpenCV's fast-marching method, the baseline that needs no training."""
+    """OpenCV's fast-marching method, a baseline that needs no training."""
     return cv2.inpaint(rgb * ~hole[..., None], hole.view(np.uint8), 3, cv2.INPAINT_TELEA)
+
+
+def baseline_scores(true: np.ndarray, hole: np.ndarray) -> dict[str, float]:
+    """The `score` of Telea's method as `telea_*`, and of the smooth fill as `fill_*`."""
+    image = rearrange(torch.from_numpy(true / np.float32(255)), "h w c -> 1 c h w")
+    (smooth,) = to_uint8(smooth_fill(image, torch.from_numpy(hole)[None, None].float()))
+    fills = {"telea": telea(true, hole), "fill": np.where(hole[..., None], smooth, true)}
+    return {
+        f"{name}_{key}": value
+        for name, filled in fills.items()
+        for key, value in score(true, filled, hole).items()
+    }
 
 
 def group_by_hole_size(tasks: list[dict]) -> list[tuple[str, list[dict]]]:
@@ -108,7 +122,8 @@ class LearnedScores:
     """LPIPS, FID and the Fréchet distance on DINOv2 features. Building it downloads them."""
 
     def __init__(self, names: Collection[str], device: torch.device) -> None:
-        self._device = device
+        # The Fréchet distances sum in float64, which Apple's GPUs lack.
+        self._device = device = torch.device("cpu") if device.type == "mps" else device
         wanted = (name for name in ("lpips", "fid", "dino") if name in names)
         self._distances = {name: _build_metric(name).to(device).eval() for name in wanted}
         self._lpips = self._distances.pop("lpips", None)

@@ -11,6 +11,7 @@ from .results import read_results as read_results
 from .resuming import data_version as data_version
 from .resuming import saved_settings as saved_settings
 from .run_folder import is_stage as is_stage
+from .run_folder import preset_of as preset_of
 from .run_folder import recipe_of as recipe_of
 from .state import STATE_FILE as STATE_FILE
 from .weights import InertUnpickler as InertUnpickler

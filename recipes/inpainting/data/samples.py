@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 
 from recipes.inpainting.config import FtrConfig, SsuConfig, TsrConfig
+from recipes.inpainting.data.augmentation import distort_colour, distort_geometry
 from recipes.inpainting.data.masks import TrainingHoles, ValidationHoles
 from recipes.inpainting.data.splits import Lines
 from recipes.inpainting.structure.hole_encoding import SIDE, square_hole
@@ -50,10 +51,13 @@ class InpaintingSamples:
         config, rng = self.config, draw.rng
         side = config.size_at(draw.step)
         whole = resized_image(photo, side, config.keep_aspect)
+        if config.augment.moves_pixels:
+            whole, moved_lines = self._distorted(whole, photo, rng)
         crop = min(config.crop or side, side)
         top, left = (int(rng.integers(length - crop + 1)) for length in whole.shape[:2])
         mirror = -1 if rng.random() < 0.5 else 1
         rgb = whole[top : top + crop, left : left + crop][:, ::mirror].copy()
+        rgb = distort_colour(rgb, config.augment, rng)
         hole = self._hole(side, crop, rng)
         sample = {"image": rgb, "mask": hole}
         if self.lines is None:
@@ -65,7 +69,10 @@ class InpaintingSamples:
         segments[:, :4] -= np.array([top, left] * 2) / crop
 
         def lines_at(size: int, is_used: bool) -> np.ndarray:
-            lines = lines_to_uint8(draw_lines(segments[: None if is_used else 0], size, size))
+            if config.augment.moves_pixels:
+                lines = resize(moved_lines[top : top + crop, left : left + crop], size, size)
+            else:
+                lines = lines_to_uint8(draw_lines(segments[: None if is_used else 0], size, size))
             return lines[:, ::mirror].copy()
 
         count, size = config.predicted_count(draw.step), config.transformer.size
@@ -78,6 +85,14 @@ class InpaintingSamples:
             sample["small_image"], sample["small_mask"] = resize_known(rgb, hole, size, size)
             sample["small_lines"] = lines_at(size, is_predicted)
         return sample
+
+    def _distorted(
+        self, rgb: np.ndarray, photo: Photo, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The image and a map of its lines, which as a fourth channel move with it."""
+        lines = draw_lines(self.lines(photo) if self.lines else np.zeros((0, 5)), *rgb.shape[:2])
+        layers = distort_geometry(np.dstack([rgb, lines_to_uint8(lines)]), self.config.augment, rng)
+        return layers[..., :3], layers[..., 3]
 
     def _hole(self, side: int, crop: int, rng: np.random.Generator) -> np.ndarray:
         """Cut from a hole for the whole photo, so that strokes keep their thickness."""

@@ -1,14 +1,12 @@
 """Dilated ResNets, whose large receptive field LaMa's perceptual loss relies on."""
 
-from pathlib import Path
-
 import cv2
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from toolkit import UserError, require
+from toolkit import UserError, files, require
 from toolkit.checkpoint import load_weights, read_weights_file
 from toolkit.data import built_in_photos
 
@@ -116,7 +114,7 @@ def load_perceptual_loss(
 
 
 def _from_ade20k(name: str) -> nn.Module:
-    path = Path(name).expanduser()
+    path = files.user_path(name)
     path = path / _ADE20K_FILE if path.is_dir() else path
     require(
         path.is_file(),

@@ -1,4 +1,4 @@
-"""The networks' sizes. The defaults are the demo's; the presets hold the papers'."""
+"""The networks' sizes. The defaults are a toy's; the presets hold the papers'."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -35,7 +35,15 @@ def encode_holes(mask: Tensor, square: Tensor, distances: int) -> dict[str, Tens
 
 
 def _depth(known: Tensor) -> Tensor:
-    """The chessboard distance to a known pixel: a binary search for the largest empty square."""
+    """The chessboard distance to a known pixel, and at most `SIDE - 1`."""
+    if known.device.type != "cpu":
+        return _depth_by_search(known)
+    depths = [cv2.distanceTransform(hole, cv2.DIST_C, 3) for hole in (~known).byte().numpy()]
+    return torch.from_numpy(np.stack(depths)).clamp(max=SIDE - 1).long()
+
+
+def _depth_by_search(known: Tensor) -> Tensor:
+    """A binary search for the largest empty square, which a GPU does without the host."""
     counts = F.pad(known.cumsum(1, dtype=torch.int32).cumsum(2, dtype=torch.int32), (1, 0, 1, 0))
     places = torch.arange(SIDE, device=known.device)
     depth = torch.zeros_like(known, dtype=torch.long)

@@ -89,7 +89,10 @@ class DetectedLines:
         if not all(distributed.all_gather(done.exists())):
             self._detector.to(device)
             share = range(distributed.rank(), len(photos), distributed.world_size())
-            for index in tqdm(share, "lines", unit="photo", disable=distributed.rank() > 0):
+            progress = tqdm(share, "lines", unit="photo", disable=distributed.rank() > 0)
+            for count, index in enumerate(progress):
+                if count % 1000 == 0 and count < len(photos) // distributed.world_size():
+                    distributed.all_gather(None)  # In step, so that no wait nears the timeout.
                 with suppress(SkipSample):  # Reported when training reaches it.
                     self(photos[index])
             self._detector.cpu()
@@ -139,7 +142,7 @@ class WireframeFiles:
     """Segments from `NAME.pkl`, at the photo's relative path or, as in ZITS, in one flat folder."""
 
     def __init__(self, folder: str, photos: Photos) -> None:
-        self._root = Path(folder).expanduser()
+        self._root = files.user_path(folder)
         present = set(files.list_files(self._root, [".pkl"]))
         require(present, f"the wireframe folder {folder} is missing, or holds no .pkl files")
         wanted = {name: PurePosixPath(name).with_suffix(".pkl") for name in photos.names}

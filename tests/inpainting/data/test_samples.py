@@ -19,7 +19,7 @@ from recipes.inpainting.data.samples import (
     resized_image,
 )
 from recipes.inpainting.networks.tensors import to_floats
-from recipes.inpainting.structure import lines
+from recipes.inpainting.structure import hole_encoding, lines
 from recipes.inpainting.structure.maps import draw_lines
 from tests.harness import Trap
 from tests.inpainting.tiny import encode_hole, photo_folder, tiny_config
@@ -72,6 +72,12 @@ def test_an_all_hole_mask_gets_the_capped_distance():
     distance, direction = encode_hole(np.ones((40, 48), bool))
     assert (distance == 127).all()
     assert not direction.any()
+
+
+def test_the_search_for_gpus_finds_the_depths_that_opencv_does():
+    holes = [generate_hole("training", 256, np.random.default_rng(seed)) for seed in range(4)]
+    known = ~torch.from_numpy(np.stack([*holes, holes[0] | True, holes[0] & False]))
+    assert torch.equal(hole_encoding._depth_by_search(known), hole_encoding._depth(known))
 
 
 def test_the_size_visits_every_eighth_pixel_by_step():

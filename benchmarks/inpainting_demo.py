@@ -1,0 +1,81 @@
+"""Time the demo, score it beside the same networks untrained, and redraw docs/demo.jpg.
+
+python benchmarks/inpainting_demo.py FOLDER [FLAGS]
+
+The run is FOLDER/runs/ftr/demo. Give a new folder for a true time; FLAGS go to the recipe.
+"""
+
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from PIL import Image
+from tabulate import tabulate
+
+from recipes.inpainting.data.samples import ValidationSamples
+from recipes.inpainting.data.splits import Data
+from recipes.inpainting.loading import load_model
+from recipes.inpainting.visualization import comparison_sheet
+from toolkit.checkpoint import read_results
+from toolkit.data import evaluation_sample
+
+ROOT = Path(__file__).resolve().parents[1]
+UNTRAINED = [f"--{stage}steps=0" for stage in ("", "stages.lama.", "stages.tsr.", "stages.ssu.")]
+
+
+def launch(folder: Path, *flags: str, quiet: bool = False) -> None:
+    recipe = [sys.executable, "-m", "accelerate.commands.launch", str(ROOT / "recipes/ftr.py")]
+    command = [*recipe, "--cache_dir", "cache", *flags]
+    subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL if quiet else None)
+
+
+def draw(run: Path, out: Path) -> None:
+    """The first three test tiles with a hole of over a quarter, so none is picked for its looks."""
+    model, _ = load_model(run, {}, None)
+    data = Data(model.config)
+    transform = ValidationSamples(model.config.val_size, data.validation_holes)
+    samples = (evaluation_sample(data.test, transform, index) for index in range(len(data.test)))
+    shown = [(pair["image"], pair["mask"]) for pair in samples if pair["mask"].mean() > 0.25][:3]
+    Image.fromarray(comparison_sheet(model, shown)).save(out, quality=92, subsampling=0)
+
+
+def print_scores(run: Path, untrained: Path) -> None:
+    zits, lama, tsr, zits_untrained, tsr_untrained = (
+        read_results(folder)[-1]
+        for folder in (
+            run,
+            run / "stages/lama",
+            run / "stages/tsr",
+            untrained,
+            untrained / "stages/tsr",
+        )
+    )
+    rows = [
+        [name, *(result[prefix + key] for key in ("psnr", "ssim", "hole_l1")), structure.get("f1")]
+        for name, result, prefix, structure in [
+            ("Untrained", zits_untrained, "", tsr_untrained),
+            ("Telea's method", zits, "telea_", {}),
+            ("The smooth fill", zits, "fill_", {}),
+            ("The LaMa stage", lama, "", {}),
+            ("ZITS", zits, "", tsr),
+        ]
+    ]
+    headers = ["", "PSNR", "SSIM", "Hole L1", "TSR's F1"]
+    print(tabulate(rows, headers, "github", floatfmt=["", ".2f", ".3f", ".3f", ".2f"]))
+
+
+def main(folder: Path, *flags: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    start = time.monotonic()
+    launch(folder, *flags)
+    wall, usage = time.monotonic() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
+    launch(folder, *flags, "--path", "untrained", *UNTRAINED, quiet=True)
+    draw(folder / "runs/ftr/demo", ROOT / "docs/demo.jpg")
+    print(f"\nThe demo took {wall:.0f} s, and {usage.ru_utime + usage.ru_stime:.0f} s of CPU time.")
+    print_scores(folder / "runs/ftr/demo", folder / "untrained")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), *sys.argv[2:])

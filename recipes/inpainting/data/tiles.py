@@ -1,0 +1,81 @@
+"""One large photo as a data set: overlapping squares of it, with a strip held out."""
+
+import io
+from dataclasses import dataclass, field
+
+import datasets
+from PIL import Image
+
+from toolkit import SkipSample, UserError, files, require
+from toolkit.data import Photo, Photos, rng_for
+
+_TRAINING_TILES, _VALIDATION_TILES, _TEST_TILES = 512, 48, 96
+_SMALLEST, _LARGEST = 32, 512
+_STRIP_HEIGHT = 1.25  # In tiles.
+
+
+@dataclass(frozen=True)
+class Tiles(Photos):
+    """Squares of `image`, cut as they are asked for. The table has the `box` of each."""
+
+    image: Image.Image = field(kw_only=True)
+
+    def __getitem__(self, index: int) -> Photo:
+        content = io.BytesIO()
+        self.image.crop(self.table[index]["box"]).save(content, "BMP")
+        return Photo(self.names[index], content.getvalue(), self.fingerprint)
+
+
+def split_into_tiles(photo: Photo, side: int) -> tuple[Tiles, Tiles, Tiles]:
+    """Training, validation and test tiles, which share no pixel.
+
+    A strip along the bottom is held out: its left half for validation, its right half for tests.
+
+    Args:
+        photo: The photo to cut up.
+        side: A tile's side in the photo's pixels. With 0, a quarter of the photo's shorter side.
+    """
+    try:
+        image = Image.fromarray(photo.rgb())
+    except SkipSample as reason:
+        raise UserError(str(reason)) from None
+    shorter = min(image.size)
+    require(
+        shorter >= 4 * _SMALLEST,
+        f"{photo.name} is the only photo, so it is cut into tiles, which takes at least "
+        f"{4 * _SMALLEST} pixels each way; it has {image.width}×{image.height}",
+    )
+    side = side or shorter // 4
+    require(
+        _SMALLEST <= side <= shorter // 3,
+        f"tile must be from {_SMALLEST} to {shorter // 3}, a third of {photo.name}'s shorter side",
+    )
+    identity = [photo.name, len(photo.content()), side]
+    if side > _LARGEST:  # Shrink the photo once, rather than each tile at each use.
+        size = (image.width * _LARGEST // side, image.height * _LARGEST // side)
+        image, side = image.resize(size, Image.Resampling.BOX), _LARGEST
+
+    def tiles(split: str, count: int, left: int, top: int, right: int, bottom: int) -> Tiles:
+        last = (right - side, bottom - side)
+        corners = rng_for(0, "tiles", split).integers((left, top), last, (count, 2), endpoint=True)
+        boxes = [[x, y, x + side, y + side] for x, y in corners.tolist()]
+        names = [f"{split} tile {number}" for number in range(count)]
+        table = datasets.Dataset.from_dict({"box": boxes})
+        return Tiles(table, names, files.digest([*identity, split]), image=image)
+
+    width, height = image.size
+    strip, middle = height - int(_STRIP_HEIGHT * side), width // 2
+    return (
+        tiles("training", _TRAINING_TILES, 0, 0, width, strip),
+        tiles("validation", _VALIDATION_TILES, 0, strip, middle, height),
+        tiles("test", _TEST_TILES, middle, strip, width, height),
+    )
+
+
+def brick_wall() -> Photo:
+    """scikit-image's `brick` (CC0), with its dull greys stretched over the whole range."""
+    from skimage import data, exposure
+
+    content = io.BytesIO()
+    Image.fromarray(exposure.rescale_intensity(data.brick(), (70, 200))).save(content, "BMP")
+    return Photo("the built-in brick wall", content.getvalue())

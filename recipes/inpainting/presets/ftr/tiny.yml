@@ -1,0 +1,28 @@
+# One kind of picture at 64×64, with the papers' networks, in a quarter of an hour on two CPU cores.
+# A discriminator would not repay its time in a run this short, so the loss is L1 alone.
+lama: false
+steps: 200
+batch_size: 16
+size: 64
+crop: 0
+val_size: 64
+masks: {style: thick}
+mix_start: 0
+mix_end: 30
+save_every: 200
+validate_every: 100
+log_every: 50
+weight_decay: 0.1
+schedule: {lr: 5e-4, warmup: 0, decay: linear, floor: 0}
+losses: {known: 1, hole: 6, adversarial: 0, feature_matching: 0}
+generator: {width: 16, blocks: 3, blend: false}
+stages:
+  lama:
+    steps: 2_400
+    validate_every: 200
+    schedule: {lr: 4e-3, warmup: 30, decay: linear, floor: 0}
+  tsr:
+    steps: 750
+    batch_size: 8
+    mask_predict_from: 1
+    schedule: {lr: 3e-3, warmup: 20, decay: linear, floor: 0}

@@ -1,0 +1,69 @@
+"""A run's closing lines: its scores beside the baselines, and what to try next."""
+
+import shlex
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from tabulate import tabulate
+
+from recipes.inpainting.config import FtrConfig
+from recipes.inpainting.evaluation import Evaluator
+from toolkit import Run, files, logger
+from toolkit.checkpoint import is_stage, read_results
+
+
+def log_summary(run: Run[FtrConfig], evaluator: Evaluator) -> None:
+    """After a whole run, say how well its model does, where its examples are and how to use it."""
+    config, sheets = run.config, sorted(run.folder.glob("samples/test-*.png"))
+    if is_stage(run.folder) or not sheets or not run.accelerator.is_main_process:
+        return
+    lines = {"Before and after:": str(evaluator.last_sheet or sheets[-1])}
+    if config.mode == "train":
+        logger.info(f"\n{describe_scores(run.folder)}")
+        folder, factory = shlex.quote(str(run.folder)), config.generator.factory
+        is_brick = not config.data and config.built_in == "brick"
+        if is_brick:
+            logger.info("\nThis model knows its brick wall, and no other kind of picture.")
+        inputs = _write_example(run.folder, evaluator) if is_brick else "photo.jpg mask.png"
+        command = f"steadyloop inpaint {folder} {inputs} -o filled.png"
+        lines["Fill a hole:"] = command + f" --generator.factory {factory}" * bool(factory)
+        lines["See the curves:"] = f"tensorboard --logdir {folder}"
+    if not config.data and not config.val_data:
+        lines["Teach it your kind:"] = "accelerate launch recipes/ftr.py -c tiny --data photos/"
+        lines["Fill any photo:"] = "steadyloop inpaint big-lama photo.jpg mask.png -o filled.png"
+    logger.info("\n" + tabulate(lines.items(), tablefmt="plain"))
+
+
+def describe_scores(folder: Path) -> str:
+    """The test that ended the training in `folder`, beside the baselines and the earlier stages."""
+    last, lama, tsr = (_final_test(folder / part) for part in (".", "stages/lama", "stages/tsr"))
+    if not last:
+        return ""
+    rows = {"Telea's method": last["telea_psnr"], "smooth fill": last.get("fill_psnr")}
+    rows |= {"LaMa stage": lama.get("psnr"), "ZITS" if lama or tsr else "this model": last["psnr"]}
+    lines = [f"PSNR on {last['data']} ({last['num_tasks_evaled']} images):"]
+    lines += [f"  {name:<16}{psnr:.2f} dB" for name, psnr in rows.items() if psnr is not None]
+    if lama:
+        lines[-1] += f" ({last['psnr'] - lama['psnr']:+.2f} over its LaMa stage)"
+    if tsr:
+        scores = f"{tsr['f1']:.2f} (edges {tsr['edge_f1']:.2f}, lines {tsr['line_f1']:.2f})"
+        lines.append(f"TSR's F1 inside the holes: {scores}")
+    return "\n".join(lines)
+
+
+def _final_test(folder: Path) -> dict:
+    return next((row for row in reversed(read_results(folder)) if row["after_training"]), {})
+
+
+def _write_example(folder: Path, evaluator: Evaluator) -> str:
+    """Save a test image and its mask to try the model on, and return them as arguments."""
+    true, hole = evaluator.test_sample(0)
+    images = {
+        folder / "samples/example.png": np.where(hole[..., None], 255, true),
+        folder / "samples/example_mask.png": hole,
+    }
+    for path, pixels in images.items():
+        with files.atomic(path, durable=False) as partial:
+            Image.fromarray(pixels).save(partial, "PNG")
+    return shlex.join(map(str, images))

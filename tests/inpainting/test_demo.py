@@ -1,0 +1,84 @@
+"""The launch without arguments, and the presets that have changed since 0.1.0."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from recipes import ftr
+from recipes.inpainting import Inpainter
+from recipes.inpainting.config import Augment
+from recipes.inpainting.preset_rules import demo_by_default
+from tests.harness import assert_same_weights, metrics, results, run_script
+from tests.inpainting.tiny import photo_folder
+from toolkit import launch, load_config
+
+NARROW = {"generator.width": 4, "generator.blocks": 1, "batch_size": 2, "threads": 1}
+
+
+def config_of(*flags):
+    configs = []
+    launch(configs.append, ftr.Config, demo_by_default(flags))
+    return configs[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "preset"),
+    [
+        ("", "demo"),
+        ("--lama --seed 1", "demo"),
+        ("--data photos", None),
+        ("-c small", "small"),
+        ("-m test --init weights", None),
+        ("--val_data photos", None),
+    ],
+)
+def test_only_a_launch_that_names_no_inputs_takes_the_demo(flags, preset):
+    config = config_of(*flags.split())
+    assert config.config == preset
+    assert (config.built_in == "brick") == (not config.generator.blend) == (preset == "demo")
+
+
+@pytest.mark.slow
+def test_the_demo_ends_with_its_scores_and_a_command_that_works():
+    stages = [f"--{stage}steps=2" for stage in ("", "stages.lama.", "stages.tsr.", "stages.ssu.")]
+    output = run_script("recipes/ftr.py", *stages, "--generator.width=4").succeeded().output
+    (last,), (lama,) = results("runs/ftr/demo"), results("runs/ftr/demo/stages/lama")
+    assert last["data"] == "the held-out strip of the brick wall"
+    assert all(task["name"].startswith("test tile") for task in last["tasks"])
+    assert f"smooth fill     {last['fill_psnr']:.2f} dB" in output
+    assert f"{last['psnr']:.2f} dB ({last['psnr'] - lama['psnr']:+.2f} over its LaMa" in output
+    assert "no other kind of picture" in output
+
+    command = next(line for line in output.splitlines() if line.startswith("Fill a hole:"))
+    model, image, mask = shlex.split(command)[5:8]
+    changed = np.asarray(Inpainter(model)(image, mask)) != np.asarray(Image.open(image))
+    assert np.array_equal(changed.any(2), np.asarray(Image.open(mask)))
+
+
+def test_a_demo_folder_of_the_first_release_keeps_its_settings():
+    settings = {"lama": True, "size": 32, "val_size": 32, "path": "runs/ftr/demo", **NARROW}
+    ftr.train(load_config(ftr.Config, steps=1, data_version=1, **settings))
+    bare = config_of()
+    assert (bare.built_in, bare.generator.blend, bare.steps) == ("photos", True, 1)
+    ftr.train(load_config(ftr.Config, "demo", steps=2, **settings))
+    assert metrics("runs/ftr/demo")[-1]["step"] == 2
+
+
+def test_only_new_runs_of_lama_are_augmented():
+    assert load_config(ftr.Config, "finetune").augment.rotation == 40
+    settings = {"size": 32, "val_size": 32, "losses.perceptual": 0, "discriminator.width": 4}
+    new = load_config(
+        ftr.Config, "lama", data=photo_folder("photos", 3), steps=2, **settings, **NARROW
+    )
+    released = replace(new, augment=Augment(), data_version=1, schedule_steps=2)
+    ftr.train(replace(released, path="whole"))
+    ftr.train(replace(released, path="resumed", steps=1))
+    ftr.train(replace(new, path="resumed"))
+    assert_same_weights("resumed", "whole")
+    ftr.train(replace(new, path="new"))
+    assert metrics("new")[-1]["train/gen_l1"] != metrics("whole")[-1]["train/gen_l1"]
+    assert "rotation: 40" in Path("new/config.yml").read_text()
