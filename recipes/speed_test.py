@@ -10,8 +10,6 @@ import recipes.quick_help  # noqa: F401
 import argparse
 import dataclasses
 import importlib
-import itertools
-import re
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -37,7 +35,7 @@ from toolkit import (
     split_launch_flags,
     use_launch_flags,
 )
-from toolkit.config import Parser, add_launch_flags, parse_flags
+from toolkit.config import Parser, add_launch_flags, parse_flags, parse_sweeps
 from toolkit.data import check_batch_size, seed_globals
 from toolkit.distributed import best_device, cores_per_process, launched_processes
 from toolkit.performance import (
@@ -79,19 +77,6 @@ def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]
         f"--plot must end in one of {', '.join(_PLOT_SUFFIXES)}",
     )
     return arguments, rest
-
-
-def parse_sweeps(sweeps: Sequence[str]) -> list[dict[str, str]]:
-    """Every combination of the values. A comma inside brackets belongs to a list."""
-    choices = {}
-    for sweep in sweeps:
-        key, _, text = (part.strip() for part in sweep.partition("="))
-        values = [value.strip() for value in re.split(r",(?![^\[]*\])", text)]
-        require(key and all(values), f"--sweep needs KEY=A,B,C, not {sweep!r}")
-        require(key not in choices, f"--sweep names {key} twice")
-        choices[key] = dict.fromkeys(values)
-    combinations = itertools.product(*choices.values())
-    return [dict(zip(choices, values, strict=True)) for values in combinations]
 
 
 def configure(kind: type[RunConfig], flags: dict[str, Any], trains: bool) -> tuple[RunConfig, int]:

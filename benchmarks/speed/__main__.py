@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from PIL import Image
 
-from benchmarks.speed import Bench, overheads, steps, training
+from benchmarks.speed import Bench, overheads, peers, processes, steps, threads, training
 from toolkit.data.photos import built_in_photos
 from toolkit.distributed.devices import best_device, cores_per_process
 from toolkit.speed import report
@@ -23,6 +23,11 @@ ON_ANY = {
     "cpu_inference": steps.cpu_inference,
     "cpu_training": steps.cpu_training,
     "samples": overheads.samples,
+    "tracker_samples": overheads.tracker_samples,
+    "threads": threads.threads,
+    "operators": processes.operators,
+    "big_lama": peers.big_lama,
+    "ppo": peers.ppo,
     "toolkit": overheads.toolkit_cost,
     "checkpoint": overheads.checkpoint_pause,
     "scaling": overheads.scaling,

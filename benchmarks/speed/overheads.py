@@ -11,12 +11,14 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+import cv2
 import psutil
 import torch
 from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, RandomSampler
 
+from benchmarks import tracker_loading
 from benchmarks.speed import Bench, Row, quiet
 from recipes import ftr
 from recipes.inpainting.data.samples import InpaintingSamples, resized_image
@@ -24,7 +26,7 @@ from recipes.inpainting.data.splits import Data
 from recipes.workloads.ftr import training
 from toolkit import Draw, Run, RunConfig, files, load_config
 from toolkit.data.images import IMAGE_SUFFIXES
-from toolkit.data.photos import open_photos
+from toolkit.data.photos import built_in_photos, open_photos
 from toolkit.data.seeding import rng_for
 from toolkit.performance.kernels import configure_kernels
 
@@ -57,6 +59,27 @@ def samples(bench: Bench) -> Iterator[Row]:
     lama, zits = _medians(partial(milliseconds, None), partial(milliseconds, lines))
     measured = f"{zits:.2f} ms, against LaMa's {lama:.2f}: {zits / lama:.2f}×"
     yield Row("A ZITS sample, on one core", measured, "at most 1.5×", zits <= 1.5 * lama)
+
+
+def tracker_samples(bench: Bench) -> Iterator[Row]:
+    clip, frames = bench.scratch / "clip", 60
+    clip.mkdir(parents=True)
+    scene = Image.fromarray(built_in_photos()[0].rgb()).resize((1280 + frames, 720))
+    for number in range(frames):
+        scene.crop((number, 0, number + 1280, 720)).save(clip / f"{number}.jpg", quality=90)
+    boxes = (f"{600 - number},280,120,160\n" for number in range(frames))
+    (clip / "groundtruth.txt").write_text("".join(boxes))
+    cv2.setNumThreads(0)
+    cost = partial(tracker_loading.milliseconds_per_sample, clip, count=100)
+    cold, warm = (cost(bench.scratch / "cache") for _ in range(2))
+    uncached = cost(bench.scratch / "unused", cache_crops=False)
+    yield Row(
+        "A tracker sample from 720p JPEG frames, on one core",
+        f"{warm:.1f} ms from the cache, against {uncached:.1f} without: {warm / uncached:.2f}×; "
+        f"{cold:.1f} while it fills",
+        "at most 8 ms",
+        warm <= 8,
+    )
 
 
 def toolkit_cost(bench: Bench) -> Iterator[Row]:

@@ -7,14 +7,15 @@ import importlib
 import multiprocessing
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
 
 import torch
+from accelerate.utils import patch_environment
 
 from recipes.speed_test import configure, prepared
 from toolkit.performance.graphs import CALLS_BEFORE_CAPTURE
@@ -30,9 +31,10 @@ class Work:
     settings: dict[str, Any] = field(default_factory=dict)
     trains: bool = False
     on_cpu: bool = False
+    environment: dict[str, str] = field(default_factory=dict)
 
     def changed(self, **settings: Any) -> "Work":
-        return Work(self.recipe, self.settings | settings, self.trains, self.on_cpu)
+        return replace(self, settings=self.settings | settings)
 
 
 @dataclass
@@ -44,14 +46,25 @@ class Timing:
 
 def in_turns(*works: Work) -> list[Timing]:
     """Each one's median over the turns."""
+    with started(*works) as time_them:
+        return time_them()
+
+
+@contextmanager
+def started(*works: Work) -> Iterator[Callable[[], list[Timing]]]:
+    """Warm the works up, and yield a function that times them in turn."""
     context = multiprocessing.get_context("spawn")
-    with ExitStack() as stack:
-        pools = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in works]
-        peaks = [
-            pool.submit(_start, work).result() for pool, work in zip(pools, works, strict=True)
-        ]
+
+    def time_them() -> list[Timing]:
         turns = [[pool.submit(_turn).result() for pool in pools] for _ in range(_TURNS)]
-    return list(map(Timing, map(median, zip(*turns, strict=True)), peaks))
+        return list(map(Timing, map(median, zip(*turns, strict=True)), peaks))
+
+    with ExitStack() as stack:
+        pools, peaks = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in works], []
+        for pool, work in zip(pools, works, strict=True):
+            with patch_environment(**work.environment):
+                peaks.append(pool.submit(_start, work).result())
+        yield time_them
 
 
 def _start(work: Work) -> float:
@@ -60,10 +73,10 @@ def _start(work: Work) -> float:
         os.environ["ACCELERATE_USE_CPU"] = "true"
     recipe = importlib.import_module(f"recipes.workloads.{work.recipe}")
     config, share = configure(recipe.Config, dict(work.settings), work.trains)
-    workload, tuning = _stack.enter_context(prepared(recipe, config, share, work.trains))
+    workload, performance = _stack.enter_context(prepared(recipe, config, share, work.trains))
     _step = workload.step
     _step()
-    if tuning.device.type != "cuda":
+    if performance.device.type != "cuda":
         return 0
     torch.cuda.reset_peak_memory_stats()  # The tuning of kernels is over, and the capture to come.
     for _ in range(CALLS_BEFORE_CAPTURE + 1):

@@ -5,13 +5,12 @@ and has no second derivative.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn import functional as F
 
 from toolkit.distributed import processes
 
@@ -33,12 +32,8 @@ class FusedBatchNorm(torch.autograd.Function):
         eps: float,
         unfused: Callable[..., Tensor],
     ) -> Tensor:
-        values, channels = _dense(input), input.shape[1]
-        count = _as_tensor(input.numel() // channels, input.device)
-        local = torch.cat([*torch.batch_norm_stats(values, eps), count])
-        rows = _gather_rows(local)
-        means, inverse_stds, counts = rows.split(channels, 1)
-        counts = counts.view(-1)
+        values, ctx.exchange = _dense(input), _exchange_for(input)
+        means, inverse_stds, counts = ctx.exchange.gather(*torch.batch_norm_stats(values, eps))
         mean, inverse_std = torch.batch_norm_gather_stats_with_counts(
             values, means, inverse_stds, running_mean, running_var, momentum, eps, counts
         )
@@ -65,21 +60,51 @@ class FusedBatchNorm(torch.autograd.Function):
             *sums, of_weight, of_bias = torch.batch_norm_backward_reduce(*operands, *needed)
             results = [None, of_weight if needed[1] else None, of_bias if needed[2] else None]
             if needed[0]:
-                dist.all_reduce(totals := torch.cat(sums))
-                results[0] = torch.batch_norm_backward_elemt(*operands, *totals.chunk(2), counts)
+                totals = ctx.exchange.add_up(*sums)
+                results[0] = torch.batch_norm_backward_elemt(*operands, *totals, counts)
         return results[0], None, None, *results[1:], None, None, None
 
 
-def _gather_rows(local: Tensor) -> Tensor:
-    """Every process's `local`, one row each."""
-    rank, count, width = processes.rank(), processes.world_size(), len(local)
-    dist.all_reduce(rows := F.pad(local, (rank * width, (count - rank - 1) * width)))
-    return rows.view(count, width)
+class _Exchange:
+    """The buffers of a layer's two all-reduces, and views of them, made once to save operators.
+
+    What a method returns is overwritten by its next call.
+    """
+
+    def __init__(self, channels: int, count: int, device: torch.device) -> None:
+        rank, size, width = processes.rank(), processes.world_size(), 2 * channels + 1
+        zeros = partial(torch.zeros, dtype=torch.float32, device=device)
+        # Each process fills its own row, so that the sum holds them all.
+        self._before, self._after = zeros(rank * width), zeros((size - rank - 1) * width)
+        self._count, self._rows, self._totals = (
+            zeros(1) + count,
+            zeros(size * width),
+            zeros(2 * channels),
+        )
+        means, inverse_stds, counts = self._rows.view(size, width).split(channels, 1)
+        self._columns, self._halves = (means, inverse_stds, counts[:, 0]), self._totals.chunk(2)
+
+    def gather(self, mean: Tensor, inverse_std: Tensor) -> tuple[Tensor, ...]:
+        """Every process's mean, inverse standard deviation and count, one row each."""
+        torch.cat([self._before, mean, inverse_std, self._count, self._after], out=self._rows)
+        dist.all_reduce(self._rows)
+        return self._columns
+
+    def add_up(self, first: Tensor, second: Tensor) -> tuple[Tensor, ...]:
+        dist.all_reduce(torch.cat([first, second], out=self._totals))
+        return self._halves
+
+
+def _exchange_for(input: Tensor) -> _Exchange:
+    """Layers of one size share one, unless they may run at once, on different streams."""
+    stream = torch.cuda.current_stream(input.device).cuda_stream if input.is_cuda else 0
+    return _cached_exchange(input.shape[1], input.numel() // input.shape[1], input.device, stream)
 
 
 @lru_cache(256)
-def _as_tensor(count: int, device: torch.device) -> Tensor:
-    return torch.full((1,), count, dtype=torch.float32, device=device)
+@torch.inference_mode(False)
+def _cached_exchange(channels: int, count: int, device: torch.device, _stream: int) -> _Exchange:
+    return _Exchange(channels, count, device)
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -1,7 +1,14 @@
+from contextlib import suppress
+from datetime import timedelta
+from unittest.mock import Mock
+
 import pytest
+import torch
+import torch.distributed as dist
 from accelerate.utils import AutocastKwargs
 
-from toolkit import RunConfig, UserError
+from tests.harness import in_processes
+from toolkit import RunConfig, UserError, exit_on_user_error
 from toolkit.distributed import accelerator
 from toolkit.distributed.accelerator import make_accelerator
 
@@ -34,3 +41,19 @@ def test_sharding_that_would_not_work_is_refused(environment, message, monkeypat
         monkeypatch.setenv(key, value)
     with pytest.raises(UserError, match=message):
         make_accelerator(RunConfig())
+
+
+def timeout_and_exits():
+    make_accelerator(RunConfig(timeout_minutes=7))
+    timeout = dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout
+    dist.get_backend, dist.destroy_process_group = lambda: "nccl", Mock()
+    accelerator._leave_process_group()
+    after_success = dist.destroy_process_group.call_count
+    with suppress(SystemExit), exit_on_user_error():
+        raise KeyboardInterrupt
+    accelerator._leave_process_group()
+    return timeout, after_success, dist.destroy_process_group.call_count
+
+
+def test_the_timeout_is_the_runs_and_a_failed_process_does_not_wait_for_nccl():
+    assert in_processes(2, timeout_and_exits).succeeded().values[0] == (timedelta(minutes=7), 1, 1)
