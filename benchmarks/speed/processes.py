@@ -50,7 +50,7 @@ def _leave_out_gradient_all_reduces() -> None:
 
 
 def _count(name: str, settings: dict[str, Any], processes: int) -> tuple[int, int]:
-    """The operators and the blocking all-reduces in one process's step, in the forms that a GPU takes.
+    """The operators and blocking all-reduces in one process's step, in the forms that a GPU takes.
 
     It runs on the CPU, with stand-ins for the other processes and for CUDA's batch norm kernels.
     """

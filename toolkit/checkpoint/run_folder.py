@@ -51,6 +51,7 @@ def recipe_of(folder: Path) -> str | None:
 
 
 def preset_of(folder: Path) -> str | None:
+    """The preset or config file that the run in `folder` was begun with, if any."""
     return record_of(folder).get("config") if keeps_settings(folder) else None
 
 
