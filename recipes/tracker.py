@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from recipes.tracking.config import Config
 from recipes.tracking.data.pairs import Pairs
-from recipes.tracking.data.sources import open_data, with_original_reading
+from recipes.tracking.data.sources import open_data
 from recipes.tracking.evaluation import evaluate, log_tracks, summarise
 from recipes.tracking.loading import initialise, with_tested_model
 from recipes.tracking.losses import tracking_losses
 from recipes.tracking.networks.backbones import check_backbone
 from recipes.tracking.networks.siamabc import SiamABC, crop_sides
 from recipes.tracking.performance import optimize
+from recipes.tracking.preset_rules import with_released_preset
 from recipes.tracking.results import write_test_files
 from toolkit import Run, launch, mean_losses, micro_batches, set_learning_rate, step_optimizer
 
@@ -59,7 +60,7 @@ def train(config: Config) -> None:
     Example:
         >>> train(load_config(Config, "small", data="photos/"))
     """
-    config = with_original_reading(with_tested_model(config))
+    config = with_released_preset(with_tested_model(config))
     check_backbone(config.model)
     data = open_data(config)
     pairs = Pairs(data.training, config)

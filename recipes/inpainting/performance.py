@@ -98,7 +98,7 @@ def optimize_for_inference(model: InpaintingModel, performance: Performance) -> 
     model.place(performance)
     is_wide = model.config.generator.width >= _WIDE
     if performance.device.type == "cpu" and not performance.plain and is_wide:
-        fast_forms.widen_convolutions(model.generator.generator)
+        fast_forms.widen_convolutions(model.generator.get_submodule("generator"))
         model.generator.forward = MethodType(_forward_by_winograd, model.generator)  # type: ignore[method-assign]
     return model
 

@@ -86,7 +86,7 @@ def _agrees(plain: Backward, model: ActorCritic, run: Run[Config]) -> bool:
             losses = fast.backward(batch, _PROBE_CLIP, run.config)
             seen = {name: values[0].numpy() for name, values in batch.observations.items()}
             inputs = seen, batch.state[0], batch.starts[0].numpy()
-            outputs = zip(fast.act(*inputs), first.eval().step(*inputs), strict=True)
+            outputs: Any = zip(fast.act(*inputs), first.eval().step(*inputs), strict=True)
         except Exception:  # Edited code need not accept the probe.
             return False
     acts_alike = all(np.allclose(*pair, rtol=1e-5, atol=1e-5) for pair in outputs)

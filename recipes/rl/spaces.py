@@ -130,7 +130,7 @@ class Spaces:
             try:
                 values = find(observation, source.path)
                 if source.kind in ("vector", "codes"):
-                    array = np.asarray(values).astype(source.dtype, order="C")
+                    array: np.ndarray = np.asarray(values).astype(source.dtype, order="C")
                     seen[name] = array.reshape(-1, *source.shape)
                 elif not source.is_feedback:
                     seen[name] = as_array([source.read(value) for value in values])

@@ -47,7 +47,7 @@ def build(page: Page) -> None:
         image = open_video(path)[int(number) - 1].copy()
         thickness = max(round(max(image.shape) / 300), 1)
         for box in _parse_boxes(text):
-            cv2.rectangle(image, box.clip(-1e6, 1e6).round().astype(int), _MARK, thickness)
+            cv2.rectangle(image, box.clip(-1e6, 1e6).round().astype(int).tolist(), _MARK, thickness)
         if first_corner:
             cv2.circle(image, first_corner, 2 * thickness, _MARK, -1)
         flags = [f"--box={line.replace(' ', '')}" for line in text.splitlines() if line.strip()]

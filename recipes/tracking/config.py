@@ -125,9 +125,11 @@ class PairConfig:
     """Noise on the dynamic template's box, in box sizes. It imitates a predicted box."""
     cache_crops: bool = False
     """Keep each box's surroundings under `cache_dir`, so that large frames are decoded once."""
+    vanished: float = 0.0
+    """The share of the negatives from photos that show the target's own place, without it."""
 
     def check(self) -> None:
-        check_fractions(self, "negatives", "scale", "shift", "dynamic_jitter")
+        check_fractions(self, "negatives", "scale", "shift", "dynamic_jitter", "vanished")
         check_at_least(0, self, "context_range")
         check_at_least(self.context_range / 2, self, "context")
         require(self.scale < 1, "scale must be below 1")

@@ -201,10 +201,10 @@ class Tracker:
         logits, distances = track(
             templates, torch.cat(earlier) if earlier else None, searches, config.adaptation
         )
-        scores, distances = logits[:, 0].sigmoid().cpu().numpy(), distances.cpu().numpy()
+        scores, reaches = logits[:, 0].sigmoid().cpu().numpy(), distances.cpu().numpy()
         found = []
         for index, ((_, last_box), (_, region)) in enumerate(zip(places, views, strict=True)):
-            candidates = decoding.cell_boxes(distances[index], model.stride)
+            candidates = decoding.cell_boxes(reaches[index], model.stride)
             last_sides = boxes.to_crop(last_box, region, side)[2:]
             box, confidence = decoding.choose_box(scores[index], candidates, last_sides, config)
             box = boxes.to_frame(box, region, side)

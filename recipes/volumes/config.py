@@ -41,10 +41,11 @@ class ModelConfig:
     """Channels per token in the completion network, which restores the full token grid."""
     completion_depth: int = 1
     completion_heads: int = 4
-    decoder: Literal["patch8", "patch8_pooled", "patch16"] = "patch8"
-    """Also sets the patch size. `patch8_pooled` adds a level at half the token grid's size."""
+    decoder: Literal["patch4", "patch8", "patch8_pooled", "patch16"] = "patch8"
+    """Also sets the patch size. `patch8_pooled` adds a level at half the token grid's size, and so
+    does `patch4`, which has none at full resolution."""
     features: int = 8
-    """The decoder's channels at full resolution."""
+    """The channels of the decoder's finest level."""
 
     def check(self) -> None:
         check_at_least(1, self, "width", "depth", "heads", "features", "completion_heads")
@@ -53,7 +54,7 @@ class ModelConfig:
             value = getattr(self, name)
             require(0 <= value < 1, f"{name} must be at least 0 and below 1, not {value}")
         require(self.width % self.heads == 0, f"width must be a multiple of heads ({self.heads})")
-        coarsest = 8 if self.decoder == "patch8" else 16
+        coarsest = 8 if self.decoder in ("patch4", "patch8") else 16
         require(
             all(side > 0 and side % coarsest == 0 for side in self.window),
             f"window {list(self.window)} must be multiples of {coarsest} for this decoder",
@@ -63,8 +64,8 @@ class ModelConfig:
             f"window {list(self.window)} is over the limit of 256³ voxels",
         )
         require(
-            self.decoder != "patch8_pooled" or max(self.window) > 16,
-            "window must be larger than 16³ for decoder patch8_pooled",
+            not self.pools_tokens or max(self.window) > coarsest,
+            f"window must be larger than {coarsest}³ for decoder {self.decoder}",
         )
         if self.is_sparse:
             self._check_pruning()
@@ -89,12 +90,17 @@ class ModelConfig:
 
     @property
     def patch(self) -> int:
-        return 16 if self.decoder == "patch16" else 8
+        return {"patch4": 4, "patch16": 16}.get(self.decoder, 8)
+
+    @property
+    def pools_tokens(self) -> bool:
+        """Whether the decoder's coarsest level is half the token grid's size."""
+        return self.decoder in ("patch4", "patch8_pooled")
 
     @property
     def decoder_levels(self) -> int:
         """How many token maps the decoder takes."""
-        return 3 if self.decoder == "patch8" else 4
+        return {"patch4": 2, "patch8": 3}.get(self.decoder, 4)
 
     @property
     def grid(self) -> tuple[int, ...]:

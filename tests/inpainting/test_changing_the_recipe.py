@@ -139,7 +139,6 @@ def test_an_edited_discriminator_trains_the_same_when_compiled(monkeypatch, caps
         ftr, "Discriminator", edited(discriminator, line, DISCRIMINATOR)["Discriminator"]
     )
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    monkeypatch.setattr("toolkit.performance.options._has_compiler", lambda _: True)
     settings = {"lama": True, "data": "photos", "steps": 1, "losses.r1": 1}
     ftr.train(tiny_config(path="plain", plain=True, **settings))
     ftr.train(tiny_config(path="fast", compile=True, **settings))

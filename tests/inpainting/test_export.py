@@ -75,7 +75,7 @@ def test_overwrite_replaces_only_a_whole_earlier_export(zits_run, monkeypatch, c
     assert "not just an earlier export" in refusal(lama, "-o", "model", "--overwrite")
     Path("model/notes.txt").unlink()
     with monkeypatch.context() as patch:
-        patch.setattr("safetensors.torch.save_file", Mock(side_effect=OSError(28, "No space")))
+        patch.setattr("safetensors.torch.save", Mock(side_effect=OSError(28, "No space")))
         assert "No space" in refusal(lama, "-o", "model", "--overwrite")
 
     main(["export", lama, "-o", "model", "--overwrite"])

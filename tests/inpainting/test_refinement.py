@@ -1,5 +1,7 @@
 """Refinement, and the windows that it works on."""
 
+from unittest.mock import Mock
+
 import cv2
 import numpy as np
 import pytest
@@ -10,7 +12,6 @@ from hypothesis import strategies as st
 from recipes.inpainting import Inpainter, refinement
 from recipes.inpainting.loading import load_model
 from recipes.inpainting.model import InpaintingModel
-from recipes.inpainting.structure.maps import resize_known
 from recipes.inpainting.windows import fill_wide_holes
 from tests.inpainting.tiny import box_hole, picture, tiny_config
 from toolkit.data.images import read_rgb
@@ -30,22 +31,20 @@ def test_only_the_hole_changes_and_the_model_stays_as_it_was(zits_run, stage):
     assert np.array_equal(inpainter(rgb, hole), plain)
 
 
-def test_the_refined_fill_comes_nearer_to_the_one_at_the_training_size():
+def test_the_refined_fill_follows_the_one_at_the_training_size(monkeypatch):
     shape = {"width": 8, "blocks": 1, "blend": False}
     model = InpaintingModel.build(tiny_config(lama=True, generator=shape))
     with torch.no_grad():  # Batch statistics give random weights a trained network's contrast.
         for _ in range(30):
             model.generator.generator(torch.rand(2, 3, 32, 32), torch.zeros(2, 1, 32, 32))
     model.generator.requires_grad_(False).eval()
-    small, small_hole = resize_known(RGB, HOLE, 48, 56)
-    target = model.fill(small[None], small_hole[None])[0][0]
-
-    def distance(filled):
-        halved = cv2.resize(filled, (56, 48), interpolation=cv2.INTER_AREA)
-        return np.abs(halved.astype(int) - target)[small_hole].mean()
-
-    refined = refinement.refine(model, 48, RGB, HOLE)
-    assert distance(refined) < 0.8 * distance(model.fill(RGB[None], HOLE[None])[0][0])
+    plain = model.fill(RGB[None], HOLE[None])[0][0]
+    # A random network's own small fill is noise, which no features can match. A flat one can be.
+    for level in (40, 215):
+        flat = np.full((1, 1, 48, 56, 3), level, np.uint8)
+        monkeypatch.setattr(InpaintingModel, "fill", Mock(return_value=flat))
+        refined = refinement.refine(model, 48, RGB, HOLE)
+        assert abs(refined[HOLE].mean() - level) < 0.8 * abs(plain[HOLE].mean() - level)
 
 
 def test_recomputing_the_blocks_changes_nothing(zits_run, monkeypatch):

@@ -2,7 +2,8 @@
 
 import pytest
 
-from recipes.tracking.config import Config
+from recipes.tracking.config import Config, PairConfig, TrackerConfig
+from recipes.tracking.preset_rules import with_released_preset
 from toolkit import UserError, load_config
 
 
@@ -20,3 +21,10 @@ from toolkit import UserError, load_config
 def test_mistakes_are_named(values, message):
     with pytest.raises(UserError, match=message):
         load_config(Config, **values)
+
+
+def test_small_means_what_it_did_for_a_run_of_the_first_release():
+    released = with_released_preset(load_config(Config, "small", data_version=1, steps=40))
+    assert (released.pairs, released.tracker) == (PairConfig(), TrackerConfig())
+    assert (released.steps, released.validate_every) == (40, 1250)
+    assert with_released_preset(load_config(Config, "small")).tracker.redetect

@@ -177,7 +177,7 @@ def _splits_of_config(config: dict[str, Any], names: list[str]) -> dict[str, lis
     """The files of each split. Those of no split are under the empty name."""
     prefix = f"{config['data_dir'].strip('/')}/" if config.get("data_dir") else ""
     names = [name for name in names if name.startswith(prefix)]
-    splits = defaultdict(list)
+    splits: dict[str, list[str]] = defaultdict(list)
     for entry in _as_list(config.get("data_files")):
         entry = entry if isinstance(entry, dict) else {"split": "train", "path": entry}
         # In fnmatch `*` crosses folders already.

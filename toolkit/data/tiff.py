@@ -21,11 +21,11 @@ _DESCRIPTIVE_TAGS = (
     "Copyright",
 )
 _KINDS = tifffile.PHOTOMETRIC
-_UNITS_PER_INCH = {tifffile.RESUNIT.INCH: 1, tifffile.RESUNIT.CENTIMETER: 2.54}
+_UNITS_PER_INCH: dict[int, float] = {tifffile.RESUNIT.INCH: 1, tifffile.RESUNIT.CENTIMETER: 2.54}
 
 
 def white_of(pixels: np.ndarray) -> int:
-    """The value of white. Floats do not record one, so it is judged by their typical value."""
+    """The value of white in `pixels`. Floats record none, so their typical value decides."""
     if pixels.dtype.kind != "f":
         return 65535 if pixels.max(initial=0) < 2**17 else int(np.iinfo(pixels.dtype).max)
     lit = pixels[pixels > 0]

@@ -49,7 +49,7 @@ class FusedBatchNorm(torch.autograd.Function):
             # As views, so that an earlier use of the same weights stays out of this gradient.
             sources = [None if x is None else x.view_as(x) for x in (input, weight, bias)]
             output = ctx.unfused(sources[0], None, None, *sources[1:], eps=ctx.eps)
-            wanted = [
+            wanted: list[Any] = [
                 source for source, is_needed in zip(sources, needed, strict=True) if is_needed
             ]
             found = iter(torch.autograd.grad(output, wanted, gradient, create_graph=True))
@@ -60,8 +60,8 @@ class FusedBatchNorm(torch.autograd.Function):
             *sums, of_weight, of_bias = torch.batch_norm_backward_reduce(*operands, *needed)
             results = [None, of_weight if needed[1] else None, of_bias if needed[2] else None]
             if needed[0]:
-                totals = ctx.exchange.add_up(*sums)
-                results[0] = torch.batch_norm_backward_elemt(*operands, *totals, counts)
+                total, centred = ctx.exchange.add_up(*sums)
+                results[0] = torch.batch_norm_backward_elemt(*operands, total, centred, counts)
         return results[0], None, None, *results[1:], None, None, None
 
 

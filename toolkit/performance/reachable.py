@@ -127,7 +127,7 @@ class Reachable:
         return [function.__defaults__, function.__kwdefaults__]
 
     def _look_into_object(self, path: str, value: Any) -> list[Any]:
-        others = [*value.__bases__] if isinstance(value, type) else [type(value)]
+        others: list[Any] = [*value.__bases__] if isinstance(value, type) else [type(value)]
         if isinstance(value, Optimizer):
             self._add_attribute("optimizer.param_groups", value, "param_groups")
             return tree_leaves(list(value.state.values()))

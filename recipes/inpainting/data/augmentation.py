@@ -12,7 +12,7 @@ def distort_geometry(rgb: np.ndarray, limits: Augment, rng: np.random.Generator)
     """Perspective, a scaled rotation and a lens's distortion, each half of the time."""
     height, width = rgb.shape[:2]
     size, centre = (width, height), ((width - 1) / 2, (height - 1) / 2)
-    matrix = np.eye(3)
+    matrix: np.ndarray = np.eye(3)
     if _happens(limits.perspective, rng):
         frame = np.array([(0, 0), (width, 0), (width, height), (0, height)], np.float32)
         shifts = np.abs(rng.normal(0, rng.uniform(0, limits.perspective), (4, 2))).clip(max=0.3)
@@ -45,7 +45,7 @@ def distort_colour(rgb: np.ndarray, limits: Augment, rng: np.random.Generator) -
     if _happens(limits.hue or limits.saturation or limits.value, rng):
         shifts = [round(_within(top, rng)) for top in (limits.hue, limits.saturation, limits.value)]
         hsv = cv2.cvtColor(rgb, cv2.COLOR_RGB2HSV)
-        shifted = hsv + np.array(shifts, np.int16)
+        shifted: np.ndarray = hsv + np.array(shifts, np.int16)
         shifted[..., 0] %= 180
         shifted[..., 1] *= hsv[..., 1] > 0  # Grey has no hue, and would turn red.
         rgb = cv2.cvtColor(shifted.clip(0, 255).astype(np.uint8), cv2.COLOR_HSV2RGB)

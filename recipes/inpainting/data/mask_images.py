@@ -32,7 +32,7 @@ def read_mask(mask: Image.Image) -> Reading:
     else:
         reading = _read_layer(mask, levels, alpha)
     # Holes are mostly the smaller part, so a larger one may be a mask that was meant the other way.
-    is_most = 2 * np.count_nonzero(reading.hole) > reading.hole.size
+    is_most = 2 * int(np.count_nonzero(reading.hole)) > reading.hole.size
     return reading._replace(is_ambiguous=reading.is_ambiguous or is_most)
 
 

@@ -91,8 +91,8 @@ def _bounds(space: Any, precision: type) -> tuple[list[float], list[float]]:
     """Finite, and for whole numbers exact as floats, so that a clipped action is in the space."""
     largest = float(np.finfo(np.float32).max) if space.dtype.kind == "f" else 2.0**53
     bounds: np.ndarray = np.array([space.low, space.high], float).clip(-largest, largest)
-    low, high = bounds.astype(precision).reshape(2, -1).tolist()
-    return low, high
+    bounds = bounds.astype(precision).reshape(2, -1)
+    return bounds[0].tolist(), bounds[1].tolist()
 
 
 def _composite_actions(whole: Any) -> Spaces:

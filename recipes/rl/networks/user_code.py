@@ -1,6 +1,5 @@
 """Building the encoder and the auxiliary loss that a user names."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -48,9 +47,10 @@ class AuxiliaryLoss(nn.Module):
     def __init__(self, name: str, features: int, spaces: Spaces) -> None:
         super().__init__()
         self._what = f"the auxiliary loss {name}"
-        found = import_user_callable(name, "the auxiliary loss")
+        found: Any = import_user_callable(name, "the auxiliary loss")
+        is_class = isinstance(found, type)
         with _running(self._what):
-            loss = found(features, spaces) if inspect.isclass(found) else found
+            loss = found(features, spaces) if is_class else found
         self.loss: Callable[[Tensor, Any], Tensor] = loss
 
     def forward(self, features: Tensor, batch: Any) -> Tensor:

@@ -9,6 +9,7 @@ from recipes.tracking.config import Config
 from recipes.tracking.data.augment import augment
 from recipes.tracking.data.clips import Clip, Recording, Track
 from recipes.tracking.data.patches import MIN_FRAME_PIXELS, Patched, patches_for
+from recipes.tracking.data.scenes import Scene
 from recipes.tracking.data.sources import Mix
 from recipes.tracking.geometry import boxes
 from toolkit import Draw
@@ -60,7 +61,10 @@ class Pairs:
     def _without_target(
         self, clip: Clip, frame: int, region: np.ndarray, rng: Generator
     ) -> tuple[Clip, int, np.ndarray]:
-        """A negative search region: in another sequence, or in this frame beside the target."""
+        """A negative search region: the target's empty place, another sequence, or beside it."""
+        vanished = self._config.vanished
+        if vanished and isinstance(clip, Scene) and clip.target and rng.random() < vanished:
+            return clip.without_target(), frame, region
         if rng.random() < 0.5:
             other, _ = self._draw_clip(rng)
             if other.track.sequence != clip.track.sequence:

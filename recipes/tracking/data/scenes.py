@@ -23,6 +23,11 @@ class Scene:
     track: Track
     layers: list[Sprite]
     """From back to front."""
+    target: Sprite | None = None
+    """The layer that is the target, unless that is a part of the backdrop."""
+
+    def without_target(self) -> "Scene":
+        return Scene(self.track, [layer for layer in self.layers if layer is not self.target])
 
     def frames(self) -> Iterator[np.ndarray]:
         whole = np.array([0, 0, *FRAME_SIZE], float)
@@ -54,7 +59,7 @@ def make_scene(
     reach = np.minimum(rng.uniform(0.5, 3) * sides.mean(), 0.35 * np.array(FRAME_SIZE))
     path = np.array(FRAME_SIZE) / 2 + reach * random_paths(rng, 2, pace=rng.uniform(0.1, 0.4))
     texture = Texture.choose(image, sides, rng)
-    if rng.random() < _IN_PLACE_SHARE:
+    if is_in_place := rng.random() < _IN_PLACE_SHARE:
         pose = sprites.moving_pose(path, sides, rng, agility=0.5)
         target = sprites.cut_out([texture], pose, rng, is_rigid=True)
         behind, front = [Sprite([texture], pose)], []
@@ -79,7 +84,7 @@ def make_scene(
         (front if rng.random() < 0.3 else behind).append(sprites.cut_out(textures, pose, rng))
 
     track = Track(name, name, FRAME_SIZE, target.boxes(), np.zeros(FRAME_COUNT, bool))
-    return Scene(track, behind + front)
+    return Scene(track, behind + front, None if is_in_place else target)
 
 
 def _backdrop(image: np.ndarray, rng: np.random.Generator) -> Sprite:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from recipes.tracking.config import Config, Source
@@ -46,14 +46,6 @@ class Data:
     training: Mix
     validation: ValidationClips
     fingerprints: dict[str, str]
-
-
-def with_original_reading(config: Config) -> Config:
-    """A run of data version 1 never cached its crops, whatever its preset says today."""
-    if config.pairs.cache_crops and data_version(config) == 1:
-        logger.info("pairs.cache_crops stays off in this run, which began without it")
-        return replace(config, pairs=replace(config.pairs, cache_crops=False))
-    return config
 
 
 def open_data(config: Config) -> Data:

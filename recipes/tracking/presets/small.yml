@@ -1,9 +1,10 @@
 # A useful tracker from a folder of photos, on a CPU: new heads on a frozen ImageNet ResNet-18.
-steps: 2500
+steps: 3000
 save_every: 250
-validate_every: 1250
+validate_every: 1500
 photo_clips: 24
 schedule: {lr: 3e-3, warmup: 100}
+pairs: {negatives: 0.25, vanished: 0.5}
 model:
   backbone: timm/resnet18.a1_in1k
   pretrained: true

@@ -26,8 +26,8 @@ from toolkit.data.images import read_rgb
 def inpaint(model, *flags):
     Image.fromarray(picture(0)).save("photo.png")
     Image.fromarray(box_hole()).save("mask.png")
-    main(["inpaint", model, "photo.png", "mask.png", "-o", "out.png", *flags])
-    return read_rgb("out.png")
+    main(["inpaint", model, "photo.png", "mask.png", "-o", "out/a.png", *flags])
+    return read_rgb("out/a.png")
 
 
 @pytest.mark.reference

@@ -8,7 +8,8 @@ import pytest
 
 from recipes.tracking.config import Config
 from recipes.tracking.data import clips, pairs
-from recipes.tracking.data.sources import open_data, with_original_reading
+from recipes.tracking.data.sources import open_data
+from recipes.tracking.preset_rules import with_released_preset
 from tests.tracking.footage import moving_square, write_boxes, write_frames
 from toolkit import Draw, load_config
 
@@ -46,5 +47,5 @@ def test_a_warm_cache_gives_the_same_bits_and_opens_no_frame(samples, monkeypatc
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_only_new_runs_cache_crops(version):
-    config = with_original_reading(load_config(Config, "s_tiny", data_version=version))
+    config = with_released_preset(load_config(Config, "s_tiny", data_version=version))
     assert config.pairs.cache_crops == (version == 2)

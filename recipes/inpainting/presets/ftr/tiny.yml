@@ -14,6 +14,8 @@ validate_every: 100
 log_every: 50
 weight_decay: 0.1
 schedule: {lr: 5e-4, warmup: 0, decay: linear, floor: 0}
+# Mild, to suit aligned pictures. Without any, a few hundred photos are learnt by heart.
+augment: {perspective: 0.06, scale: 0.1, rotation: 8, brightness: 0.1, contrast: 0.2}
 losses: {known: 1, hole: 6, adversarial: 0, feature_matching: 0}
 generator: {width: 16, blocks: 3, blend: false}
 stages:

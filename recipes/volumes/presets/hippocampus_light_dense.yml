@@ -1,0 +1,3 @@
+# The dense baseline for `hippocampus_light`.
+config: hippocampus_light
+model: {prune_ratio: 0}
