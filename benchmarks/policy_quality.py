@@ -25,16 +25,16 @@ EXPERIMENTS: dict[str, tuple[str | None, dict[str, Any], int]] = {
     "cartpole": ("cartpole", {}, 3),
     "empty": ("minigrid_empty", {}, 3),
     "doorkey": ("minigrid", {}, 3),
-    "doorkey_untuned": (None, {"env": "MiniGrid-DoorKey-5x5-v0"}, 1),
-    "acrobot_untuned": (None, {"env": "Acrobot-v1"}, 1),
-    "pendulum_untuned": (None, {"env": "Pendulum-v1"}, 1),
-    "dagger": ("minigrid_dagger", {}, 1),
-    "lunar_lander": ("lunar_lander", {}, 1),
+    "doorkey_untuned": (None, {"env": "MiniGrid-DoorKey-5x5-v0"}, 3),
+    "acrobot_untuned": (None, {"env": "Acrobot-v1"}, 3),
+    "pendulum_untuned": (None, {"env": "Pendulum-v1"}, 3),
+    "dagger": ("minigrid_dagger", {}, 3),
+    "lunar_lander": ("lunar_lander", {}, 3),
     "mujoco": ("mujoco", {}, 1),
-    "vizdoom": ("vizdoom", {}, 1),
+    "vizdoom": ("vizdoom", {}, 3),
     "vizdoom_random": ("vizdoom", _DOOM_AT_RANDOM, 1),
-    "memory": (None, {**_BLIND, "network.memory": "gru"}, 1),
-    "no_memory": (None, _BLIND, 1),
+    "memory": (None, {**_BLIND, "network.memory": "gru"}, 3),
+    "no_memory": (None, _BLIND, 3),
 }
 
 
@@ -48,15 +48,19 @@ def cartpole_without_speeds(render_mode: str | None = None) -> gym.Env:
 
 def measure(name: str, out: Path) -> None:
     preset, values, seeds = EXPERIMENTS[name]
-    for seed in range(seeds):
-        path = out / f"{name}-{seed}"
-        config = load_config(Config, preset, path=str(path), seed=seed, threads=1, **values)
+    runs = {f"seed {seed}": {"seed": seed} for seed in range(seeds)}
+    if values.get("mode") != "test":
+        stages = load_config(Config, preset).stages
+        runs["untrained"] = {"steps": 0, **{f"stages.{stage}.steps": 0 for stage in stages}}
+    for run, changes in runs.items():
+        path = out / f"{name}-{run.removeprefix('seed ')}"
+        config = load_config(Config, preset, path=str(path), threads=1, **values | changes)
         start, quiet = sum(os.times()[:4]), io.StringIO()
         with contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
             train(config)
         result = files.read_json(path / "results.json")[-1]
         print(
-            f"{name}, seed {seed}: reward {result['reward']:.4g}, success {result['success']:.2f}, "
+            f"{name}, {run}: reward {result['reward']:.4g}, success {result['success']:.2f}, "
             f"length {result['ep_length']:.4g}, from step {result['training_steps']}, "
             f"{sum(os.times()[:4]) - start:.0f} s",
             flush=True,

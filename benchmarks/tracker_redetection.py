@@ -1,70 +1,97 @@
 """How well a tracker says that its target is gone, and finds it again, on generated clips.
 
-python -m benchmarks.tracker_redetection MODEL    # from the built-in photos that training holds out
+python -m benchmarks.tracker_redetection MODEL [--data PHOTOS]
+
+The clips come from the photos that training holds out. `--calibrate` prints the precision and
+recall of each threshold instead; choose with one `--seed`, and report with another.
 """
 
 import argparse
+import tempfile
 from collections.abc import Iterator
 from itertools import count, islice
+from pathlib import Path
 
 import numpy as np
 
 from recipes.tracking import Tracker
 from recipes.tracking.data.photo_clips import PhotoClips
-from recipes.tracking.data.scenes import FRAME_SIZE, Scene
+from recipes.tracking.data.scenes import FRAME_SIZE
 from recipes.tracking.geometry import boxes
-from toolkit.data import built_in_photos, rng_for
+from toolkit.data import built_in_photos, open_photos, rng_for
 
 GONE, LENGTH = range(8, 14), 24
 PAN = 90
 """The camera looks this many pixels to one side before an exit, and to the other after it."""
+Clip = tuple[list[np.ndarray], np.ndarray]
 
 
-def clips(pan: int, seed: int) -> Iterator[tuple[list[np.ndarray], np.ndarray]]:
+def clips(photos: PhotoClips, pan: int, seed: int) -> Iterator[Clip]:
     """Frames and boxes of scenes whose target is not drawn in the frames `GONE`."""
-    _, photos = PhotoClips(built_in_photos()).hold_out()
     views = np.array([[pan if n < GONE.stop else -pan, 0, *FRAME_SIZE] for n in range(LENGTH)])
     for index in count():
         scene = photos.clip(index % len(photos), rng_for(seed, "redetection", index))
-        backdrop, *sprites = scene.layers
-        others = [s for s in sprites if not np.array_equal(s.boxes(), scene.track.boxes)]
         truth = boxes.to_crop(scene.track.boxes[:LENGTH], views, FRAME_SIZE)
-        # A target that is part of the backdrop cannot be taken out.
-        if len(others) < len(sprites) and boxes.is_usable(truth, FRAME_SIZE).all():
-            empty = Scene(scene.track, [backdrop, *others])
-            scenes = [empty if n in GONE else scene for n in range(LENGTH)]
+        if scene.target and boxes.is_usable(truth, FRAME_SIZE).all():
+            scenes = [scene.without_target() if n in GONE else scene for n in range(LENGTH)]
             yield [scenes[n].crop(n, views[n], FRAME_SIZE) for n in range(LENGTH)], truth
 
 
-def report(tracker: Tracker, chosen: list[tuple[list[np.ndarray], np.ndarray]]) -> str:
-    flagged, on_target = [], []
+def follow(tracker: Tracker, chosen: list[Clip]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """By clip and frame: the confidence, the flag `lost`, and whether the box misses the target."""
+    rows = []
     for frames, truth in chosen:
         sightings = [tracker.init(frames[0], truth[0]), *map(tracker.update, frames[1:])]
-        flagged.append([sighting.lost for sighting in sightings])
-        on_target.append(boxes.iou(np.array([sighting.box for sighting in sightings]), truth) > 0.2)
-    lost, missed = np.array(flagged), ~np.array(on_target)
-    missed[:, GONE] = True
-    found = (~missed & ~lost)[:, -1]
-    return (
-        f"`lost` precision {missed[lost].mean():.2f}, recall {lost[missed].mean():.2f}; "
-        f"held ten frames after its return in {found.sum()} of {len(found)}"
-    )
+        overlaps = boxes.iou(np.array([sighting.box for sighting in sightings]), truth)
+        rows.append(
+            [(s.confidence, s.lost, iou) for s, iou in zip(sightings, overlaps, strict=True)]
+        )
+    confidence, lost, overlap = np.moveaxis(rows, -1, 0)
+    overlap[:, GONE] = 0
+    return confidence, lost > 0, overlap <= 0.2
+
+
+def precision_and_recall(lost: np.ndarray, missed: np.ndarray) -> str:
+    precision, recall = missed[lost].mean(), lost[missed].mean()
+    f1 = 2 * precision * recall / (precision + recall)
+    return f"precision {precision:.2f}, recall {recall:.2f}, F1 {f1:.2f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
+    parser.add_argument("--data", help="the photos that it trained on (default: the built-in ones)")
     parser.add_argument("--clips", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--lost_below", type=float, default=0.5)
-    parser.add_argument("--found_above", type=float, default=0.8)
+    parser.add_argument("--calibrate", action="store_true")
+    parser.add_argument("--lost_below", type=float, help="(default: the model's)")
+    parser.add_argument("--found_above", type=float, help="(default: the model's)")
     arguments = parser.parse_args()
-    thresholds = {"lost_below": arguments.lost_below, "found_above": arguments.found_above}
-    for name, pan in (("hidden", 0), ("returns elsewhere", PAN)):
-        chosen = list(islice(clips(pan, arguments.seed), arguments.clips))
+    given = {name: getattr(arguments, name) for name in ("lost_below", "found_above")}
+    thresholds = {name: value for name, value in given.items() if value is not None}
+    with tempfile.TemporaryDirectory() as cache:
+        photos = open_photos(arguments.data, Path(cache)) if arguments.data else built_in_photos()
+        _, held_out = PhotoClips(photos).hold_out()
+        cases = {
+            name: list(islice(clips(held_out, pan, arguments.seed), arguments.clips))
+            for name, pan in (("hidden", 0), ("returns elsewhere", PAN))
+        }
+    if arguments.calibrate:
+        tracker = Tracker.load(arguments.model, redetect=False, **thresholds)
+        confidence, _, missed = follow(tracker, [*cases["hidden"], *cases["returns elsewhere"]])
+        for threshold in np.arange(0.3, 1, 0.05):
+            print(f"{threshold:.2f}: {precision_and_recall(confidence < threshold, missed)}")
+        return
+    for name, chosen in cases.items():
         for redetect in (False, True):
             tracker = Tracker.load(arguments.model, redetect=redetect, **thresholds)
-            print(f"{name}, redetect {redetect}: {report(tracker, chosen)}")
+            _, lost, missed = follow(tracker, chosen)
+            found = (~missed & ~lost)[:, GONE.stop :].any(axis=1)
+            print(
+                f"{name}, redetect {redetect}: {precision_and_recall(lost, missed)}; "
+                f"found within ten frames in {found.sum()} of {len(found)}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -42,7 +42,8 @@ def describe_scores(folder: Path) -> str:
         return ""
     rows = {"Telea's method": last["telea_psnr"], "smooth fill": last.get("fill_psnr")}
     rows |= {"LaMa stage": lama.get("psnr"), "ZITS" if lama or tsr else "this model": last["psnr"]}
-    lines = [f"PSNR on {last['data']} ({last['num_tasks_evaled']} images):"]
+    count = last["num_tasks_evaled"]
+    lines = [f"PSNR on {last['data']} ({count} image{'s' * (count != 1)}):"]
     lines += [f"  {name:<16}{psnr:.2f} dB" for name, psnr in rows.items() if psnr is not None]
     if lama:
         lines[-1] += f" ({last['psnr'] - lama['psnr']:+.2f} over its LaMa stage)"

@@ -5,12 +5,18 @@ from typing import Any
 
 from recipes.domains import find_domain
 from recipes.inpainting.commands import add_generator_flag
+from recipes.rl.commands import add_encoder_flag
 from recipes.serve import server
 from toolkit import require
 from toolkit.config import MODEL_HELP
 
 # The flags that only one domain's models take.
-_OPTIONS = {"generator_factory": "inpainting", "env": "rl", "config": "volumes"}
+_OPTIONS = {
+    "generator_factory": "inpainting",
+    "env": "rl",
+    "network.encoder": "rl",
+    "config": "volumes",
+}
 
 
 def add_serve(commands: Any) -> None:
@@ -21,6 +27,7 @@ def add_serve(commands: Any) -> None:
     parser.add_argument("--env", help="a policy's environment, as for `play`")
     parser.add_argument("-c", "--config", help="an original segmenter's settings, as for `segment`")
     add_generator_flag(parser)
+    add_encoder_flag(parser)
     parser.set_defaults(run=_serve)
 
 

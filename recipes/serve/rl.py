@@ -8,9 +8,9 @@ from recipes.serve.page import Page, Updates
 from toolkit import require
 
 
-def build(page: Page, env: str | None = None) -> None:
-    # The environment comes from the command line or the model, and never from the browser.
-    network, config = load_with_env(page.model, {"env": env} if env else {})
+def build(page: Page, **overrides: str) -> None:
+    # Code to import is named by the command line or the model, and never by the browser.
+    network, config = load_with_env(page.model, overrides)
 
     gr.Markdown("# Policy\nChoose a test task by its seed, and press **Play**.")
     with gr.Row():
@@ -28,7 +28,7 @@ def build(page: Page, env: str | None = None) -> None:
         out = page.new_path("episode.gif")
         record = write_gif(network, config, int(task or 0), out).record
         outcome = f"Seed {task}: a return of {record['reward']:.4g} in {record['ep_length']} steps."
-        flags = ["--env", env] if env else []
+        flags = [f"--{name}={value}" for name, value in overrides.items()]
         command = page.command_line("play", "--seed", task, "-o", out.name, *flags)
         return {episode: str(out), page.message: outcome} | command
 

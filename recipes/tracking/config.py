@@ -98,11 +98,15 @@ class TrackerConfig:
     redetect: bool = False
     """While the target is lost, search ever more widely, up to the whole frame."""
     found_above: float = 0.8
-    """The confidence that such a search needs to move the box."""
+    """The confidence that a find needs, falling to `lost_below` as that at the old place does."""
+    anchor: float = 0.0
+    """The share of each prediction that comes from the first template alone, which cannot drift."""
+    momentum: float = 0.0
+    """The search is centred ahead of the last box, by this share of the recent velocity."""
 
     def check(self) -> None:
         check_fractions(self, "window_influence", "size_rate", "adaptation")
-        check_fractions(self, "lost_below", "found_above")
+        check_fractions(self, "lost_below", "found_above", "anchor", "momentum")
         check_at_least(0, self, "penalty_k")
         check_at_least(1, self, "update_every")
 

@@ -1,7 +1,8 @@
 """Online tracking: following targets through a video, a frame at a time."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,11 @@ from PIL import Image
 from torch import Tensor
 
 from recipes.tracking.config import TrackerConfig
-from recipes.tracking.geometry import Size, boxes, crops, decoding, sweep
+from recipes.tracking.geometry import Size, boxes, crops, decoding
 from recipes.tracking.loading import load_network
 from recipes.tracking.networks.siamabc import SiamABC
 from recipes.tracking.performance import optimize_for_inference
+from recipes.tracking.redetection import Found, Redetector
 from toolkit import require
 from toolkit.checkpoint import find_model
 from toolkit.config import check_settings, override
@@ -24,7 +26,8 @@ from toolkit.performance import Performance
 Frame = np.ndarray | Image.Image
 Box = Sequence[float] | np.ndarray
 MAX_TARGETS = 64
-_CONFIDENCE_MOMENTUM = 0.1
+# The weight of the latest frame in each running mean.
+_CONFIDENCE_RATE, _VELOCITY_RATE = 0.1, 0.3
 
 
 @dataclass(frozen=True)
@@ -48,12 +51,14 @@ class _Target:
 
     box: np.ndarray
     template: Tensor
+    anchor: Tensor
+    """The first template, mixed with itself."""
     mixed_template: Tensor
     dynamic_search: Tensor | None
+    redetector: Redetector
+    velocity: np.ndarray = field(default_factory=lambda: np.zeros(2))
+    """A running mean, in pixels a frame."""
     mean_confidence: float = 1.0
-    lost_at: np.ndarray | None = None
-    """While `redetect` is looking for it, its last confident box."""
-    frames_lost: int = 0
     confident_crops: tuple[np.ndarray, np.ndarray] | None = None
 
 
@@ -147,60 +152,70 @@ class Tracker:
         """
         if not self._targets:
             raise RuntimeError("call init(frame, box) before update(frame)")
-        frame, sightings = _as_rgb(frame), []
+        frame = _as_rgb(frame)
         self._frame_count += 1
-        found = self._search(frame, [(target, target.box) for target in self._targets])
-        for target, (box, confidence) in zip(self._targets, found, strict=True):
-            if self._config.redetect and confidence < self._config.lost_below:
-                box, confidence = self._redetect(frame, target, box, confidence)
-            if confidence >= self._config.lost_below:
-                target.lost_at, target.frames_lost = None, 0
-            target.box = box
-            if self._config.dynamic_update:
-                self._update_dynamic_template(target, frame, confidence)
-            lost = confidence < self._config.lost_below
-            sightings.append(Sighting(tuple(box.tolist()), confidence, lost))
-        return sightings
+        places = [(target, self._ahead(target)) for target in self._targets]
+        found = self._search(frame, places, self._track, self._config)
+        return [self._move(frame, *pair) for pair in zip(self._targets, found, strict=True)]
+
+    def _move(self, frame: np.ndarray, target: _Target, local: Found) -> Sighting:
+        """Update a target with what was found around its last box."""
+        (box, confidence), config = local, self._config
+        is_sure = confidence >= config.lost_below
+        moved = boxes.centre(box) - boxes.centre(target.box) if is_sure else 0
+        target.velocity += _VELOCITY_RATE * (moved - target.velocity)
+        if config.redetect:
+            search = partial(self._search_elsewhere, frame, target)
+            box, confidence = target.redetector.revise(local, search, crops.size_of(frame))
+        target.box = box
+        # A find that is still on trial must not become the template that judges it.
+        if config.dynamic_update and target.redetector.former_box is None:
+            self._update_dynamic_template(target, frame, confidence)
+        return Sighting(tuple(box.tolist()), confidence, lost=confidence < config.lost_below)
 
     def _new_target(self, frame: np.ndarray, box: np.ndarray) -> _Target:
         box = decoding.place_in_frame(box, crops.size_of(frame), self._config.whole_pixels)
         template_crop, search_crop = self._dynamic_crops(frame, box)
         template = self._embed(template_crop)
-        return _Target(box, template, *self._dynamic_features(template, template_crop, search_crop))
+        mixed, dynamic_search = self._dynamic_features(template, template_crop, search_crop)
+        redetector = Redetector(self._config, self._network.config.search_context, box)
+        return _Target(box, template, mixed, mixed, dynamic_search, redetector)
 
-    def _redetect(
-        self, frame: np.ndarray, target: _Target, guess: np.ndarray, confidence: float
-    ) -> tuple[np.ndarray, float]:
-        """A confident box from further away if there is one, or else the local `guess`."""
-        last = target.lost_at = target.box if target.lost_at is None else target.lost_at
-        size, context = crops.size_of(frame), self._network.config.search_context
-        places = sweep.sweep_boxes(last, size, context, target.frames_lost)
-        target.frames_lost += 1
-        found = self._search(frame, [(target, box) for box in places], is_sweep=True)
-        best, _ = max(found, key=lambda item: item[1])
-        # A second look, with the candidate in the centre, where the score is most reliable.
-        ((box, score),) = self._search(frame, [(target, best)], is_sweep=True)
-        if score >= max(self._config.found_above, self._config.lost_below):
-            return box, score
-        # The size that is predicted on background means nothing, so it stays.
-        guess = boxes.from_centre(boxes.centre(guess), last[2:])
-        return decoding.place_in_frame(guess, size, self._config.whole_pixels), confidence
+    def _ahead(self, target: _Target) -> np.ndarray:
+        """Where its box is expected in the next frame."""
+        return target.box + np.pad(self._config.momentum * target.velocity, (0, 2))
+
+    def _search_elsewhere(
+        self, frame: np.ndarray, target: _Target, around: np.ndarray, favours_near: bool
+    ) -> list[Found]:
+        config = self._config if favours_near else replace(self._config, window_influence=0)
+        # These batches vary too much for a CUDA graph.
+        return self._search(frame, [(target, box) for box in around], self._network.track, config)
 
     def _search(
-        self, frame: np.ndarray, places: list[tuple[_Target, np.ndarray]], is_sweep: bool = False
-    ) -> list[tuple[np.ndarray, float]]:
+        self,
+        frame: np.ndarray,
+        places: list[tuple[_Target, np.ndarray]],
+        track: Callable[..., tuple[Tensor, Tensor]],
+        config: TrackerConfig,
+    ) -> list[Found]:
         """The best box and its confidence for each (target, box to search around), in one batch."""
         model, side = self._network.config, self._network.config.search_size
-        # A sweep favours no part of a region, and its batches vary too much for a CUDA graph.
-        config = replace(self._config, window_influence=0) if is_sweep else self._config
-        track = self._network.track if is_sweep else self._track
         views = [self._crop(frame, box, model.search_context, side) for _, box in places]
-        templates = torch.cat([target.mixed_template for target, _ in places])
+        templates = [target.mixed_template for target, _ in places]
+        templates += [target.anchor for target, _ in places if config.anchor]
         earlier = [t.dynamic_search for t, _ in places if t.dynamic_search is not None]
         searches = self._on_device(*(crop for crop, _ in views))
         logits, distances = track(
-            templates, torch.cat(earlier) if earlier else None, searches, config.adaptation
+            torch.cat(templates),
+            torch.cat(earlier) if earlier else None,
+            searches,
+            config.adaptation,
         )
+        if config.anchor:
+            logits, distances = (
+                torch.lerp(*x.chunk(2), config.anchor) for x in (logits, distances)
+            )
         scores, reaches = logits[:, 0].sigmoid().cpu().numpy(), distances.cpu().numpy()
         found = []
         for index, ((_, last_box), (_, region)) in enumerate(zip(places, views, strict=True)):
@@ -218,7 +233,7 @@ class Tracker:
         """Every `update_every` frames, switch to the latest frame of above-average confidence."""
         if confidence > max(target.mean_confidence, self._config.lost_below):
             target.confident_crops = self._dynamic_crops(frame, target.box)
-        target.mean_confidence += _CONFIDENCE_MOMENTUM * (confidence - target.mean_confidence)
+        target.mean_confidence += _CONFIDENCE_RATE * (confidence - target.mean_confidence)
         if target.confident_crops and self._frame_count % self._config.update_every == 0:
             features = self._dynamic_features(target.template, *target.confident_crops)
             target.mixed_template, target.dynamic_search = features

@@ -13,6 +13,9 @@ _RELEASED_SMALL = {
     "pairs.vanished": 0.0,
     "tracker.redetect": False,
     "tracker.lost_below": 0.5,
+    "tracker.found_above": 0.8,
+    "tracker.anchor": 0.0,
+    "tracker.momentum": 0.0,
 }
 
 

@@ -5,7 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recipes.tracking import Tracker
+from recipes.tracking.config import TrackerConfig
 from recipes.tracking.geometry import boxes, sweep
+from recipes.tracking.redetection import Redetector
 
 
 def scene(box=None):
@@ -31,12 +33,60 @@ def test_a_target_that_returns_elsewhere_is_found_within_ten_frames_if_asked(tra
     assert follow(Tracker.load(trained))[-1].lost
 
 
-def test_an_unsure_find_leaves_it_lost_with_its_template(trained):
-    tracker = Tracker.load(trained, redetect=True, found_above=1, update_every=1)
+def test_a_lost_target_keeps_its_template(trained):
+    tracker = Tracker.load(trained, redetect=True, update_every=1)
     follow(tracker, FRAMES[:2])
     template = tracker._targets[0].mixed_template
-    assert all(tracker.update(frame).lost for frame in FRAMES[2:8])
+    assert all(tracker.update(frame).lost for frame in [scene()] * 6)
     assert tracker._targets[0].mixed_template is template
+
+
+def revised(here_scores, there_score):
+    """Where a `Redetector` puts the target in each frame, given the network's scores."""
+    here, there = np.array(HERE, float), np.array(THERE, float)
+    config = TrackerConfig(lost_below=0.75, found_above=0.95)
+    redetector, box, places = Redetector(config, 1.5, here), here, []
+    for score in here_scores:
+
+        def search(around, is_local, score=score):
+            is_here = is_local and around[0][0] == here[0]
+            return [(here, score) if is_here else (there, there_score)] * len(around)
+
+        box, _ = redetector.revise(search([box], True)[0], search, (400, 240))
+        places.append("h" if box[0] == here[0] else "t")
+    return "".join(places)
+
+
+def test_a_moments_doubt_starts_no_search():
+    assert revised([0.1, 0.1, 0.1, 0.9, 0.1, 0.1], 1) == "hhhhhh"
+
+
+def test_a_find_must_show_more_the_likelier_the_old_place_is():
+    assert revised([0.0] * 5, 0.85) == "hhhtt"
+    assert revised([0.7] * 5, 0.85) == "hhhhh"
+
+
+def test_a_look_alike_is_given_up_if_the_target_soon_shows_again():
+    assert revised([0.5] * 6 + [0.99] * 2, 1) == "hhhttthh"
+    assert revised([0.5] * 30 + [0.99] * 2, 1).endswith("ttt")
+
+
+def test_a_full_anchor_tracks_as_the_first_template_alone(trained):
+    frames = [scene((20 + 3 * n, 30, 16 + n, 14)) for n in range(6)]
+    settings = {"update_every": 1, "lost_below": 0}
+    anchored, alone = (
+        [sighting.box for sighting in follow(Tracker.load(trained, **settings, **more), frames)]
+        for more in ({"anchor": 1}, {"dynamic_update": False})
+    )
+    np.testing.assert_allclose(anchored, alone, atol=1e-2)
+
+
+def test_momentum_keeps_up_with_a_target_that_gathers_speed(trained):
+    frames = [scene((20 + 2 * n * n, 30, 16, 14)) for n in range(14)]
+    last = np.array([358, 30, 16, 14])
+    for momentum, keeps_up in ((1, True), (0, False)):
+        box = follow(Tracker.load(trained, momentum=momentum), frames)[-1].box
+        assert (boxes.iou(np.array(box), last) > 0.3) == keeps_up
 
 
 @given(

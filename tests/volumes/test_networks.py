@@ -171,6 +171,21 @@ def test_a_training_pass_needs_no_values_from_the_device(ratio):
     assert all(parameter.grad is not None for parameter in network.parameters())
 
 
+@pytest.mark.parametrize("ratio", [0, 0.75])
+def test_the_light_decoder_convolves_nothing_at_full_resolution(ratio):
+    network, sides = (
+        Network(ModelConfig((16, 24, 32), decoder="patch4", prune_ratio=ratio), 2, 3),
+        [],
+    )
+    for module in network.decoder.modules():
+        if isinstance(module, torch.nn.Conv3d):
+            module.register_forward_hook(lambda _, __, maps: sides.append(maps.shape[-1]))
+    logits = network(torch.randn(1, 2, 16, 24, 32))
+    assert (logits.shape, max(sides)) == ((1, 3, 16, 24, 32), 16)
+    logits.sum().backward()
+    assert all(parameter.grad is not None for parameter in network.decoder.parameters())
+
+
 def test_stochastic_depth_rises_over_the_blocks_and_keeps_the_mean():
     config, rng = ModelConfig(drop_path=0.3), np.random.default_rng(0)
     scales = torch.stack([draw_noise(config, rng)["branch_scales"] for _ in range(2000)])

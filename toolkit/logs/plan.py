@@ -11,10 +11,15 @@ from toolkit.config.run_config import RunConfig
 _SETTLED_AT_LAUNCH = ("threads", "schedule_steps", "data_version")
 
 
+def _without_point(value: object) -> str:
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
 def _as_text(config: RunConfig) -> dict[str, str]:
     pairs = settings.flatten(settings.as_plain(config))
     return {
-        key: str(value).lower() if isinstance(value, bool) else str(value)
+        # A float's default may be written as a whole number.
+        key: str(value).lower() if isinstance(value, bool) else _without_point(value)
         for key, value in pairs
         if key not in ("config", *LAUNCH_KEYS, *_SETTLED_AT_LAUNCH)
     }

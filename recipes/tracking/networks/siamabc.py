@@ -89,10 +89,13 @@ class SiamABC(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """One frame's logits and distances, from its search crop and cached features.
 
-        `dynamic` is the embedded dynamic search crop, if the model has one.
+        `dynamic` is the embedded dynamic search crop, if the model has one. `mixed_template` may
+        have several batches, end to end, which then share the backbone's work.
         """
         (current,) = self.embed(search)
         (mixed,) = self.mix((current if dynamic is None else dynamic, current))
+        if (copies := len(mixed_template) // len(search)) > 1:
+            mixed, current = (maps.repeat(copies, 1, 1, 1) for maps in (mixed, current))
         return self.connect_model(mixed_template, mixed, current, adaptation)
 
     def forward(

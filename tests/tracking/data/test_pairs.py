@@ -8,11 +8,13 @@ from hypothesis import strategies as st
 from recipes.tracking.config import Config
 from recipes.tracking.data import augment, pairs
 from recipes.tracking.data.clips import Track
-from recipes.tracking.data.scenes import make_scene
+from recipes.tracking.data.photo_clips import PhotoClips
+from recipes.tracking.data.scenes import FRAME_SIZE, make_scene
 from recipes.tracking.data.sources import open_data
 from recipes.tracking.geometry import boxes
 from tests.tracking.footage import moving_square, write_boxes, write_clips, write_frames
 from toolkit import Draw, load_config
+from toolkit.data import built_in_photos
 
 SEEDS = st.integers(0, 2**32)
 
@@ -89,3 +91,13 @@ def test_every_augmentation_changes_the_image_and_leaves_the_target_in_place():
             assert not np.array_equal(changed, frame), change
             assert changed[14:24, 10:22].mean() > changed[:, 32:].mean() + 30, change
     assert np.array_equal(frame, original)
+
+
+def test_a_scene_without_its_target_differs_only_inside_the_targets_box():
+    photos, whole = PhotoClips(built_in_photos()), np.array([0, 0, *FRAME_SIZE], float)
+    scene = next(s for n in range(9) if (s := photos.clip(n, np.random.default_rng(n))).target)
+    shown, hidden = (s.crop(0, whole, FRAME_SIZE) for s in (scene, scene.without_target()))
+    rows, columns = np.nonzero((shown != hidden).any(2))
+    x, y, width, height = scene.track.boxes[0]
+    assert x - 3 <= columns.min() < columns.max() <= x + width + 3
+    assert y - 3 <= rows.min() < rows.max() <= y + height + 3

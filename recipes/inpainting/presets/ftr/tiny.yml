@@ -6,7 +6,7 @@ batch_size: 16
 size: 64
 crop: 0
 val_size: 64
-masks: {style: thick}
+masks: {style: medium}
 mix_start: 0
 mix_end: 30
 save_every: 200
@@ -15,13 +15,13 @@ log_every: 50
 weight_decay: 0.1
 schedule: {lr: 5e-4, warmup: 0, decay: linear, floor: 0}
 # Mild, to suit aligned pictures. Without any, a few hundred photos are learnt by heart.
-augment: {perspective: 0.06, scale: 0.1, rotation: 8, brightness: 0.1, contrast: 0.2}
+augment: {perspective: 0.03, scale: 0.05, rotation: 4, brightness: 0.1, contrast: 0.1}
 losses: {known: 1, hole: 6, adversarial: 0, feature_matching: 0}
 generator: {width: 16, blocks: 3, blend: false}
 stages:
   lama:
-    steps: 2_400
-    validate_every: 200
+    steps: 5_000
+    validate_every: 500
     schedule: {lr: 4e-3, warmup: 30, decay: linear, floor: 0}
   tsr:
     steps: 750
