@@ -1,6 +1,6 @@
 """Fine-tune a causal language model with LoRA (Hu et al., 2022). Checkpoints hold only the adapter.
 
-pip install "steadyloop[examples]"
+pip install '.[examples]'
 accelerate launch examples/language_model.py                   # on Python's language reference
 accelerate launch examples/language_model.py --data book.txt
 """

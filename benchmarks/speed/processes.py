@@ -24,7 +24,7 @@ _PROCESSES, _SHARE = 8, 2
 # The papers' networks on small inputs, which take the same operators.
 _STEPS = {
     "LaMa": ("ftr", {"config": "lama", "size": 64, "losses.perceptual_network": "ade20k"}),
-    "S-Tiny": ("tracker", {"config": "s_tiny", "model.search_size": 64, "model.template_size": 32}),
+    "S-Tiny": ("tracker", {"config": "s_tiny", "model.search_size": 64, "model.template_size": 48}),
 }
 
 

@@ -11,6 +11,18 @@ from pathlib import Path
 from toolkit import UserError, logger, require
 
 MAX_UPLOAD_MIB = 1024
+# Gradio's own refusal of a large file would show its name as HTML, so this one comes first.
+_REFUSE_LARGE_FILES = f"""<script>
+for (const kind of ["change", "drop"]) document.addEventListener(kind, (event) => {{
+  const file = (event.dataTransfer ?? event.target).files?.[0];
+  if (!(file?.size > {MAX_UPLOAD_MIB << 20})) return;
+  event.preventDefault();
+  event.stopPropagation();
+  const message = document.querySelector("#message textarea");
+  message.value = `Error: ${{file.name}} is over the limit of {MAX_UPLOAD_MIB:,} MiB`;
+  message.dispatchEvent(new Event("input"));
+}}, true);
+</script>"""
 
 
 def serve(model: str, domain: str, host: str, port: int | None, **options: str) -> None:
@@ -44,6 +56,7 @@ def serve(model: str, domain: str, host: str, port: int | None, **options: str) 
             enable_monitoring=False,
             footer_links=[],
             max_file_size=MAX_UPLOAD_MIB << 20,
+            head=_REFUSE_LARGE_FILES,
             # The default theme's fonts may come from the web.
             theme=gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"]),
             prevent_thread_lock=True,

@@ -87,10 +87,11 @@ def build(page: Page) -> None:
             start=int(number),
             on_frame=lambda done, _: progress((done, len(frames)), unit="frames"),
         )
+        count = f"{len(targets)} target{'s' * (len(targets) > 1)}"
         return updates | {
             result: next(str(file) for file in written if file.suffix == ".mp4"),
             downloads: [str(file) for file in written if file.suffix != ".mp4"],
-            page.message: f"Tracked {len(targets)} through frames {number:,} to {len(frames):,}.",
+            page.message: f"Tracked {count} through frames {number:,} to {len(frames):,}.",
         }
 
     page.on([page.blocks.load], lambda: open_file(example, example_box))
@@ -106,9 +107,8 @@ def _parse_boxes(text: str) -> list[np.ndarray]:
 
 
 def _write_example(path: Path) -> str:
-    """Write a clip like those that the demo is validated on, and return its target's first box."""
-    _, held_out = PhotoClips(built_in_photos()).hold_out()
-    scene = held_out.clip(0, rng_for(0, "validation", 0))
+    """Write a clip like those that the demo learns from, and return its target's first box."""
+    scene = PhotoClips(built_in_photos()).clip(0, rng_for(0, "example"))
     with av.open(path, "w") as container:
         stream = container.add_stream("libx264", 15)
         stream.width, stream.height = scene.track.size

@@ -98,7 +98,8 @@ class TrackerConfig:
     redetect: bool = False
     """While the target is lost, search ever more widely, up to the whole frame."""
     found_above: float = 0.8
-    """The confidence that a find needs, falling to `lost_below` as that at the old place does."""
+    """With `redetect`, the confidence that a template update needs, and a find. For a find it falls
+    to `lost_below` as the confidence at the old place falls to 0."""
     anchor: float = 0.0
     """The share of each prediction that comes from the first template alone, which cannot drift."""
     momentum: float = 0.0

@@ -231,7 +231,9 @@ class Tracker:
         self, target: _Target, frame: np.ndarray, confidence: float
     ) -> None:
         """Every `update_every` frames, switch to the latest frame of above-average confidence."""
-        if confidence > max(target.mean_confidence, self._config.lost_below):
+        # A wrong template would vouch for the wrong target, and end the search for the right one.
+        least = self._config.found_above if self._config.redetect else 0
+        if confidence > max(target.mean_confidence, self._config.lost_below, least):
             target.confident_crops = self._dynamic_crops(frame, target.box)
         target.mean_confidence += _CONFIDENCE_RATE * (confidence - target.mean_confidence)
         if target.confident_crops and self._frame_count % self._config.update_every == 0:

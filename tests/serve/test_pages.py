@@ -119,6 +119,8 @@ def test_inpainting(serving):
 
 def test_tracking(serving):
     Path("empty.mp4").write_text("not a video")
+    with Path("<b>huge.mp4").open("wb") as sparse:
+        sparse.truncate(1025 << 20)
     with av.open("clip.mp4", "w") as container:
         stream = container.add_stream("libx264", 10, width=320, height=240)
         for seed in range(6):
@@ -131,6 +133,8 @@ def test_tracking(serving):
         await_message(tab, "example.mp4 has")
         press(tab, "Track")
         await_message(tab, "Tracked 1")
+        upload(tab, "<b>huge.mp4")
+        await_message(tab, "Error: <b>huge.mp4 is over the limit of 1,024 MiB")
         upload(tab, "empty.mp4")
         await_message(tab, "Error: .*empty.mp4")
         upload(tab, "clip.mp4")
@@ -146,7 +150,7 @@ def test_tracking(serving):
             image.click(position={"x": corner * size["width"], "y": corner * size["height"]})
             await_message(tab, reply)
         press(tab, "Track")
-        await_message(tab, "Tracked 2 through frames 3 to 6")
+        await_message(tab, "Tracked 2 targets through frames 3 to 6")
         tab.wait_for_function("document.querySelector('video')?.videoWidth == 320")
         boxes = download(tab, tab.locator("#results a[download='mot.txt']"))
         run_shown_command(tab)
