@@ -1,7 +1,7 @@
 """Train the token-sparse 3-D segmenter of Zhou et al. (IPMI 2023), or its dense twin.
 
 accelerate launch recipes/segmentation.py                 # a demo on generated phantoms
-accelerate launch recipes/segmentation.py --data Task04_Hippocampus/ -c hippocampus
+accelerate launch recipes/segmentation.py --data Task04_Hippocampus/ -c hippocampus_light
 """
 
 import recipes.quick_help  # noqa: F401

@@ -29,12 +29,13 @@ def busy_cores() -> Iterator[None]:
 
 def threads(_: Bench) -> Iterator[Row]:
     spinning = dataclasses.replace(_DEMO, environment=_OPENMPS_OWN)
-    with started(_DEMO, _DEMO.changed(threads=1), spinning) as time_them:
+    # Long turns, since how the scheduler places the threads changes from second to second.
+    with started(_DEMO, _DEMO.changed(threads=1), spinning, seconds=3) as time_them:
         idle, _, idle_spinning = (timing.ms for timing in time_them())
         with busy_cores():
             busy, single, busy_spinning = (timing.ms for timing in time_them())
     yield Row(
-        "The demo's step on busy cores, against one thread",
+        "A small LaMa's step on busy cores, against one thread",
         f"{busy:,.0f} ms against {single:,.0f}: {busy / single:.2f}×; "
         f"{busy_spinning / single:.2f}× with OpenMP's own spinning",
         "at most 1.3×",

@@ -51,12 +51,12 @@ def in_turns(*works: Work) -> list[Timing]:
 
 
 @contextmanager
-def started(*works: Work) -> Iterator[Callable[[], list[Timing]]]:
-    """Warm the works up, and yield a function that times them in turn."""
+def started(*works: Work, seconds: float = _SECONDS_A_TURN) -> Iterator[Callable[[], list[Timing]]]:
+    """Warm the works up, and yield a function that times them in turns of `seconds`."""
     context = multiprocessing.get_context("spawn")
 
     def time_them() -> list[Timing]:
-        turns = [[pool.submit(_turn).result() for pool in pools] for _ in range(_TURNS)]
+        turns = [[pool.submit(_turn, seconds).result() for pool in pools] for _ in range(_TURNS)]
         return list(map(Timing, map(median, zip(*turns, strict=True)), peaks))
 
     with ExitStack() as stack:
@@ -84,11 +84,11 @@ def _start(work: Work) -> float:
     return torch.cuda.max_memory_allocated() / 2**30
 
 
-def _turn() -> float:
+def _turn(seconds: float) -> float:
     wait = torch.cuda.synchronize if torch.cuda.is_initialized() else torch.cpu.synchronize
     wait()
     start, count = time.perf_counter(), 0
-    while time.perf_counter() - start < _SECONDS_A_TURN:
+    while time.perf_counter() - start < seconds:
         _step()
         count += 1
     wait()

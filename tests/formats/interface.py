@@ -30,25 +30,35 @@ RECIPES = ("ftr", "tsr", "ssu", "tracker", "policy", "segmentation")
 _MEMBERS = {
     "toolkit.Run": """__enter__ __exit__ config folder accelerator device clock prepare tuning
         start_at is_fresh resume batches finished schedule_steps log validation_due report picture
-        save_if_due save evaluation_batches checkpoints_to_test record_test""",
+        save_if_due save evaluation_batches checkpoints_to_test record_test
+        performance load_init finish log_image""",
+    "toolkit.EMA": "update",
     "toolkit.Run.tuning": "place memory_format compile_regions compile graph precision autocast",
     "toolkit.Clock": "batch_size epoch_size step samples epoch tick tock every",
     "toolkit.Draw": "rng index position step names",
     "toolkit.Evaluation": "gather tasks means",
     "toolkit.Means": "add merged",
-    "toolkit.Schedule": "__call__ rate warmup decay floor every factor",
-    "toolkit.RunConfig": "recipe presets may_change check translate folder",
+    "toolkit.Schedule": "__call__ lr rate warmup decay floor every factor",
+    "toolkit.RunConfig": "recipe presets may_change key_aliases code_keys check translate folder",
     "toolkit.Speed": """parameters macs latency_ms latency_iqr_ms samples_per_second
         peak_memory_mib parts""",
-    "recipes.inpainting.Inpainter": "__call__ fill_file",
-    "recipes.rl.Policy": "reset act",
-    "recipes.tracking.Tracker": "load init update",
+    "recipes.inpainting.Inpainter": "load __call__ fill_file fill_folder",
+    "recipes.rl.Policy": "load reset act",
+    "recipes.tracking.Tracker": "load init update init_all update_all",
     "recipes.tracking.Sighting": "box confidence lost",
-    "recipes.volumes.Segmenter": "load __call__ export",
+    "recipes.volumes.Segmenter": "load __call__ export with_probabilities volumes",
 }
 # Users get these from the library, and do not construct them.
 _HANDED_OUT = ("toolkit.Speed", "recipes.tracking.Tracker", "recipes.volumes.Segmenter")
-_SUB_COMMANDS = ("inpaint", "track", "play", "record", "segment", "export", "runs")
+_FUNCTIONS = (
+    *("recipes.cli.main", "recipes.inpainting.grow_hole", "recipes.volumes.save_image"),
+    *("recipes.tracking.open_video", "recipes.tracking.track_video"),
+)
+_SUB_PACKAGES = ("check", "checkpoint", "config", "data", "distributed", "logs", "performance")
+_SUB_COMMANDS = (
+    *("inpaint", "track", "play", "record", "segment"),
+    *("export", "runs", "serve", "compare", "check"),
+)
 # Each ends before any work. `--nodes 0` reaches the parsers of ZITS's own flags.
 _COMMANDS = (
     *(f"steadyloop {name} --help" for name in _SUB_COMMANDS),
@@ -162,7 +172,9 @@ def snapshot():
     examples = instances()
     configs = ["toolkit.RunConfig", *(f"recipes.{name}.Config" for name in RECIPES)]
     names = {f"toolkit.{name}" for name in toolkit.__all__} | {*configs, *_MEMBERS}
-    names |= {"recipes.cli.main", "recipes.volumes.Config"}
+    names |= {*_FUNCTIONS, "recipes.volumes.Config"}
+    for package in (f"toolkit.{name}" for name in _SUB_PACKAGES):
+        names |= {f"{package}.{name}" for name in pkgutil.resolve_name(package).__all__}
     names |= {f"recipes.{name}.train" for name in RECIPES}
     names |= {f"{owner}.{one}" for owner, members in _MEMBERS.items() for one in members.split()}
     signatures = dict.fromkeys(sorted(names))

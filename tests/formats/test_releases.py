@@ -15,7 +15,7 @@ from recipes.cli import main
 from tests.formats.releases import FIXTURES, HERE, resume, sampled_weights
 from toolkit import newest_checkpoint
 
-RELEASES = ["0.1.0"]
+RELEASES = ["0.1.0", "0.2.0"]
 # The largest difference in a value, and the share of values that may exceed it.
 OUTPUT_TOLERANCES = {
     "filled": (1, 0),

@@ -40,10 +40,6 @@ def read_image_list(path: Path, data_version: int | None = None) -> tuple[str, l
     del lines[count:]
     require(lines, f"{path} lists no images; it should hold one path per line")
 
-    missing = [file for file in lines if not os.path.exists(file)]
-    require(len(missing) < count, f"none of the images in {path} exists, such as {lines[0]}")
-    if missing:
-        logger.warning(f"images in {path} that do not exist: {files.count_and_name(missing)}")
     if commented:
         logger.warning(f"left out of {path}, as comments: {files.count_and_name(commented)}")
     warn_of_left_out(path, left_out)

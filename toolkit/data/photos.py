@@ -5,7 +5,8 @@ import glob
 import importlib.resources
 import itertools
 import os
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ import pyarrow as pa
 from PIL import Image
 
 from toolkit import files
+from toolkit.console import logger
 from toolkit.data import archives, published
 from toolkit.data.images import image_suffixes, open_image, to_rgb, warn_of_left_out
 from toolkit.data.lists import read_image_list
@@ -142,7 +144,7 @@ def open_photos(source: str, cache: Path, data_version: int | None = None) -> Ph
             return _from_containers(source, path.parent, [path.name], cache)
         if path.suffix.lower() in suffixes:
             return _from_files(f"{path.absolute().parent}/", [path.name])
-        return _from_files(*read_image_list(path, data_version))
+        return _from_list(path, data_version)
     table = published.load_from_hub(dataset, cache, data_version)
     return _from_table(source, table, files.digest([source, len(table)]))
 
@@ -167,13 +169,24 @@ def _from_folder(
     return _from_files(f"{folder.absolute()}/", names)
 
 
-def _from_files(root: str, names: list[str]) -> Photos:
+def _from_list(path: Path, data_version: int | None) -> Photos:
+    root, names = read_image_list(path, data_version)
+    sizes = array("q", (_size(root + name) for name in names))
+    if missing := [root + name for name, size in zip(names, sizes, strict=True) if size < 0]:
+        require(
+            len(missing) < len(names), f"none of the images in {path} exists, such as {missing[0]}"
+        )
+        logger.warning(f"images in {path} that do not exist: {files.count_and_name(missing)}")
+    return _from_files(root, names, sizes)
+
+
+def _from_files(root: str, names: list[str], sizes: Iterable[int] = ()) -> Photos:
     try:
         root.encode()
         table = _table_of_paths(names)
     except UnicodeEncodeError as error:
         raise UserError(f"the name {error.object!r} is not UTF-8; rename the file") from None
-    sizes = (_size(root + name) for name in names)
+    sizes = sizes or (_size(root + name) for name in names)
     return Photos(table, names, files.digest(zip(names, sizes, strict=True)), root)
 
 

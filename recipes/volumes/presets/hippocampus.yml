@@ -1,4 +1,4 @@
-# The Decathlon's Task04_Hippocampus, with a network small enough for an hour on two CPU cores.
+# The Decathlon's Task04_Hippocampus, with a network small enough for half an hour on a CPU.
 steps: 6000
 batch_size: 2
 save_every: 250
