@@ -89,7 +89,7 @@ def _agrees(plain: Backward, model: ActorCritic, run: Run[Config]) -> bool:
             outputs: Any = zip(fast.act(*inputs), first.eval().step(*inputs), strict=True)
         except Exception:  # Edited code need not accept the probe.
             return False
-    acts_alike = all(np.allclose(*pair, rtol=1e-5, atol=1e-5) for pair in outputs)
+    acts_alike = all(np.allclose(got, wanted, rtol=1e-5, atol=1e-5) for got, wanted in outputs)
     if not acts_alike or losses.keys() != expected.keys():
         return False
     pairs: list[Any] = [(losses[name], expected[name].detach()) for name in losses]

@@ -213,9 +213,7 @@ class Tracker:
             config.adaptation,
         )
         if config.anchor:
-            logits, distances = (
-                torch.lerp(*x.chunk(2), config.anchor) for x in (logits, distances)
-            )
+            logits, distances = _blend(logits, config.anchor), _blend(distances, config.anchor)
         scores, reaches = logits[:, 0].sigmoid().cpu().numpy(), distances.cpu().numpy()
         found = []
         for index, ((_, last_box), (_, region)) in enumerate(zip(places, views, strict=True)):
@@ -269,6 +267,12 @@ class Tracker:
 
     def _on_device(self, *batch: np.ndarray) -> Tensor:
         return torch.from_numpy(np.stack(batch)).to(self._network.mean.device)
+
+
+def _blend(outputs: Tensor, anchor: float) -> Tensor:
+    """The batch's first half is from the dynamic templates, and its second from the first ones."""
+    dynamic, anchored = outputs.chunk(2)
+    return dynamic.lerp(anchored, anchor)
 
 
 def _as_box(values: Box, size: Size) -> np.ndarray:

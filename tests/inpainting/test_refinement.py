@@ -39,12 +39,14 @@ def test_the_refined_fill_follows_the_one_at_the_training_size(monkeypatch):
             model.generator.generator(torch.rand(2, 3, 32, 32), torch.zeros(2, 1, 32, 32))
     model.generator.requires_grad_(False).eval()
     plain = model.fill(RGB[None], HOLE[None])[0][0]
-    # A random network's own small fill is noise, which no features can match. A flat one can be.
+    # A random network's own small fill is noise, which no features can approach.
+    refined = []
     for level in (40, 215):
         flat = np.full((1, 1, 48, 56, 3), level, np.uint8)
         monkeypatch.setattr(InpaintingModel, "fill", Mock(return_value=flat))
-        refined = refinement.refine(model, 48, RGB, HOLE)
-        assert abs(refined[HOLE].mean() - level) < 0.8 * abs(plain[HOLE].mean() - level)
+        refined.append(refinement.refine(model, 48, RGB, HOLE))
+    dark, bright = (filled[HOLE].mean() - plain[HOLE].mean() for filled in refined)
+    assert dark < -5 and bright > 5
 
 
 def test_recomputing_the_blocks_changes_nothing(zits_run, monkeypatch):

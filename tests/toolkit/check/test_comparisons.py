@@ -91,11 +91,11 @@ def test_neutral_draws_do_not_depend_on_the_batch_and_leave_a_private_generator_
 
 
 def test_libraries_are_found_through_the_users_modules_without_running_those():
-    Path("mine").mkdir()
-    Path("train.py").write_text("import json, helper\nfrom mine import model")
+    Path("project").mkdir()
+    Path("train.py").write_text("import json, helper\nfrom project import model")
     Path("helper.py").write_text("import helper\nfrom timm import layers\nopen('ran', 'w')")
-    Path("mine/model.py").write_text("from .parts import block")
-    Path("mine/parts.py").write_text("import einops")
+    Path("project/model.py").write_text("from .parts import block")
+    Path("project/parts.py").write_text("import einops")
     found = map(ast.unparse, library_imports(Path("train.py").absolute()))
     assert list(found) == ["import json", "from timm import layers", "import einops"]
     assert not Path("ran").exists()
