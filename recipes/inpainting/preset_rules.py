@@ -4,26 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from recipes.inpainting.config import FtrConfig
-from toolkit import load_config
+from toolkit import load_config, split_launch_flags
 from toolkit.checkpoint import data_version, find_checkpoints, preset_of, recipe_of, saved_settings
-from toolkit.config import (
-    Parser,
-    add_launch_flags,
-    apply_layers,
-    as_plain,
-    flatten,
-    override,
-    parse_flags,
-)
+from toolkit.config import apply_layers, as_plain, flatten, override, parse_flags
 
 
 def demo_by_default(argv: Sequence[str]) -> list[str]:
     """`argv`, with `-c demo` if it names no config, photos or weights, and no other run."""
-    parser = Parser(add_help=False)
-    add_launch_flags(parser)
-    config = apply_layers(
-        FtrConfig(), None, parse_flags(FtrConfig, parser.parse_known_args(argv)[1])
-    )
+    _, flags = split_launch_flags(argv)
+    config = apply_layers(FtrConfig(), None, parse_flags(FtrConfig, flags))
     names_inputs = config.config or config.data or config.val_data or config.init or config.resume
     is_other_run = recipe_of(config.folder) and preset_of(config.folder) != "demo"
     return list(argv) if names_inputs or is_other_run else ["-c", "demo", *argv]

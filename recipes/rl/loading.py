@@ -36,16 +36,15 @@ def saved_spaces(config: Config) -> Spaces | None:
     return None
 
 
-def _policy_weights(saved: SavedModel) -> Weights:
+def _policy_weights(weights: Weights) -> Weights:
     """Without an auxiliary loss's, which acting does not need."""
-    weights = saved.weights("model").items()
-    return {key: tensor for key, tensor in weights if not key.startswith("auxiliary.")}
+    return {key: tensor for key, tensor in weights.items() if not key.startswith("auxiliary.")}
 
 
 def load_initial_weights(network: ActorCritic, model: str | Path) -> None:
     """Start from `model`. An auxiliary loss that only one of the two has is no obstacle."""
-    saved, initial = find_policy(model), network.state_dict()
-    available = initial | saved.weights("model")
+    saved, initial = find_policy(model).weights("model"), network.state_dict()
+    available = initial | saved
     auxiliary = {key: available[key] for key in initial if key.startswith("auxiliary.")}
     load_weights(network, _policy_weights(saved) | auxiliary, model)
 
@@ -60,7 +59,7 @@ def load_network(saved: SavedModel, encoder: str | None = None) -> tuple[ActorCr
     )
     config = override(config, {"network.encoder": encoder, "network.auxiliary_loss": None})
     network = ActorCritic(config.spaces, config.network)
-    load_weights(network, _policy_weights(saved), saved.folder)
+    load_weights(network, _policy_weights(saved.weights("model")), saved.folder)
     return network.eval().requires_grad_(False), config
 
 

@@ -27,15 +27,17 @@ class Version:
     photo: Path
     size: tuple[int, int]
     preview: Image.Image
+    result_name: str
     mask: Path | None = None
     """Everything that was filled up to this version."""
 
     @classmethod
     def open(cls, photo: Path, mask: Path | None = None) -> "Version":
-        image = Image.fromarray(to_rgb(open_image(photo)))
+        opened = open_image(photo)
+        image, name = Image.fromarray(to_rgb(opened)), _result_name(photo, opened)
         scale = _CANVAS_SIDE / max(image.size)
         canvas = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
-        return cls(photo, image.size, image.resize(canvas, reducing_gap=3), mask)
+        return cls(photo, image.size, image.resize(canvas, reducing_gap=3), name, mask)
 
 
 def build(page: Page, generator_factory: str | None = None) -> None:
@@ -87,7 +89,7 @@ def build(page: Page, generator_factory: str | None = None) -> None:
             undo_button: gr.Button(interactive=bool(mask)),
             page.message: message,
         } | page.command_line(
-            "inpaint", argument(first.photo), "mask.png", "-o", _result_name(first.photo), *code
+            "inpaint", argument(first.photo), "mask.png", "-o", first.result_name, *code
         )
 
     def open_example() -> Updates:
@@ -107,7 +109,7 @@ def build(page: Page, generator_factory: str | None = None) -> None:
         hole = _painted(canvas["layers"], last.size)
         require(hole.any(), "the mask is empty. Paint over what should go")
         hole = grow_hole(hole, int(pixels))
-        photo, mask = page.new_path(_result_name(versions[0].photo)), page.new_path("mask.png")
+        photo, mask = page.new_path(versions[0].result_name), page.new_path("mask.png")
         inpainter.fill_file(last.photo, hole, photo)
         Image.fromarray(hole | np.array(Image.open(last.mask)) if last.mask else hole).save(mask)
         message = f"Filled {hole.sum():,} pixels. Paint again, undo, or download."
@@ -131,8 +133,7 @@ def _painted(layers: list[Image.Image], size: tuple[int, int]) -> np.ndarray:
     return hole
 
 
-def _result_name(photo: Path) -> str:
+def _result_name(photo: Path, image: Image.Image) -> str:
     """In a lossless format, so that pixels outside the mask stay as they are."""
-    with open_image(photo) as image:
-        needs_tiff = image.format == "TIFF" or image.mode in ("CMYK", "F")
+    needs_tiff = image.format == "TIFF" or image.mode in ("CMYK", "F")
     return f"{photo.stem.lstrip('-')}-filled.{'tif' if needs_tiff else 'png'}"

@@ -26,4 +26,5 @@ from .seeding import seed_globals as seed_globals
 from .shards import ImageShards as ImageShards
 from .streams import Stream as Stream
 from .tiff import read_deep_tiff as read_deep_tiff
+from .tiff import upright as upright
 from .tiff import white_of as white_of

@@ -33,6 +33,13 @@ def white_of(pixels: np.ndarray) -> int:
     return 1 if typical <= 2 else 255 if typical <= 256 else 65535
 
 
+def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """A view of `pixels`, turned and mirrored as their EXIF `orientation` says."""
+    # Orientations 5 to 8 are 1 to 4 with the axes swapped.
+    pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
+    return np.flip(pixels, [(), (1,), (0, 1), (0,)][(orientation - 1) % 4])
+
+
 def read_deep_tiff(path: str | Path) -> np.ndarray | None:
     """The upright `[height, width(, channels)]` pixels of the TIFF `path`, at their full depth.
 
@@ -95,10 +102,7 @@ def _pixels(page: tifffile.TiffPage) -> np.ndarray:
         pixels = (pixels * (65535 / (2**page.bitspersample - 1))).round().astype(np.uint16)
     if page.photometric == _KINDS.MINISWHITE:
         pixels[..., 0] = white_of(pixels) - pixels[..., 0]
-    # EXIF's orientations 5 to 8 are 1 to 4 with the axes swapped.
-    orientation = int(page.tags.valueof("Orientation") or 1)
-    pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
-    pixels = np.flip(pixels, [(), (1,), (0, 1), (0,)][(orientation - 1) % 4])
+    pixels = upright(pixels, int(page.tags.valueof("Orientation") or 1))
     return np.ascontiguousarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 

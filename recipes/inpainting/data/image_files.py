@@ -15,7 +15,7 @@ from recipes.inpainting.compositing import Patch, composite, composite_deep
 from recipes.inpainting.data.formats import format_of
 from recipes.inpainting.data.metadata import inherited_metadata
 from toolkit import UserError, files, logger
-from toolkit.data import read_deep_tiff, to_rgb, white_of
+from toolkit.data import read_deep_tiff, to_rgb, upright, white_of
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "PNG": {"compress_level": 3},
@@ -123,6 +123,4 @@ def _read_16_bit_png(source: Path) -> np.ndarray | None:
     pixels = cv2.imdecode(np.fromfile(source, np.uint8), cv2.IMREAD_UNCHANGED)
     if pixels is None or pixels.ndim < 3:
         return None
-    pixels = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
-    pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
-    return np.flip(pixels, [(), (1,), (0, 1), (0,)][(orientation - 1) % 4]).copy()
+    return upright(pixels[..., [2, 1, 0, 3][: pixels.shape[2]]], orientation).copy()
