@@ -98,11 +98,11 @@ class Run(RunContext[Config]):
         self._cleanup.callback(self._saver.close)
         return self
 
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
         if not error and self._has_stopped_early and not self._is_testing:
             self._cleanup.callback(self.save)
         try:
-            self._cleanup.__exit__(type(error) if error else None, error, None)
+            self._cleanup.__exit__(kind, error, traceback)
         except OSError as closing_error:  # The logs are on the same full disk.
             error = error or closing_error
             if not isinstance(error, UserError) and not explain(error, self.folder):

@@ -204,3 +204,12 @@ def test_one_process_can_train_in_two_precisions():
     halved, full = final_weights("bf16"), final_weights("fp32")
     assert not torch.equal(halved["model.0.weight"], full["model.0.weight"])
     torch.testing.assert_close(halved["model.0.weight"], full["model.0.weight"], atol=0.02, rtol=0)
+
+
+def test_a_bug_in_the_loop_keeps_its_frames():
+    def misspelt():
+        return {"x": 1}["y"]
+
+    with pytest.raises(KeyError) as caught, Run(load_config(Config, path="run")):
+        misspelt()
+    assert caught.traceback[-1].name == "misspelt"

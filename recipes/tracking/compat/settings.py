@@ -27,7 +27,7 @@ _RENAMED = {
 }
 # Accepted with a warning: the original ignores them too, or other settings or the launcher decide.
 _UNUSED = (
-    *("optimizer.*", "scheduler.*", "lr", "early_stopping", "save_top_k", "*conv_block"),
+    *("optimizer.*", "scheduler.*", "early_stopping", "save_top_k", "*conv_block"),
     *("*frame_offset", "*template_image_shift", "*template_image_scale", "tracker.score_size"),
     *("batch_size.val", "metric_mode", "ddp", "sync_bn"),
 )

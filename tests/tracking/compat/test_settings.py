@@ -43,3 +43,7 @@ def test_the_originals_keys_are_accepted(capsys):
 def test_they_are_flags_too():
     config = parse_config(Config, ["--tracker.N", "7", "--extra_data", "[{path: a, weight: 2}]"])
     assert (config.tracker.update_every, config.extra_data) == (7, [Source("a", 2)])
+
+
+def test_lr_sets_the_learning_rate():
+    assert parse_config(Config, ["--lr", "0.5"]).schedule.lr == 0.5
