@@ -17,7 +17,7 @@ from recipes.tracking.data.frames import frames_in
 from recipes.tracking.data.pairs import Pairs
 from recipes.tracking.data.sources import open_collection
 from toolkit import Draw, load_config
-from toolkit.data.seeding import rng_for
+from toolkit.data.sampling import rng_for
 
 
 def milliseconds_per_sample(

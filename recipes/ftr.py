@@ -6,9 +6,7 @@ accelerate launch recipes/ftr.py --data photos/ -c zits   # your photos, the pap
 
 import recipes.quick_help  # noqa: F401
 
-import gc
 import sys
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -35,16 +33,15 @@ from recipes.inpainting.losses import DiscriminatorLoss, GeneratorLoss, total
 from recipes.inpainting.model import InpaintingModel
 from recipes.inpainting.networks.discriminator import Discriminator
 from recipes.inpainting.performance import optimize, optimize_update, training_performance
-from recipes.inpainting.preset_rules import demo_by_default, with_released_preset
 from recipes.inpainting.structure.guidance import training_inputs
 from recipes.inpainting.summary import log_summary
 from toolkit import (
     EMA,
     Run,
+    earlier_stages,
     exit_on_user_error,
     frozen,
     launch,
-    logger,
     mean_losses,
     micro_batches,
     ramp,
@@ -100,10 +97,10 @@ def train(config: Config) -> None:
     Args:
         config: The settings, as from `load_config(Config, "tiny", data="photos/")`.
     """
-    config = with_released_preset(config)
     data = Data(config, needs_lines=not config.lama)
     config, pretrained = stages.open_initial_weights(config)
-    earlier_stages = stages.plan_stages(config, pretrained)
+    for stage in earlier_stages(config, stages.plan_stages(config, pretrained), data.fingerprints):
+        pretrained |= train_stage(stage)
 
     with Run(config, data=data.fingerprints, best="psnr") as run:
         model = InpaintingModel.build(config)
@@ -112,9 +109,6 @@ def train(config: Config) -> None:
         evaluator = Evaluator(data, run)
         networks = {**model.networks(), "discriminator": discriminator}
         load_networks(networks, pretrained)
-        if earlier_stages:
-            pretrained |= train_earlier_stages(config, pretrained, earlier_stages)
-            load_networks(networks, pretrained)
         optimize(model, discriminator, g_loss, d_loss, run)
 
         ema = EMA(model.generator, config.ema_decay) if config.ema_decay else None
@@ -173,20 +167,13 @@ def training_samples(model: InpaintingModel, data: Data, run: Run[Config]) -> In
     return InpaintingSamples(run.config, data.training_holes, lines)
 
 
-def train_earlier_stages(
-    config: Config, pretrained: PretrainedNetworks, planned: dict[str, Any]
-) -> PretrainedNetworks:
-    """Each stage is a run of its own, so it resumes, and a finished one returns at once."""
-    logger.info(stages.describe_plan(config, pretrained, planned))
-    recipes: dict[str, Callable[[Any], None]] = {"lama": train, "tsr": tsr.train, "ssu": ssu.train}
-    trained: PretrainedNetworks = {}
-    for name, stage in planned.items():
-        recipes[name](stage)
-        gc.collect()  # Prepared networks refer to themselves, and would keep their memory.
-        trained |= stages.trained_weights(name, stage)
-    return trained
+def train_stage(stage: Any) -> PretrainedNetworks:
+    """Train an earlier stage by its own recipe, and return the weights that it hands on."""
+    recipes: dict[str, Any] = {"ftr": train, "tsr": tsr.train, "ssu": ssu.train}
+    recipes[stage.recipe](stage)
+    return stages.trained_weights(stage)
 
 
 if __name__ == "__main__":
     with exit_on_user_error():
-        launch(train, Config, demo_by_default(ftr_flags(sys.argv[1:], Config())))
+        launch(train, Config, ftr_flags(sys.argv[1:], Config()))

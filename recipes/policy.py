@@ -23,9 +23,10 @@ from recipes.rl.losses import Prediction, policy_losses
 from recipes.rl.metrics import Scores
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.rl.performance import FlatAdam, last_norm, optimize
-from recipes.rl.stages import check_stages, describe_plan, earlier_stages
+from recipes.rl.stages import check_stages, plan_stages
 from toolkit import (
     Run,
+    earlier_stages,
     evaluating,
     files,
     launch,
@@ -117,6 +118,7 @@ def train_stage(run: Run[Config], init: str | Path | None, recorded: Demonstrati
     model, optimizer = build(config, run)
     if init and run.is_fresh:
         load_initial_weights(run.accelerator.unwrap_model(model), init)
+        run.start_at(0)
 
     with ExitStack() as stack:
         pool = stack.enter_context(closing(episode_pool(config)))
@@ -152,19 +154,6 @@ def train_stage(run: Run[Config], init: str | Path | None, recorded: Demonstrati
                 run_test(network, pool, run)
 
 
-def train_earlier_stages(
-    run: Run[Config], data: dict[str, str], recorded: Demonstrations | None
-) -> str | Path | None:
-    """Train each stage before the last as a separate run. Returns the model to go on from."""
-    logger.info(describe_plan(run.config))
-    init: str | Path | None = run.config.init
-    for stage in earlier_stages(run.config).values():
-        with Run(stage, data=data, best="reward") as stage_run:
-            train_stage(stage_run, init, recorded)
-        init = stage.folder
-    return init
-
-
 def train(config: Config) -> None:
     """Train a policy through all of its stages and test it, or in test mode only test it.
 
@@ -178,12 +167,16 @@ def train(config: Config) -> None:
         recorded = Demonstrations.load(files.user_path(config.data), config.spaces)
     data = {"data": recorded.fingerprint} if recorded else {}
 
+    init: str | Path | None = config.init
+    for stage in earlier_stages(config, plan_stages(config), data):
+        with Run(stage, data=data, best="reward") as run:
+            train_stage(run, init, recorded)
+        init = stage.folder
+
     with Run(config, data=data, best="reward") as run:
         if config.test_expert:
             with closing(episode_pool(config)) as pool:
                 return run_test(None, pool, run)
-        is_new = trains and run.is_fresh
-        init = train_earlier_stages(run, data, recorded) if is_new else config.init
         train_stage(run, init, recorded)
 
 

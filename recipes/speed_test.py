@@ -40,7 +40,7 @@ from toolkit.data import check_batch_size, seed_globals
 from toolkit.distributed import best_device, cores_per_process, launched_processes
 from toolkit.performance import (
     MIN_STEPS_TO_COMPILE,
-    Fallbacks,
+    GraphFailure,
     Performance,
     configure_kernels,
     fuse_attention,
@@ -110,7 +110,7 @@ def measure(
         "sample": workload.sample,
         "precision": performance.precision,
         "plain": performance.plain,
-        "compiled": performance.compiles and performance.fallbacks.allows("compilation"),
+        "compiled": performance.is_compiled,
         "threads": config.threads,
     }
 
@@ -124,10 +124,10 @@ def prepared(
     unset = {key: value for key, value in in_use.items() if getattr(config, key) in (None, "auto")}
     run = Run(dataclasses.replace(config, schedule_steps=MIN_STEPS_TO_COMPILE, **unset))
     # Not those of the run that the config's folder may hold.
-    run.performance = dataclasses.replace(run.performance, fallbacks=Fallbacks())
-    configure_kernels(config)
+    run.performance = dataclasses.replace(run.performance, graph_failure=GraphFailure())
     seed_globals(config.seed, "speed test", device=run.device)
     with ExitStack() as stack:
+        configure_kernels(config, run.device)
         stack.callback(fuse_attention, True)
         workload = (recipe.training if trains else recipe.inference)(run, share)
         if not trains:

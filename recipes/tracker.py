@@ -20,7 +20,6 @@ from recipes.tracking.losses import tracking_losses
 from recipes.tracking.networks.backbones import check_backbone
 from recipes.tracking.networks.siamabc import SiamABC, crop_sides
 from recipes.tracking.performance import optimize
-from recipes.tracking.preset_rules import with_released_preset
 from recipes.tracking.results import write_test_files
 from toolkit import Run, launch, mean_losses, micro_batches, set_learning_rate, step_optimizer
 
@@ -60,7 +59,7 @@ def train(config: Config) -> None:
     Example:
         >>> train(load_config(Config, "small", data="photos/"))
     """
-    config = with_released_preset(with_tested_model(config))
+    config = with_tested_model(config)
     check_backbone(config.model)
     data = open_data(config)
     pairs = Pairs(data.training, config)

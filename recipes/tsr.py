@@ -5,8 +5,6 @@ accelerate launch recipes/tsr.py --data photos/ -c zits
 
 import recipes.quick_help  # noqa: F401
 
-import dataclasses
-import math
 import sys
 from functools import partial
 
@@ -65,9 +63,8 @@ def train(config: Config) -> None:
     """
     data, detector = Data(config), open_detector(config.structure.detector)
     config, pretrained = open_init(config, "transformer")
-    steps = config.steps or math.ceil(config.epochs * len(data.training) / config.batch_size)
 
-    with Run(dataclasses.replace(config, steps=steps), data=data.fingerprints, best="f1") as run:
+    with Run(config, data=data.fingerprints, best="f1", epoch_size=len(data.training)) as run:
         model = StructureTransformer(config.transformer)
         load_networks({"transformer": model}, pretrained)
         optimize_transformer(model, run.performance)

@@ -67,7 +67,7 @@ class Fault:
         def faulty(run):
             is_time = run.clock.step >= self.step and self.recipe in (None, run.config.recipe)
             if is_time:
-                run._saver.wait()  # So that which checkpoints exist does not depend on timing.
+                run.wait_for_save()  # So that which checkpoints exist does not depend on timing.
             if is_time and run.accelerator.process_index == self.rank:
                 if self.while_saving:
                     torch.save = save_half

@@ -13,7 +13,7 @@ from recipes.volumes.loading import build_network
 from recipes.workloads import RECIPES
 from tests.harness import ROOT, run_script
 from toolkit import UserError, load_config
-from toolkit.speed.macs import count_macs
+from toolkit.speed.meters import count_macs
 
 SMALL = {
     "ftr": "--size 32 --val_size 32 --transformer.size 32",

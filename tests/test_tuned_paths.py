@@ -23,7 +23,7 @@ def gradients_of_a_run(name, settings, backend):
         seen.append(torch.cat([one.grad.flatten() for one in parameters if one.grad is not None]))
 
     register_optimizer_step_pre_hook(keep)
-    still = {"schedule.rate": 0, **({"discriminator_rate": 0} if name == "ftr" else {})}
+    still = {"schedule.lr": 0, **({"discriminator_lr": 0} if name == "ftr" else {})}
     tiny_recipes.train(name, {**settings, **still, "steps": 2})
     return seen, torch._dynamo.utils.counters["stats"]["unique_graphs"]
 

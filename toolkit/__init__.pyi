@@ -1,10 +1,10 @@
 from . import distributed as distributed
 from . import files as files
 from .checkpoint.discovery import newest_checkpoint as newest_checkpoint
-from .checkpoint.networks import trainable_only as trainable_only
-from .checkpoint.per_process import PerProcess as PerProcess
-from .checkpoint.standalone import load_checkpoint as load_checkpoint
-from .checkpoint.standalone import save_checkpoint as save_checkpoint
+from .checkpoint.state import PerProcess as PerProcess
+from .checkpoint.state import load_checkpoint as load_checkpoint
+from .checkpoint.state import save_checkpoint as save_checkpoint
+from .checkpoint.weights import trainable_only as trainable_only
 from .cli import launch as launch
 from .cli import split_launch_flags as split_launch_flags
 from .cli import use_launch_flags as use_launch_flags
@@ -18,7 +18,6 @@ from .data.loader import infinite_loader as infinite_loader
 from .data.sampling import Draw as Draw
 from .data.sampling import SkipSample as SkipSample
 from .ema import EMA as EMA
-from .ema import unwrapped as unwrapped
 from .errors import UserError as UserError
 from .errors import exit_on_user_error as exit_on_user_error
 from .errors import require as require
@@ -26,7 +25,6 @@ from .metrics import Evaluation as Evaluation
 from .metrics import Means as Means
 from .metrics import compute_metric as compute_metric
 from .metrics import format_values as format_values
-from .opening import as_stage as as_stage
 from .run import Run as Run
 from .schedules import Schedule as Schedule
 from .schedules import ramp as ramp
@@ -34,9 +32,14 @@ from .schedules import set_learning_rate as set_learning_rate
 from .speed import Speed as Speed
 from .speed import measure_speed as measure_speed
 from .speed import measure_step as measure_step
+from .stages import earlier_stages as earlier_stages
+from .stages import stage_config as stage_config
+from .start import Start as Start
+from .start import find_start as find_start
 from .updates import evaluating as evaluating
 from .updates import frozen as frozen
 from .updates import global_denominator as global_denominator
 from .updates import mean_losses as mean_losses
 from .updates import micro_batches as micro_batches
 from .updates import step_optimizer as step_optimizer
+from .updates import unwrapped as unwrapped

@@ -10,20 +10,21 @@ from pathlib import Path
 import psutil
 
 from toolkit.checkpoint import run_folder
-from toolkit.checkpoint.resuming import with_saved_settings
 from toolkit.config import settings
 from toolkit.config.flags import (
     Parser,
     add_launch_flags,
+    folder_name,
     parse_flags,
+    parse_sweeps,
+    split_sweeps,
 )
 from toolkit.config.loading import LAUNCH_KEYS, apply_layers
 from toolkit.config.run_config import Config
-from toolkit.config.sweeps import folder_name, parse_sweeps, split_sweeps
 from toolkit.config.user_code import require_code_is_named
 from toolkit.console import is_main_process, logger
 from toolkit.errors import exit_on_user_error, require
-from toolkit.stopping import time_limit_from
+from toolkit.stopping import time_limit
 
 
 def launch(
@@ -39,7 +40,7 @@ def launch(
         kind: Its subclass of `RunConfig`.
         argv: The flags. By default the program's.
     """
-    with exit_on_user_error(), time_limit_from(psutil.Process().create_time()):
+    with exit_on_user_error(), time_limit(psutil.Process().create_time()):
         launch_flags, flags = split_launch_flags(sys.argv[1:] if argv is None else argv)
         # A recipe may have a setting of that name.
         has_sweep = "sweep" in {field.name for field in fields(kind)} | set(kind.key_aliases)
@@ -113,10 +114,13 @@ def use_launch_flags(chosen: argparse.Namespace, flags: Sequence[str]) -> None:
 
 
 def parse_config(kind: type[Config], argv: Sequence[str] | None = None) -> Config:
-    """The config that a command line asks for. An existing run supplies what it leaves out."""
+    """Return the checked config that a command line asks for, by the rules of `find_start`."""
     flags = parse_flags(kind, sys.argv[1:] if argv is None else argv)
-    source = flags.pop("config", None)
-    config = with_saved_settings(apply_layers(kind(), source, flags), source, flags)
+    values = {key: value for key, value in flags.items() if key != "config"}
+    asked = apply_layers(kind(), flags.get("config"), values)
+    from toolkit.start import find_start  # It loads torch, for which `--help` should not wait.
+
+    config = find_start(asked, flags).config
     require_code_is_named(config, flags)
     settings.check_settings(config)
     return config

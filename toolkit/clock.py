@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from toolkit import observing
+
 
 @dataclass
 class Clock:
@@ -34,6 +36,7 @@ class Clock:
         self.samples += n * self.batch_size
         if self.epoch_size:
             self.epoch = self.samples // self.epoch_size
+        observing.observer.ticked(self)
 
     def tock(self) -> None:
         """End an epoch."""

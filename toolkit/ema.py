@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from toolkit.updates import Wrapper, unwrapped
+
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
-class EMA(nn.Module):
+class EMA(Wrapper):
     """A copy of `model`, in `module`, whose weights trail the model's.
 
     Parameters and batch norm's running statistics are averaged, and other buffers are copied.
@@ -53,8 +55,3 @@ class EMA(nn.Module):
             elif not name.endswith("num_batches_tracked"):
                 average.copy_(buffer)
         torch._foreach_lerp_(averages, targets, 1 - min(self.decay, step / (step + 9)))
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The network inside `model`, if that is a DDP wrapper or an `EMA`; otherwise `model`."""
-    return model.module if isinstance(model, nn.parallel.DistributedDataParallel | EMA) else model

@@ -15,6 +15,25 @@ from toolkit.console import is_main_process, logger
 _PATIENCE_SECONDS = 20
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _BAD_PLACE = (errno.EACCES, errno.EROFS, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)
+_MEMORY_ADVICE = (
+    "the run is out of memory. Raise --accumulate, use --precision bf16, or start a run with a "
+    "smaller --batch_size or input size"
+)
+# torch reports each of these as a plain RuntimeError, so only its words tell them apart.
+_ADVICE_BY_WORDS = {
+    "can't allocate memory": _MEMORY_ADVICE,
+    "out of memory": _MEMORY_ADVICE,
+    "mark a variable ready only once": (
+        "DDP saw a parameter's gradient twice, as it does with reentrant gradient checkpointing. "
+        "Checkpoint with use_reentrant=False, or pass "
+        "Run(config, ddp_options={'find_unused_parameters': False})"
+    ),
+    "finished reduction in the prior iteration": (
+        "DDP is waiting for gradients that the last backward pass did not give. Give each forward "
+        "pass of a prepared model its backward pass, evaluate inside `evaluating(model)`, and "
+        "leave find_unused_parameters on if some parameters go unused"
+    ),
+}
 
 
 class UserError(Exception):
@@ -91,3 +110,21 @@ def exit_on_user_error() -> Iterator[None]:
             time.sleep(_PATIENCE_SECONDS)
         print(f"error: {error}", file=sys.stderr, flush=True)
         raise SystemExit(2) from None
+
+
+def advice_for(error: BaseException | None, folder: Path) -> str | None:
+    """Return advice if `error`, raised in the run in `folder`, comes from the machine or DDP."""
+    if isinstance(error, OSError):
+        is_ours = isinstance(error.filename, str) and Path(error.filename).is_relative_to(folder)
+        if error.errno in (*NO_ROOM, errno.EROFS) or (error.errno == errno.EACCES and is_ours):
+            cause = f"{error.filename or folder} could not be written: {error.strerror}"
+            return f"{cause}. Earlier checkpoints are intact"
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return _MEMORY_ADVICE
+    text = " ".join(str(error).split()) if isinstance(error, RuntimeError) else ""
+    if text.startswith("DataLoader worker (pid"):
+        return (
+            f"a loader worker died: {text.split('. ')[0].rstrip('.')}. If memory or /dev/shm ran "
+            "out, lower --workers. Run the same command to go on"
+        )
+    return next((advice for words, advice in _ADVICE_BY_WORDS.items() if words in text), None)

@@ -184,6 +184,13 @@ def digest(parts: Iterable[object]) -> str:
     return hashed.hexdigest()[:20]
 
 
+def is_hub_id(name: str) -> bool:
+    """Whether `name`, a path that does not exist, reads as `owner/name` and not as a typo."""
+    owner = Path(name.partition("/")[0])
+    is_file_name = name.lower().endswith((".pth", ".pt", ".ckpt", ".safetensors", ".txt"))
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not (owner.exists() or is_file_name)
+
+
 def hold_out(names: list[str], share: float, most: int) -> tuple[list[int], list[int]]:
     """Split indices into (training, validation) by each name's hash, whatever the seed or order.
 
@@ -196,10 +203,3 @@ def hold_out(names: list[str], share: float, most: int) -> tuple[list[int], list
     count = min(max(round(len(names) * share), 1), most)
     held = set(heapq.nsmallest(count, range(len(names)), key=lambda index: digest([names[index]])))
     return [index for index in range(len(names)) if index not in held], sorted(held)
-
-
-def is_hub_id(name: str) -> bool:
-    """Whether `name`, a path that does not exist, reads as `owner/name` and not as a typo."""
-    owner = Path(name.partition("/")[0])
-    is_file_name = name.lower().endswith((".pth", ".pt", ".ckpt", ".safetensors", ".txt"))
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not (owner.exists() or is_file_name)

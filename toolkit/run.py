@@ -1,46 +1,52 @@
 """One launch of a recipe: its folder, devices, clock, logs and checkpoints."""
 
+import dataclasses
+import difflib
 import math
+import sys
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Generic, Literal, Self
 
 import numpy as np
-from torch import Tensor
+import torch
+from accelerate.scheduler import AcceleratedScheduler
+from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from toolkit import files, pitfalls
-from toolkit.checkpoint import run_folder
+from toolkit import errors, files, observing, start, stopping
+from toolkit.checkpoint import final_test, models
 from toolkit.checkpoint.saver import Saver
 from toolkit.checkpoint.shards import has_shards
 from toolkit.checkpoint.state import TrainingState
 from toolkit.checkpoint.storage import MANIFEST
-from toolkit.checkpoint.testing import chosen_checkpoints, record_result
 from toolkit.clock import Clock
+from toolkit.config.loading import CONFIG_FILE, to_yaml
 from toolkit.config.run_config import Config
+from toolkit.config.settings import check_settings
 from toolkit.console import logger
-from toolkit.data.iterables import DatasetStream, is_streamed, require_indexable
-from toolkit.data.loader import evaluation_loader, for_micro_batches, training_loader
+from toolkit.data import loader, sampling, streams
 from toolkit.data.sampling import Collate, Indexable, Transform
-from toolkit.data.seeding import seed_globals_at
-from toolkit.data.streams import Stream
-from toolkit.distributed import processes
-from toolkit.distributed.notebooks import is_notebook_worker
-from toolkit.errors import Stopped, UserError, require, stop_program
-from toolkit.failures import explain
+from toolkit.distributed import accelerator, processes
+from toolkit.distributed.batch_norm import synchronise_batch_norms
+from toolkit.errors import UserError, require
 from toolkit.logs.loss_window import LossWindow, is_on_device
-from toolkit.logs.throughput import Throughput, loader_advice
+from toolkit.logs.progress import Throughput, loader_advice
 from toolkit.logs.writers import Logs, summarise
 from toolkit.metrics import Evaluation, RepeatedIndex, format_values
-from toolkit.run_context import RunContext
-from toolkit.stopping import StopRequest
+from toolkit.performance.kernels import configure_kernels, fuse_attention
+from toolkit.performance.options import Performance
 
 # Reading a loss waits for the device, so a GPU is asked only this often, and before each save.
 _STEPS_BETWEEN_DEVICE_READS = 10
+_UNKNOWN_EPOCH = (
+    "--epochs needs the data's length here: pass Run(config, epoch_size=len(data)) and take the "
+    "length of the run from run.schedule_steps, or use --steps"
+)
 
 
-class Run(RunContext[Config]):
+class Run(Generic[Config]):
     """The context that a training loop runs in. It never calls back into the loop.
 
     Entering it locks the run folder, checks and saves the config, and seeds the generators. Every
@@ -78,48 +84,135 @@ class Run(RunContext[Config]):
         ddp_options: Mapping[str, Any] | None = None,
     ) -> None:
         require(better in ("higher", "lower"), f"better must be higher or lower, not {better!r}")
-        super().__init__(config, data, epoch_size, accelerator_options, ddp_options)
+        observing.observer.starting(config)
+        check_settings(config)
+        self.config = config if epoch_size is None else config.with_epochs_counted(epoch_size)
+        self.folder = config.folder
+        self.accelerator = accelerator.make_accelerator(config, accelerator_options, ddp_options)
+        self.device: torch.device = self.accelerator.device
         self.clock = Clock(config.batch_size)
+        self.performance = self._choose_performance()
+        """The optimisations that suit this run's device and settings."""
+        self.checkpoint: Path | None = None
+        """The checkpoint whose weights were last loaded or saved."""
+        self.is_fresh = True
+        """Whether no checkpoint supplies the weights, so that `init` and the like apply."""
+
+        self._data, self._trains = dict(data or {}), config.mode == "train"
+        self._cleanup, self._stop = ExitStack(), stopping.StopRequest(config.max_hours)
+        self._state = TrainingState({})
         self._saver = Saver(self.folder, best, 1 if better == "higher" else -1)
         self._logs = Logs(self.folder) if self.accelerator.is_main_process else None
         self._losses, self._pace = LossWindow(), Throughput()
-        self._state = TrainingState({})
-        self._stop = StopRequest(config.max_hours)
-        self._watch = pitfalls.LoopWatch(best)
+        self._schedulers: list[AcceleratedScheduler] = []
         self._sample_names: list[str] = []
-        self._stopped_within: int | None = None
-        """After an early stop, the `steps` that the run was to take. More let it go on."""
-        self._has_shards = self._draws_batches = self._is_testing = False
+        self._unchecked_best, self._validated = best, set[str]()
+        self._steps_at_early_stop: int | None = None
+        self._position_in_batch = 0
+        self._handles_init = self._has_shards = self._has_stepped = self._is_testing = False
+        self._draws_batches = False
+        self._unseeded_generator: Tensor | None = None
+        """The state of torch's generator at `resume`, until a step has been seeded."""
 
-    def __enter__(self) -> "Run[Config]":
-        super().__enter__()
-        if self._logs:
-            self._cleanup.callback(self._logs.close)
-        self._cleanup.callback(self._saver.close)
+    def __enter__(self) -> Self:
+        with ExitStack() as cleanup:
+            cleanup.callback(accelerator.forget_accelerate_state)
+            cleanup.enter_context(stopping.time_limit())
+            begun = start.begin(self.config, self._data, cleanup)
+            self.config, self.is_fresh = begun.config, begun.is_fresh
+            self.checkpoint = begun.checkpoint if self._trains else None
+            self.performance = self._choose_performance()
+            how = f"threads: {self.config.threads} each; {self.performance.precision}"
+            logger.info(f"{processes.describe_devices(self.device)} ({how})")
+            configure_kernels(self.config, self.device)
+            cleanup.callback(fuse_attention, True)
+            sampling.seed_globals(self.config.seed, "initial weights", device=self.device)
+            if self._logs:
+                cleanup.callback(self._logs.close)
+            cleanup.callback(self._saver.close)
+            self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        observing.observer.closed(self)
         if not error and self._has_stopped_early and not self._is_testing:
             self._cleanup.callback(self.save)
         try:
             self._cleanup.__exit__(kind, error, traceback)
         except OSError as closing_error:  # The logs are on the same full disk.
             error = error or closing_error
-            if not isinstance(error, UserError) and not explain(error, self.folder):
+            if not isinstance(error, UserError) and not errors.advice_for(error, self.folder):
                 raise
-        if advice := explain(error, self.folder) or pitfalls.explain_ddp(error):
+        if advice := errors.advice_for(error, self.folder):
             raise UserError(f"at step {self.clock.step}, {advice}") from None
         # `notebook_launcher` waits for ever for a worker that exits instead of returning.
-        is_outermost = not run_folder.is_stage(self.folder)
-        return isinstance(error, Stopped) and is_notebook_worker() and is_outermost
+        must_return = isinstance(error, errors.Stopped) and accelerator.is_notebook_worker()
+        stopping.StopRequest.has_stopped_worker |= must_return
+        return must_return
+
+    def _choose_performance(self) -> Performance:
+        precision = self.accelerator.mixed_precision.replace("no", "fp32")
+        return Performance.for_run(self.config, self.device, precision)
 
     # Getting ready
 
+    @property
+    def schedule_steps(self) -> int:
+        """The length of the learning-rate schedule, which the run's first launch fixed."""
+        require(self.config.schedule_steps or not self.config.pending_epochs, _UNKNOWN_EPOCH)
+        return self.config.schedule_steps or self.config.steps
+
+    @property
+    def workers(self) -> int:
+        """The number of loader workers: `config.workers`, or the default for the device."""
+        workers = self.config.workers
+        return processes.default_workers(self.device) if workers is None else workers
+
+    @property
+    def offsets(self) -> list[int]:
+        """Where this process's samples lie in each global batch, in rising order."""
+        return loader.own_offsets(self.config.batch_size, self.config.accumulate)
+
+    def load_init(self, **networks: nn.Module) -> None:
+        """Give a fresh run's networks the weights that `config.init` names, before `prepare`.
+
+        Args:
+            **networks: The networks, under the names that a checkpoint has for them. A lone
+                weights file is loaded whatever the name.
+        """
+        self._handles_init = True
+        if self.is_fresh and self.config.init:
+            models.load_initial_weights(self.config.init, networks)
+
     def start_at(self, step: int) -> None:
-        """Before `resume`: start a fresh run's clock at `step`, for weights trained elsewhere."""
+        """Start a fresh run's clock at `step`, for weights trained elsewhere, before `resume`."""
         self._handles_init = True
         samples = step * self.clock.batch_size
         self.clock.load_state_dict({"step": step, "samples": samples, "epoch": 0})
+
+    def prepare(self, *objects: Any) -> Any:
+        """Call `accelerator.prepare`, with Adam fused and batch norm synchronised.
+
+        Args:
+            *objects: Networks, optimisers and LR schedulers. They come back prepared, in the same
+                order. A scheduler advances once for each call of its `step`.
+        """
+        syncs = self.accelerator.num_processes > 1 and self.config.sync_batch_norm
+        for item in objects:
+            if isinstance(item, torch.optim.Optimizer):
+                self.performance.fuse(item)
+            elif isinstance(item, nn.Module) and syncs:
+                synchronise_batch_norms(item)
+        # A network that `fully_shard` has been applied to shares its own gradients.
+        wanted = [None if has_shards(item) else item for item in objects]
+        wrapped = zip(objects, self.accelerator.prepare(*wanted, None), strict=False)
+        prepared = [item if new is None else new for item, new in wrapped]
+        for item in prepared:
+            if isinstance(item, AcceleratedScheduler):
+                require(self.config.schedule_steps, _UNKNOWN_EPOCH)
+                item.split_batches = True  # Otherwise Accelerate steps it once for each process.
+                self._schedulers.append(item)
+        return tuple(prepared) if len(prepared) > 1 else prepared[0]
 
     def resume(self, **objects: Any) -> Clock:
         """Name what a checkpoint holds, restore it if there is one, and return the clock.
@@ -129,12 +222,12 @@ class Run(RunContext[Config]):
                 other object needs `state_dict` and `load_state_dict`; see also `PerProcess`.
                 A `None` is left out.
         """
+        if stopping.StopRequest.has_stopped_worker:
+            errors.stop_program()
         self._state = TrainingState({**objects, "scaler": self.accelerator.scaler})
         self._has_shards = any(map(has_shards, self._state.modules.values()))
-        if self.config.init and not self._handles_init and self.is_fresh:
-            pitfalls.warn_of_unread_init(self.config.init)
-        # All Accelerators of a process share this number, and a nested run may have changed it.
-        self.accelerator.gradient_accumulation_steps = self.config.accumulate
+        if self.config.init and self.is_fresh and not self._handles_init:
+            models.warn_unless_loaded(self.config.init, self._state.modules.values())
         logger.info(summarise(self._state.modules))
         processes.on_main_process(
             lambda: self._logs.trackers.start(self.config) if self._logs else None
@@ -142,33 +235,32 @@ class Run(RunContext[Config]):
         if not self._trains:
             return self.clock
         if self.checkpoint:
-            manifest = files.read_json(self.checkpoint / MANIFEST)
             self._state.load(self.checkpoint)
-            self.clock.load_state_dict(manifest["clock"])
+            self.clock.load_state_dict(files.read_json(self.checkpoint / MANIFEST)["clock"])
             logger.info(f"resuming at step {self.clock.step} from {self.checkpoint}")
         for number, scheduler in enumerate(self._schedulers):
             if not (self._state.holds(scheduler) or self._state.holds(scheduler.scheduler)):
                 self._state.add(f"prepared_scheduler_{number}", scheduler)
         self._saver.start_from(self.checkpoint, self.clock.step)
-        self._stopped_within = self._saver.early_stop_at(self.clock.step)
-        self._watch.start()
+        self._steps_at_early_stop = self._saver.early_stop_at(self.clock.step)
         if self._logs:
             self._logs.rewind(self.clock.step)
         self._pace.restart(self.clock.samples)
         if not self._is_over:
             self._cleanup.enter_context(self._stop)
+            self._position_in_batch = self.offsets[0]
+            self._unseeded_generator = torch.get_rng_state()
+        observing.observer.resumed(self, self._state)
         return self.clock
 
     # The loop
 
     @property
     def finished(self) -> bool:
-        """Whether there is nothing left to train. In test mode, always.
-
-        Outside `batches`, asking also seeds the global generators for the coming step, so that a
-        `while not run.finished` loop resumes exactly.
-        """
-        if not (self._is_over or self._draws_batches):
+        """Whether there is nothing left to train. In test mode there never is anything."""
+        # `batches` and `save_if_due` seed each step. Only the step at which a `while` loop resumes
+        # follows neither. `resume` cannot seed it, because set-up after `resume` may draw too.
+        if self._unseeded_generator is not None:
             self._seed_step()
         return self._is_over
 
@@ -178,29 +270,28 @@ class Run(RunContext[Config]):
         Every process must call it, best before the step's `save_if_due`.
         """
         if self._trains:
-            self._stopped_within = self.config.steps
+            self._steps_at_early_stop = self.config.steps
 
     @property
     def _is_over(self) -> bool:
         has_ended = self.clock.step >= self.config.steps or self._has_stopped_early
-        return not self._trains or (has_ended and not self._epochs)
+        return not self._trains or (has_ended and not self.config.pending_epochs)
 
     @property
     def _has_stopped_early(self) -> bool:
-        return self._stopped_within is not None and self.config.steps <= self._stopped_within
-
-    @cached_property
-    def _first_offset(self) -> int:
-        return self.offsets[0]
+        """Whether `finish` was called. Raising `--steps` resumes training."""
+        planned = self._steps_at_early_stop
+        return planned is not None and self.config.steps <= planned
 
     def _seed_step(self) -> None:
-        """By position, so that dropout draws the same masks after a resume."""
-        seed_globals_at(self.config.seed, self.clock.samples + self._first_offset, self.device)
-        self._watch.is_seeded = True
+        """Seed the global generators by position, so that dropout repeats after a resume."""
+        self._unseeded_generator, position = None, self.clock.samples + self._position_in_batch
+        if position or self._draws_batches:  # At the very start, entering the run has seeded them.
+            sampling.seed_globals_at(self.config.seed, position, self.device)
 
     def batches(
         self,
-        samples: Indexable | Stream | Iterable[Any],
+        samples: Indexable | streams.Stream | Iterable[Any],
         transform: Transform | None = None,
         collate: Collate = default_collate,
         *,
@@ -215,31 +306,45 @@ class Run(RunContext[Config]):
             per_micro_batch: Collate each micro-batch separately, as a collator that flattens its
                 samples needs. Only `micro_batches` can then open the batch.
         """
-        if self._is_over:
-            return
-        source: Any = DatasetStream(samples) if is_streamed(samples) else samples
-        if isinstance(source, Stream):
-            require(not self._epochs, "a stream has no length to count --epochs by; use --steps")
+
+        def load(transform: Transform | None, collate: Collate) -> Iterator[Any]:
+            if self._is_over:
+                return
+            source, config, workers = self._attach(samples), self.config, self.workers
+            collate = loader.for_micro_batches(collate, config.accumulate, per_micro_batch)
+            loads = loader.training_loader(
+                source, self.clock, transform, config, workers, self.device, collate
+            )
+            timed, self._draws_batches = self._pace.timed(loads, loader_advice(workers)), True
+            try:
+                while not self._is_over:
+                    loaded = next(timed)
+                    self._seed_step()
+                    self._sample_names = loaded.names
+                    yield loaded.batch
+            finally:
+                self._draws_batches = False
+                loads.close()
+
+        return observing.observer.batches(load, transform, collate)
+
+    def _attach(self, samples: Any) -> Indexable | streams.Stream:
+        """Save a stream's place with each checkpoint, or count epochs by a dataset's length."""
+        source = streams.DatasetStream(samples) if streams.is_streamed(samples) else samples
+        if isinstance(source, streams.Stream):
+            advice = "a stream has no length to count --epochs by; use --steps"
+            require(not self.config.pending_epochs, advice)
             self._state.add("stream", source)
-        else:
-            require_indexable(source)
-            self.clock.epoch_size = len(source)
-            if self._epochs:
-                self._count_epochs(len(source))
-                self._change_config(schedule_steps=max(self.schedule_steps, 1))
-        config, clock, workers = self.config, self.clock, self.workers
-        collate = for_micro_batches(collate, config.accumulate, per_micro_batch)
-        loads = training_loader(source, clock, transform, config, workers, self.device, collate)
-        timed, self._draws_batches = self._pace.timed(loads, loader_advice(workers)), True
-        try:
-            while not self._is_over:
-                loaded = next(timed)
-                self._seed_step()
-                self._sample_names = loaded.names
-                yield loaded.batch
-        finally:
-            self._draws_batches = False
-            loads.close()
+            return source
+        streams.require_indexable(source)
+        self.clock.epoch_size = len(source)
+        if self.config.pending_epochs:
+            config = self.config.with_epochs_counted(len(source))
+            length = config.schedule_steps or max(config.steps, 1)
+            self.config = dataclasses.replace(config, schedule_steps=length)
+            text = to_yaml(self.config)
+            processes.on_main_process(lambda: files.write_text(self.folder / CONFIG_FILE, text))
+        return source
 
     def evaluation_batches(
         self,
@@ -259,9 +364,17 @@ class Run(RunContext[Config]):
             batch_size: Samples per batch on one process. Nothing is padded.
             collate: Makes a batch of a list of samples.
         """
-        if hasattr(samples, "__len__") and not self._has_shards:
-            pitfalls.warn_of_idle_process(math.ceil(len(samples) / batch_size))
-        pairs = evaluation_loader(
+        samples = observing.observer.evaluation_samples(samples)
+        is_counted = hasattr(samples, "__len__") and not self._has_shards
+        leaves_one_idle = (
+            is_counted and math.ceil(len(samples) / batch_size) < processes.world_size()
+        )
+        if leaves_one_idle and "torchmetrics" in sys.modules:
+            logger.warning(
+                "a process has no samples to evaluate, on which a torchmetrics metric.compute() "
+                "may crash or hang; call toolkit.compute_metric(metric) instead"
+            )
+        pairs = loader.evaluation_loader(
             samples,
             transform,
             batch_size=batch_size,
@@ -278,10 +391,11 @@ class Run(RunContext[Config]):
         """Record a step's losses. Call it after each tick.
 
         Args:
-            losses: Averaged over `log_every` steps and over the processes. One that is not finite
-                stops the run before it can be saved.
+            losses: They are averaged over `log_every` steps and over the processes. One that is
+                not finite stops the run before it can be saved.
             **gauges: Values to log as they are, such as `lr=lr`.
         """
+        observing.observer.logged({**losses, **gauges})
         clock, interval = self.clock, self.config.log_every
         names = self._sample_names or [f"the samples drawn since step {clock.previous_step}"]
         self._losses.add(clock.step, losses, names)
@@ -311,41 +425,38 @@ class Run(RunContext[Config]):
             outcome: An `Evaluation`, or the means by name.
         """
         means = outcome.means if isinstance(outcome, Evaluation) else outcome
+        observing.observer.logged({split: means}, is_score=split == "val")
         if self._logs:
             self._logs.add_to_row(split, means, self.clock.state_dict())
-        if split != "val":
-            return
-        logger.info(f"step {self.clock.step}: val {format_values(means)}")
-        self._saver.consider(means, self.clock.step)
-        # A score that is not finite is in the records alone.
-        self._watch.validated.update(means, *getattr(outcome, "tasks", ())[:1])
+        if split == "val":
+            logger.info(f"step {self.clock.step}: val {format_values(means)}")
+            self._saver.consider(means, self.clock.step)
+            # A score that is not finite is only in the records, and not among the means.
+            self._validated.update(means, *getattr(outcome, "tasks", ())[:1])
 
     def log_image(self, name: str, image: np.ndarray) -> Path | None:
         """Send an image to TensorBoard and `samples/`. Only the main process does.
 
         Args:
             name: Its tag, such as "val/prediction".
-            image: uint8, `[height, width]` or `[height, width, 3]`.
+            image: A uint8 array, `[height, width]` or `[height, width, 3]`.
         """
         return self._logs.image(name, image, self.clock.step) if self._logs else None
 
-    def picture(self, name: str, picture: np.ndarray) -> Path | None:
-        """An alias of `log_image`."""
-        return self.log_image(name, picture)
+    # Saving
 
     def save_if_due(self) -> None:
         """End a step: save at an interval, a new best or the end. If asked to, save and stop."""
+        observing.observer.step_ended()
         clock, config, saver = self.clock, self.config, self._saver
         self._check_loop()
         reason, is_overdue = None, False
-        # The processes must agree to stop, which takes a collective and so a device sync. Do that
-        # only on steps that have synced already, to read their losses.
+        # The processes must agree to stop, which takes a collective and so a device sync. That is
+        # done only on steps that have synced already, to read their losses.
         if not len(self._losses):
             reason = self._stop.reason()
             wants_save = reason or saver.has_failed or saver.is_older_than(config.save_minutes)
-            fallbacks = self.performance.fallbacks
-            if is_overdue := processes.any_process(wants_save or fallbacks.has_news):
-                fallbacks.share()
+            if is_overdue := processes.any_process(wants_save):
                 reason = next(filter(None, processes.all_gather(reason)), None)
         if reason or self._is_over:
             self.save()
@@ -357,18 +468,37 @@ class Run(RunContext[Config]):
             if self._logs:
                 self._logs.end_progress()
             logger.info(f"{reason}: saved step {clock.step}. Run the same command to go on.")
-            stop_program()
+            errors.stop_program()
+        if not self._draws_batches:
+            self._seed_step()
 
     def _check_loop(self) -> None:
-        if self._watch.end_step():
-            require(not self._epochs, pitfalls.UNKNOWN_EPOCH)
+        """Refuse at the first step, or the first validation, what would spoil the run later."""
+        if not self._has_stepped:
+            self._has_stepped = True
+            require(not self.config.pending_epochs, _UNKNOWN_EPOCH)
             self._state.check()
-        if advice := self._watch.mistyped_best(self._saver.has_best):
+            unseeded = self._unseeded_generator
+            if unseeded is not None and not unseeded.equal(torch.get_rng_state()):
+                logger.warning(
+                    "this loop draws random numbers that a resume will not repeat. Loop with "
+                    "`for batch in run.batches(...)` or `while not run.finished`"
+                )
+        if not (self._unchecked_best and self._validated):
+            return
+        best, self._unchecked_best = self._unchecked_best, None
+        if self._saver.has_best or best in self._validated:
+            return
+        names = sorted(self._validated - {"num_tasks_evaled"})
+        problem = f"best={best!r} is not among the validation's metrics ({', '.join(names)})"
+        overlapping = [n for n in names if n.lower() in best.lower() or best.lower() in n.lower()]
+        if close := difflib.get_close_matches(best, names, n=1) or overlapping:
             self.save()
-            raise UserError(advice)
+            raise UserError(f"{problem}; did you mean {close[0]!r}?")
+        logger.warning(f"{problem}. Until it is, no best checkpoint is kept")
 
     def save(self, wait: bool = True) -> None:
-        """Save now. Without `wait`, only the snapshot is taken now, and written meanwhile."""
+        """Save now. Without `wait`, a snapshot is taken now and written in the background."""
         self._losses.read()
         if self._logs:
             self._logs.flush()
@@ -384,7 +514,11 @@ class Run(RunContext[Config]):
         self._saver.begin(self._state, self.config, manifest)
         self.checkpoint = self._saver.folder_for(self.clock.step)
         if wait:
-            self._saver.wait()
+            self.wait_for_save()
+
+    def wait_for_save(self) -> None:
+        """Wait until the last checkpoint is on the disk. Every process must call it."""
+        self._saver.wait()
 
     # Testing
 
@@ -405,11 +539,10 @@ class Run(RunContext[Config]):
         if self._logs:
             self._logs.end_progress()
         if self.is_fresh and self.config.init and not self._trains:
-            self.checkpoint = None
             yield Path(self.config.init)
             return
         trained = self.clock.step
-        for folder, step, is_tested in chosen_checkpoints(self.config, every):
+        for folder, step, is_tested in final_test.chosen_checkpoints(self.config, every):
             self._state.load_weights(folder)
             self.checkpoint, self.clock = folder, Clock(self.config.batch_size, step=step)
             if is_tested:
@@ -427,8 +560,9 @@ class Run(RunContext[Config]):
             data: What to call the test data, if not by the config's name for it.
             subject: What was tested, if not the checkpoint last loaded.
         """
+        observing.observer.logged({"test": evaluation.means}, is_score=True)
         if self._logs:
             self._logs.scalars("test", evaluation.means, self.clock.step)
             self._logs.flush()
         tested = subject or self.checkpoint or str(self.config.init)
-        record_result(self.config, evaluation, tested, self.clock.step, data)
+        final_test.record_result(self.config, evaluation, tested, self.clock.step, data)

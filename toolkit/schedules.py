@@ -2,22 +2,19 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from toolkit.config import settings
-from toolkit.config.renamed import Renamed
 
 
 @dataclass
-class Schedule(Renamed):
+class Schedule:
     """A learning rate as a function of the step: a linear warm-up, times a decay.
 
     Example:
         schedule = Schedule(lr=3e-4, warmup=100, decay="cosine")
         set_learning_rate(optimizer, schedule(clock.step, run.schedule_steps))
     """
-
-    key_aliases: ClassVar[dict[str, str]] = {"rate": "lr"}
 
     lr: float = 1e-3
     """The peak learning rate."""

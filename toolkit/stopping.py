@@ -6,26 +6,34 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, ClassVar
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 # Of the time limit, this share is kept in hand for the last save.
 _RESERVE = 0.01
 _starts: list[float] = []
+_handed_on: list[float] = []
 
 
 @contextmanager
-def time_limit_from(start: float) -> Iterator[None]:
-    """`max_hours` counts from the outermost start: the program's, or a run's before its stages'."""
-    _starts.append(start)
+def time_limit(start: float | None = None, hands_on: bool = False) -> Iterator[None]:
+    """Count `max_hours` from `start`, by default now, unless an enclosing count has begun.
+
+    With `hands_on` the next count goes on from this one, as a run's does from its stages'.
+    """
+    _starts.append(_handed_on.pop() if _handed_on else start or time.time())
     try:
         yield
     finally:
-        _starts.pop()
+        began = _starts.pop()
+    _handed_on.extend([began] * hands_on)
 
 
 class StopRequest:
     """While entered, a stop signal is only noted. A second Ctrl-C stops at once."""
+
+    has_stopped_worker: ClassVar[bool] = False
+    """Whether a run has stopped in this notebook worker, which must return instead of exiting."""
 
     def __init__(self, max_hours: float = 0) -> None:
         self._signal_name: str | None = None

@@ -9,10 +9,22 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from toolkit.batching import split
-from toolkit.distributed.batch_norm import sum_over_processes
-from toolkit.ema import unwrapped
+from toolkit.distributed.processes import sum_over_processes
 
 Batch = TypeVar("Batch")
+
+
+class Wrapper(nn.Module):
+    """A module that stands for the network in its `module`, as an `EMA` does."""
+
+    module: nn.Module
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The network inside `model`, if that is a DDP wrapper or an `EMA`; otherwise `model`."""
+    return (
+        model.module if isinstance(model, nn.parallel.DistributedDataParallel | Wrapper) else model
+    )
 
 
 def micro_batches(batch: Batch, accelerator: Accelerator, *models: nn.Module) -> Iterator[Batch]:

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from PIL import Image
 
-from benchmarks.speed import Bench, overheads, peers, processes, steps, threads, training
+from benchmarks.speed import Bench, overheads, peers, steps, threads, training
 from toolkit.data.photos import built_in_photos
-from toolkit.distributed.devices import best_device, cores_per_process
+from toolkit.distributed.processes import best_device, cores_per_process
 from toolkit.speed import report
 
 ON_A_GPU = {
@@ -25,7 +25,6 @@ ON_ANY = {
     "samples": overheads.samples,
     "tracker_samples": overheads.tracker_samples,
     "threads": threads.threads,
-    "operators": processes.operators,
     "big_lama": peers.big_lama,
     "ppo": peers.ppo,
     "toolkit": overheads.toolkit_cost,

@@ -27,7 +27,7 @@ from recipes.workloads.ftr import training
 from toolkit import Draw, Run, RunConfig, files, load_config
 from toolkit.data.images import IMAGE_SUFFIXES
 from toolkit.data.photos import built_in_photos, open_photos
-from toolkit.data.seeding import rng_for
+from toolkit.data.sampling import rng_for
 from toolkit.performance.kernels import configure_kernels
 
 
@@ -45,7 +45,7 @@ def _medians(*works: Callable[[], float], turns: int = 5) -> list[float]:
 
 def samples(bench: Bench) -> Iterator[Row]:
     config = load_config(ftr.Config, "zits", data=bench.photos, cache_dir=str(bench.scratch))
-    configure_kernels(config)
+    configure_kernels(config, torch.device("cpu"))
     data = Data(config)
     photos = [data.training[index] for index in range(min(len(data.training), 100))]
 

@@ -15,9 +15,7 @@ from recipes.inpainting.networks.shapes import (
     UpsamplerShape,
 )
 from toolkit import RunConfig, Schedule, files, ramp, require
-from toolkit.checkpoint import saved_settings
 from toolkit.config import (
-    Renamed,
     check_at_least,
     check_fractions,
     override,
@@ -185,9 +183,12 @@ class LamaStage(Stage):
 
 @dataclass
 class TransformerStage(Stage):
+    epochs_set_length: ClassVar[bool] = True
+
     steps: int = 150
     schedule: Schedule = field(default_factory=lambda: Schedule(3e-3, 20, "cosine", 0.1))
-    epochs: int = 0
+    epochs: float | None = None
+    """Train for this many passes over the data, in place of `steps`."""
     mask_predict_from: float = 0.8
 
 
@@ -205,10 +206,8 @@ class Stages:
 
 
 @dataclass
-class PhotoConfig(RunConfig, Renamed):
+class PhotoConfig(RunConfig):
     """What the three recipes share."""
-
-    key_aliases: ClassVar[dict[str, str]] = RunConfig.key_aliases | {"sketches": "structure"}
 
     data: str | None = None
     """Photos: a folder tree, a list file, parquet files, a Hub dataset, or one large photo."""
@@ -268,8 +267,6 @@ class TsrConfig(MaskedPhotoConfig):
     presets = _PRESETS / "tsr"
 
     steps: int = TransformerStage.steps
-    epochs: int = 0
-    """With `steps` at 0, the length of the run in passes over the data."""
     mask_predict_from: float = TransformerStage.mask_predict_from
     """The share of the schedule after which it also learns from partly filled holes."""
     init_step: int = 0
@@ -279,10 +276,10 @@ class TsrConfig(MaskedPhotoConfig):
 
     def check(self) -> None:
         super().check()
-        check_at_least(0, self, "epochs", "init_step")
+        check_at_least(0, self, "init_step")
         check_fractions(self, "mask_predict_from")
         require(
-            self.steps or not (self.epochs and self.stream),
+            not (self.pending_epochs and self.stream),
             "a stream has no length to count epochs by, so give the steps",
         )
 
@@ -293,10 +290,6 @@ class FtrConfig(MaskedPhotoConfig):
 
     recipe = "ftr"
     presets = _PRESETS / "ftr"
-    key_aliases = PhotoConfig.key_aliases | {
-        "average": "ema_decay",
-        "discriminator_rate": "discriminator_lr",
-    }
     code_keys = ("generator.factory",)
     may_change = (
         *MaskedPhotoConfig.may_change,
@@ -389,6 +382,9 @@ class FtrConfig(MaskedPhotoConfig):
     def variant(self) -> list[str]:
         return ["lama"] * self.lama
 
+    def default_preset(self) -> str | None:
+        return None if self.data or self.val_data or self.init or self.resume else "demo"
+
     def translate(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
         """`lama` makes a preset's LaMa stage the whole run. What the user has set still wins."""
         literal = override(self, values)
@@ -397,17 +393,7 @@ class FtrConfig(MaskedPhotoConfig):
         preset, user_files = _config_layers(self.config)
         if self.config and not preset:
             return values
-        stage_settings = literal.stages.lama.overrides()
-        staged = reduce(override, [stage_settings, *user_files, values], self)
-        if user_files and (literal.folder / "run.json").is_file():
-            # Version 0.1.0 ignored the stage under a user's file. A run begun so must resume so.
-            saved = vars(saved_settings(FtrConfig, literal.folder))
-            staged = max(
-                staged,
-                literal,
-                key=lambda config: sum(vars(config)[key] == saved[key] for key in stage_settings),
-            )
-        return vars(staged)
+        return vars(reduce(override, [literal.stages.lama.overrides(), *user_files, values], self))
 
 
 def _config_layers(source: str | None, folder: Path = Path()) -> tuple[str | None, list[dict]]:

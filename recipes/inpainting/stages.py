@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, TypeVar
 
-from recipes.inpainting.config import FtrConfig, PhotoConfig, SsuConfig, Stage, TsrConfig
+from recipes.inpainting.config import FtrConfig, PhotoConfig, SsuConfig, TsrConfig
 from recipes.inpainting.loading import (
     SHAPED_ROLES,
     PretrainedNetworks,
@@ -14,39 +14,27 @@ from recipes.inpainting.loading import (
     structure_as_trained,
     with_shapes,
 )
-from toolkit import as_stage, require
-from toolkit.checkpoint import checkpoints_in_run, find_checkpoints, recipe_of, saved_settings
+from toolkit import Start, find_start, require, stage_config
 
 Config = TypeVar("Config", bound=PhotoConfig)
 _STAGE_ROLES = {"lama": "generator", "tsr": "transformer", "ssu": "upsampler"}
 
 
-def _resumed_config(config: Config, has_initial_weights: bool) -> Config | None:
-    """The config to go on with, if the run has a checkpoint.
-
-    An architecture that came from initial weights is read from the saved config, since their file
-    may be gone.
-    """
-    if config.resume:
-        folder = find_checkpoints(config.resume)[-1]
-    elif checkpoints_in_run(config.folder) and recipe_of(config.folder) == config.recipe:
-        folder = config.folder
-    else:
-        return None
-    if not has_initial_weights:
+def _as_trained(start: Start[Config], has_initial_weights: bool) -> Config:
+    """Take a resumed run's architecture from its saved config, as its `init` file may be gone."""
+    config, saved = start.config, start.saved and start.saved.config
+    if not (saved and has_initial_weights):
         return config
-    saved: Any = saved_settings(type(config), folder)
     shapes = {role: getattr(saved, role) for role in SHAPED_ROLES if hasattr(saved, role)}
-    return dataclasses.replace(
-        with_shapes(config, shapes), structure=structure_as_trained(config, saved)
-    )
+    structure = structure_as_trained(config, saved)
+    return dataclasses.replace(with_shapes(config, shapes), structure=structure)
 
 
 def open_init(config: Config, role: str) -> tuple[Config, PretrainedNetworks]:
     """For a recipe of one network: the `init` weights, and the config with their architecture."""
-    trained = _resumed_config(config, bool(config.init))
-    if trained or not config.init:
-        return trained or config, {}
+    start = find_start(config)
+    if not (start.is_fresh and config.init):
+        return _as_trained(start, bool(config.init)), {}
     pretrained = {role: open_network(config.init, role)}
     return fit_to_weights(config, pretrained), pretrained
 
@@ -55,8 +43,8 @@ def open_initial_weights(config: FtrConfig) -> tuple[FtrConfig, PretrainedNetwor
     """All the weights that a fresh run starts from, and the config with their architecture."""
     stages = {} if config.lama else vars(config.stages)
     stage_weights = {name: stage.weights for name, stage in stages.items()}
-    if trained := _resumed_config(config, bool(config.init) or any(stage_weights.values())):
-        return trained, {}
+    if not (start := find_start(config)).is_fresh:
+        return _as_trained(start, bool(config.init) or any(stage_weights.values())), {}
     has_generator = config.init or stage_weights.get("lama")
     require(
         has_generator or config.preset != "finetune", "the finetune preset needs --init WEIGHTS"
@@ -97,47 +85,29 @@ def _open_generator(config: FtrConfig) -> PretrainedNetworks:
     return pretrained
 
 
-def plan_stages(config: FtrConfig, pretrained: PretrainedNetworks) -> dict[str, PhotoConfig]:
-    """The config of each stage that must be trained first, checked as far as it can be now."""
-    if config.lama or _resumed_config(config, has_initial_weights=False):
-        return {}
+def plan_stages(config: FtrConfig, pretrained: PretrainedNetworks) -> list[PhotoConfig]:
+    """Return the config of each earlier stage of ZITS for which no weights were given."""
     names = [name for name, role in _STAGE_ROLES.items() if role not in pretrained]
-    if config.mode == "test":
-        flags = " and ".join(f"--stages.{name}.weights" for name in names)
-        require(not (pretrained and names), f"testing these ZITS weights also needs {flags}")
-        return {}
-    return {name: as_stage(_stage_config(config, name), name, config) for name in names}
+    if config.lama:
+        return []
+    flags = " and ".join(f"--stages.{name}.weights" for name in names)
+    is_untestable = config.mode == "test" and pretrained and names
+    require(not is_untestable, f"testing these ZITS weights also needs {flags}")
+    return [_stage_config(config, name) for name in names]
 
 
 def _stage_config(config: FtrConfig, name: str) -> PhotoConfig:
-    kind: Any = {"lama": FtrConfig, "tsr": TsrConfig, "ssu": SsuConfig}[name]
-    stage: Stage = getattr(config.stages, name)
-    inherited = {field.name for field in dataclasses.fields(kind)} - {"stages", "scores"}
-    values = {key: value for key, value in vars(config).items() if key in inherited}
-    values |= {"init": None, "schedule_steps": None}
-    if name == "lama":
-        values |= {"lama": True, "max_size": 0}
-    if name == "ssu":
-        values["size"] = config.transformer.size
-    return kind(**values | stage.overrides())
+    kinds: dict[str, tuple[type[PhotoConfig], dict[str, Any]]] = {
+        "lama": (FtrConfig, {"lama": True, "max_size": 0, "scores": []}),
+        "tsr": (TsrConfig, {}),
+        "ssu": (SsuConfig, {"size": config.transformer.size}),
+    }
+    kind, own = kinds[name]
+    values = {"init": None, **own, **getattr(config.stages, name).overrides()}
+    return stage_config(config, name, kind, **values)
 
 
-def describe_plan(
-    config: FtrConfig, pretrained: PretrainedNetworks, planned: dict[str, PhotoConfig]
-) -> str:
-    lines = ["stages:"]
-    for name, role in _STAGE_ROLES.items():
-        if stage := planned.get(name):
-            epochs = getattr(stage, "epochs", 0)
-            length = f"{stage.steps:,} steps" if stage.steps else f"{epochs} epochs"
-            lines.append(f"  {name:<5}{length} of {stage.batch_size}, in {stage.folder}")
-        else:
-            lines.append(f"  {name:<5}pretrained: {pretrained[role].source}")
-    lines.append(f"  ftr  {config.steps:,} steps of {config.batch_size}, in {config.folder}")
-    return "\n".join(lines)
-
-
-def trained_weights(name: str, stage: PhotoConfig) -> PretrainedNetworks:
+def trained_weights(stage: PhotoConfig) -> PretrainedNetworks:
     """What a finished stage hands on: its best checkpoint."""
-    networks = open_pretrained(stage.folder, for_training=True)
+    name, networks = stage.folder.name, open_pretrained(stage.folder, for_training=True)
     return networks if name == "lama" else {_STAGE_ROLES[name]: networks[_STAGE_ROLES[name]]}

@@ -20,7 +20,6 @@ from recipes.rl.networks.actor_critic import Act, ActorCritic
 from recipes.rl.networks.distributions import Categorical
 from recipes.rl.spaces import MASK, Observations
 from toolkit import Run, logger
-from toolkit.checkpoint import data_version
 from toolkit.data import preserved_globals, seed_globals
 
 Backward = Callable[[Any, Rollout, float, Accelerator, Config], dict[str, Tensor]]
@@ -66,7 +65,6 @@ def _suits(model: Any, run: Run[Config]) -> bool:
         and (config.live_losses, config.accumulate) == ({"ppo": 1}, 1)
         and not (config.plain or config.clip_values)
         # It rounds differently, and a run of format version 1 resumes to the same bits.
-        and data_version(config) > 1
     )
 
 

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 
 from recipes.rl.spaces import Spaces
 from toolkit import RunConfig, Schedule, require
-from toolkit.config import Renamed, check_at_least, check_fractions
+from toolkit.config import check_at_least, check_fractions
 
 MAX_TASKS = 1_000_000
 
@@ -62,10 +62,8 @@ class Stop:
 
 
 @dataclass
-class Stage(Renamed):
+class Stage:
     """A stage before the last. A setting left as null takes the run's value."""
-
-    key_aliases: ClassVar[dict[str, str]] = {"rate": "lr"}
 
     steps: int = 10_000
     losses: dict[str, float] = field(default_factory=lambda: {"ppo": 1.0})
@@ -97,6 +95,7 @@ class Config(RunConfig):
     may_change = ("timeout", "tasks", "test_every", "pictures", "stop.*")
     code_keys = ("network.encoder", "network.auxiliary_loss")
     gains_from_cpu_bf16 = False
+    epochs_set_length = False
 
     data: str | None = None
     """Demonstrations, as `steadyloop record` writes them."""
@@ -250,6 +249,11 @@ class Config(RunConfig):
         """The probability that the expert's action replaces the policy's at `step`."""
         points = self.teacher_forcing or [0.0]
         return float(np.interp(self.progress(step), np.linspace(0, 1, len(points)), points))
+
+    def describe_training(self) -> str:
+        losses = " + ".join(f"{weight:g} {loss}" for loss, weight in self.losses.items() if weight)
+        forcing = f", teacher forcing {self.teacher_forcing}" if self.teacher_forcing else ""
+        return f"{'up to ' * self.stop.is_set}{self.steps:,} steps of {losses}{forcing}"
 
     def variant(self) -> list[str]:
         memory = self.network.memory

@@ -1,6 +1,5 @@
 """Finding a trained policy, and loading its network and config."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +7,9 @@ from recipes.rl.config import Config
 from recipes.rl.envs.probing import with_spaces
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.rl.spaces import Spaces
-from toolkit import UserError, require
-from toolkit.checkpoint import SavedModel, Weights, find_checkpoints, find_model, load_weights
-from toolkit.config import check_settings, override, saved_config
+from toolkit import UserError, find_start, require
+from toolkit.checkpoint import SavedModel, Weights, find_model, load_weights
+from toolkit.config import check_settings, override
 
 
 def find_policy(model: str | Path) -> SavedModel:
@@ -26,14 +25,9 @@ def find_policy(model: str | Path) -> SavedModel:
 
 def saved_spaces(config: Config) -> Spaces | None:
     """The spaces of the run that this launch resumes, or of the model that it starts from."""
-    with suppress(UserError):  # Whatever is wrong with them is reported when they are opened.
-        if (config.folder / "config.yml").is_file():
-            return saved_config(Config, config.folder).spaces
-        if config.resume:
-            return saved_config(Config, find_checkpoints(config.resume)[-1]).spaces
-        if config.init:
-            return find_policy(config.init).config(Config).spaces
-    return None
+    if saved := find_start(config).saved:
+        return saved.config.spaces
+    return find_policy(config.init).config(Config).spaces if config.init else None
 
 
 def _policy_weights(weights: Weights) -> Weights:

@@ -7,8 +7,8 @@ from recipes.tracking.compat import checkpoints
 from recipes.tracking.config import Config
 from recipes.tracking.networks.backbones import load_imagenet
 from recipes.tracking.networks.siamabc import PROJECTOR_KEYS, SiamABC
-from toolkit import load_config, require
-from toolkit.checkpoint import SavedModel, Weights, find_model, load_weights, tested_init
+from toolkit import find_start, load_config, require
+from toolkit.checkpoint import SavedModel, Weights, find_model, load_weights
 
 
 def load_network(model: SavedModel | Path) -> tuple[SiamABC, Config]:
@@ -22,7 +22,7 @@ def load_network(model: SavedModel | Path) -> tuple[SiamABC, Config]:
 
 def with_tested_model(config: Config) -> Config:
     """In a test of the weights in `init`, take the `model` settings from them too."""
-    if not (model := tested_init(config)):
+    if not (model := find_start(config).tested_model):
         return config
     tested, _ = read_model(model)
     return replace(config, model=replace(tested.model, projector_width=0))

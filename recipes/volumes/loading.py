@@ -9,13 +9,12 @@ from recipes.volumes.compat import checkpoints
 from recipes.volumes.config import Config
 from recipes.volumes.data.targets import Targets
 from recipes.volumes.networks.network import Network
-from toolkit import UserError, load_config, logger, require
+from toolkit import UserError, find_start, load_config, logger, require
 from toolkit.checkpoint import (
     SavedModel,
     Weights,
     find_model,
     load_weights,
-    tested_init,
     with_prefix,
 )
 
@@ -64,7 +63,7 @@ def matching_preset(weights: Weights, path: Path) -> Config:
 
 def with_tested_model(config: Config) -> Config:
     """When `--init` names the model to test, replace the model's settings with its saved ones."""
-    if isinstance(model := tested_init(config), SavedModel):
+    if isinstance(model := find_start(config).tested_model, SavedModel):
         saved = model.config(Config)
         return dataclasses.replace(config, **{key: getattr(saved, key) for key in _MODEL_KEYS})
     return checkpoints.with_original_regions(config) if model else config

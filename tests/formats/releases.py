@@ -1,6 +1,6 @@
 """Writes a release's fixtures, through the public interface alone.
 
-    python -m tests.formats.releases 0.2.0
+    python -m tests.formats.releases VERSION
 
 Each recipe's folder is a working folder, so every path inside it is relative:
 
@@ -8,7 +8,6 @@ Each recipe's folder is a working folder, so every path inside it is relative:
     run/                   stopped part-way through its schedule
     export/                that run's model
     input.npz, output.npz  one input, and what the model gives for it
-    resumed.safetensors    a sample of each tensor, two updates later
 """
 
 import importlib
@@ -28,17 +27,15 @@ if __name__ == "__main__":
 import nibabel
 import numpy as np
 from PIL import Image
-from safetensors.numpy import load_file, save_file
 
 from recipes.cli import main
 from recipes.inpainting import Inpainter
 from recipes.rl import Policy
 from recipes.tracking import Tracker
 from recipes.volumes import Segmenter
-from toolkit import launch, load_config, newest_checkpoint
+from toolkit import launch, load_config
 
 HERE = Path(__file__).parent
-VALUES_PER_TENSOR = 32
 _SHARED = {
     **{"path": "run", "threads": 1, "precision": "fp32", "batch_size": 2, "keep": 1},
     **{"log_every": 1, "validate_every": 1000, "schedule.warmup": 1},
@@ -153,8 +150,8 @@ FIXTURES = {
         prepare_zits,
         inpaint,
         {
-            **{"data": "data", "steps": 30, "schedule_steps": 50, "average": 0.9},
-            **{"size": 48, "crop": 0, "val_size": 48, "schedule.rate": 1e-2},
+            **{"data": "data", "steps": 30, "schedule_steps": 50, "ema_decay": 0.9},
+            **{"size": 48, "crop": 0, "val_size": 48, "schedule.lr": 1e-2},
             # The resumed steps see both true and predicted structure.
             **{"mix_start": 20, "mix_end": 40, "encoder_warmup": 1, "encoder.distances": 16},
             "generator": {"width": 2, "blocks": 1, "blend": False},
@@ -183,7 +180,7 @@ FIXTURES = {
         {
             **{"env": "Pendulum-v1", "episode_limit": 20, "steps": 48, "schedule_steps": 160},
             **{"envs": 2, "rollout_steps": 8, "batch_size": 8, "epochs": 2},
-            **{"tasks": 2, "val_tasks": 2, "pictures": 0, "schedule.rate": 1e-2},
+            **{"tasks": 2, "val_tasks": 2, "pictures": 0, "schedule.lr": 1e-2},
             "network": {"hidden": [8], "memory": "gru", "memory_size": 8},
             "stages": {"critic": {"steps": 32, "losses": {"value": 1}}},
         },
@@ -207,16 +204,6 @@ def resume(name, steps):
     launch(recipe.train, recipe.Config, ["--path", "run", "--steps", str(steps)])
 
 
-def sampled_weights(run):
-    """Evenly spaced values of every tensor in the newest checkpoint."""
-    return {
-        f"{path.stem}/{key}": tensor.flatten()[:: -(-tensor.size // VALUES_PER_TENSOR)].copy()
-        for path in newest_checkpoint(run).glob("*.safetensors")
-        for key, tensor in load_file(path).items()
-        if tensor.size
-    }
-
-
 def write(name, out):
     fixture = FIXTURES[name]
     recipe = importlib.import_module(fixture.module)
@@ -226,8 +213,6 @@ def write(name, out):
     np.savez_compressed("input.npz", **given)
     np.savez_compressed("output.npz", **fixture.use("run", **given))
     shutil.copytree(".", out, ignore=_LEFT_OUT)
-    resume(name, fixture.settings["steps"] + 2 * fixture.steps_per_update)
-    save_file(sampled_weights("run"), out / "resumed.safetensors")
 
 
 if __name__ == "__main__":

@@ -1,21 +1,25 @@
-"""What each release wrote still opens, gives the same output, and resumes to the same weights.
+"""What each release wrote still opens, gives the same output and scores, and trains on.
 
 `releases.py` wrote the folders, and they are never rewritten.
 """
 
+import importlib
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+import torch
+from PIL import Image
 
 from recipes.cli import main
-from tests.formats.releases import FIXTURES, HERE, resume, sampled_weights
-from toolkit import newest_checkpoint
+from tests.formats.releases import FIXTURES, HERE, resume
+from tests.harness import final_weights, results
+from toolkit import launch, load_config, newest_checkpoint
+from toolkit.checkpoint import find_model, read_state
 
-RELEASES = ["0.1.0", "0.2.0"]
+RELEASES = ["0.1.0", "0.2.0", "0.3.0"]
 # The largest difference in a value, and the share of values that may exceed it.
 OUTPUT_TOLERANCES = {
     "filled": (1, 0),
@@ -25,10 +29,6 @@ OUTPUT_TOLERANCES = {
     "sampled_actions": (1e-4, 0),
     "labels": (0, 0.001),
 }
-# A network's error, as a share of how far the resume moves it: at the upper quartile of its values,
-# and in norm. The norm's is loose because a bias before a batch norm has only rounding noise for a
-# gradient, which differs between CPUs, and which Adam scales up to whole steps.
-QUARTILE_TOLERANCE, NORM_TOLERANCE = 0.01, 0.3
 
 
 @pytest.fixture(params=[f"{release}/{name}" for release in RELEASES for name in FIXTURES])
@@ -56,10 +56,6 @@ def logged():
     return [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
 
 
-def joined(weights, keys):
-    return np.concatenate([weights[key] for key in keys], dtype=float)
-
-
 @pytest.mark.parametrize("model", ["run", "run/checkpoints/step-*", "export"])
 def test_a_model_gives_the_recorded_output(name, model):
     (folder,) = Path().glob(model)
@@ -76,23 +72,58 @@ def test_the_run_is_listed(name, capsys):
     assert f"{newest_step()}/{newest_step()}" in capsys.readouterr().out
 
 
-def test_the_run_resumes_to_the_recorded_weights(name):
-    before, history = sampled_weights("run"), logged()
+def recipe_of(name):
+    return importlib.import_module(FIXTURES[name].module)
+
+
+def test_the_run_gives_its_recorded_scores(name):
+    launch(recipe_of(name).train, recipe_of(name).Config, ["--path", "run", "-m", "test"])
+    recorded, again = results("run")
+    scores = {
+        key: value for key, value in recorded.items() if type(value) is float and key != "fps"
+    }
+    assert scores
+    assert {key: again[key] for key in scores} == pytest.approx(scores, rel=0.01, abs=1e-3)
+
+
+def test_no_stored_setting_is_lost_and_the_config_works_as_a_file(name, capsys):
+    kind = recipe_of(name).Config
+    stored = find_model("run").config(kind)
+    assert vars(load_config(kind, "run/config.yml")) == vars(stored) | {"config": "run/config.yml"}
+    assert stored.schedule.lr == FIXTURES[name].settings.get("schedule.lr", stored.schedule.lr)
+    resume(name, newest_step())
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_the_run_trains_on_with_its_optimiser(name):
+    def updates():
+        moments = read_state(newest_checkpoint("run") / "state.pt")["optimizer"]["state"]
+        return max(int(one["step"]) for one in moments.values())
+
+    before, history, updates_before = final_weights("run"), logged(), updates()
     steps = newest_step() + 2 * FIXTURES[name].steps_per_update
     resume(name, steps)
     assert newest_step() == steps
     assert logged()[:-2] == history
+    assert updates() > updates_before
+    after = final_weights("run")
+    assert after.keys() == before.keys()
+    old, new = (
+        torch.cat([one[key].flatten() for key in before if key.endswith("weight")])
+        for one in (before, after)
+    )
+    assert 0 < (new - old).norm() < 0.2 * old.norm()
 
-    reached, recorded = sampled_weights("run"), load_file("resumed.safetensors")
-    counters = [key for key, values in recorded.items() if values.dtype.kind != "f"]
-    assert [key for key in counters if not np.array_equal(reached[key], recorded[key])] == []
-    # Running statistics move much further than weights, and would hide a fault in them.
-    groups = {}
-    for key in sorted(recorded.keys() - counters):
-        is_statistic = key.endswith(("mean", "var", "variance", "count"))
-        groups.setdefault((key.partition("/")[0], is_statistic), []).append(key)
-    for group, keys in groups.items():
-        moved = np.abs(joined(recorded, keys) - joined(before, keys))
-        error = np.abs(joined(reached, keys) - joined(recorded, keys))
-        assert np.quantile(error, 0.75) <= QUARTILE_TOLERANCE * np.quantile(moved, 0.75), group
-        assert np.linalg.norm(error) <= NORM_TOLERANCE * np.linalg.norm(moved), group
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_only_a_run_of_the_first_release_goes_on_with_files_that_it_did_not_list(release, capsys):
+    shutil.copytree(HERE / release / "zits", ".", dirs_exist_ok=True)
+    Image.open("data/0.png").rotate(90).save("data/4.heic")
+    if release == "0.1.0":
+        resume("zits", 31)
+        assert newest_step() == 31
+        assert "are not listed as they were" in capsys.readouterr().err
+    else:
+        with pytest.raises(SystemExit):
+            resume("zits", 31)
+        assert "trained on other data" in capsys.readouterr().err

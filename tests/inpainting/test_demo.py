@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from recipes.inpainting.preset_rules import demo_by_default
 
 from recipes import ftr
 from recipes.inpainting import Inpainter
 from recipes.inpainting.config import Augment
-from recipes.inpainting.preset_rules import demo_by_default
 from tests.harness import assert_same_weights, metrics, results, run_script
 from tests.inpainting.tiny import photo_folder
 from toolkit import launch, load_config

@@ -151,7 +151,7 @@ def test_lama_learns(blend, steps, share):
 @pytest.mark.parametrize(
     ("recipe", "changes", "key"),
     [
-        (tsr, {"transformer": {"size": 32, "width": 16}, "schedule.rate": 1e-2}, "train/edge_loss"),
+        (tsr, {"transformer": {"size": 32, "width": 16}, "schedule.lr": 1e-2}, "train/edge_loss"),
         (ssu, {"size": 24}, "train/large_loss"),
     ],
 )

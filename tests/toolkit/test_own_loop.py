@@ -343,8 +343,3 @@ def test_other_data_is_refused_without_a_fingerprint(capsys):
     assert counting(data="moved.txt", steps=3)[0] == [3]
     assert "taken to be the same data" in capsys.readouterr().err
     assert fingerprint("moved.txt") == fingerprint(Path("a.txt")) != fingerprint("b.txt")
-
-
-def test_performance_is_one_object():
-    with Run(configured()) as run:
-        assert run.performance is run.performance is run.tuning

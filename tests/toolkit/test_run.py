@@ -100,7 +100,7 @@ def test_more_steps_keep_the_first_launchs_schedule():
 def test_a_changed_experiment_is_refused_and_nothing_is_touched():
     regression("run").succeeded()
     saved = Path("run/config.yml").read_text()
-    refused = regression("run", "--seed", 5, "--schedule.rate", 1)
+    refused = regression("run", "--seed", 5, "--schedule.lr", 1)
     assert refused.codes == [2]
     assert "seed: 0 -> 5; schedule.lr: 0.003 -> 1.0" in refused.output
     assert "--init" in refused.output

@@ -13,7 +13,7 @@ from examples.regression import Config, train
 from recipes.cli import main
 from tests.harness import Fault, assert_same_weights, results, run_script
 from toolkit import RunConfig, launch
-from toolkit.config.sweeps import folder_name
+from toolkit.config.flags import folder_name
 
 SHORT = ["--steps", "4", "--log_every", "1", "--save_every", "1", "--threads", "1"]
 

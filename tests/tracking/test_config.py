@@ -1,9 +1,9 @@
 """Checks of the settings."""
 
 import pytest
+from recipes.tracking.preset_rules import with_released_preset
 
 from recipes.tracking.config import Config, PairConfig, TrackerConfig
-from recipes.tracking.preset_rules import with_released_preset
 from toolkit import UserError, load_config
 
 

@@ -3,8 +3,7 @@
 from toolkit.check.differences import CLUES, Difference, first_difference_past_rounding
 from toolkit.check.trace import Trace
 
-WHY_PLAIN_DIFFERS = "a fast form, or a branch on `config.plain`, computes something else"
-_MOST_VARIABLES = 4
+WHY_PLAIN_DIFFERS = "an optimisation, or a branch on `config.plain`, computes something else"
 _NOUNS = {"sample": "the samples'", "batch": "the batch's"}
 _BY_RANK = "a draw that depends on the rank, or a generator that each process keeps"
 _FROM_POSITION = "Draw from `draw.rng` in a transform, or from `rng_for(seed, clock.step)`"
@@ -33,34 +32,25 @@ def describe(difference: Difference, reference: Trace) -> str:
     return f"{place}: {subject.strip()} {how}"
 
 
-def why_not_repeated(difference: Difference, reference: Trace, other: Trace) -> str:
+def why_not_repeated(difference: Difference) -> str:
     key = difference.key
     unseeded = "an unseeded generator, the time, or the order of a set"
     if not key.tick:
-        cause = "the weights are drawn before `Run` seeds the generators. Build them inside it"
-    elif key.kind == "sample":
-        cause = f"the data or its transform uses {unseeded}. Draw from `draw.rng`"
-    else:
-        where = {"batch": "the collator", "score": "evaluation"}.get(key.kind, "the step")
-        cause = f"{where} uses {unseeded}"
-    names = _listed(_changed_variables(reference, other, key.run, 0))
-    return f"{cause}. These differ from the start: {names}" if names else cause
+        return "the weights are drawn before `Run` seeds the generators. Build them inside it"
+    if key.kind == "sample":
+        return f"the data or its transform uses {unseeded}. Draw from `draw.rng`"
+    where = {"batch": "the collator", "score": "evaluation"}.get(key.kind, "the step")
+    return f"{where} uses {unseeded}"
 
 
-def why_not_resumed(difference: Difference, references: list[Trace], others: list[Trace]) -> str:
-    key, lost = difference.key, []
-    # On two processes, the one that lost its state may not be the first to show it.
-    for reference, other in zip(references, others, strict=True):
-        always = _changed_variables(reference, other, key.run, 0)
-        resumed = _changed_variables(reference, other, key.run, other.resumed.get(key.run, 0))
-        lost += [name for name in resumed if name not in always]
-    if len(others) > 1:
-        cause = "each process keeps state of its own, which is not restored. Use `PerProcess`"
-    elif key.kind in ("sample", "batch"):
-        cause = "the data, its transform or the collator keeps a generator or other state"
-    else:
-        cause = "state is left out of `run.resume`, or changes after `run.save_if_due()`"
-    return f"{cause}. The resume lost {_listed(lost)}" if lost else cause
+def why_not_resumed(difference: Difference, process_count: int) -> str:
+    if process_count > 1:
+        return "each process keeps state of its own, which is not restored. Use `PerProcess`"
+    if difference.key.kind in ("sample", "batch"):
+        return "the data, its transform or the collator keeps a generator or other state"
+    if difference.key.kind == "learning rate":
+        return "the LR scheduler is left out of `run.prepare` and `run.resume`"
+    return "state is left out of `run.resume`, or changes after `run.save_if_due()`"
 
 
 def why_processes_differ(difference: Difference, reference: Trace, others: list[Trace]) -> str:
@@ -107,22 +97,3 @@ def why_scores_differ(difference: Difference) -> str:
         "each process scores only its share, or their means are averaged, or evaluation draws at "
         "random. Merge one record a sample with `Evaluation.gather`, inside `evaluating(model)`"
     )
-
-
-def _changed_variables(reference: Trace, other: Trace, run: str, tick: int) -> list[str]:
-    """Those that the other launch has not assigned yet, such as the last batch, do not count."""
-    before, after = (trace.variables.get((run, tick), {}) for trace in (reference, other))
-    assigned = {name.partition(".")[0] for name in after}
-    return [
-        name
-        for name, checksum in before.items()
-        if name.partition(".")[0] in assigned and after.get(name) != checksum
-    ]
-
-
-def _listed(names: list[str]) -> str:
-    """One part of each variable."""
-    first_parts: dict[str, str] = {}
-    for name in names:
-        first_parts.setdefault(name.partition(".")[0], f"`{name}`")
-    return ", ".join(list(first_parts.values())[:_MOST_VARIABLES])

@@ -6,7 +6,6 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
-from toolkit.check.plan import Plan
 from toolkit.errors import require
 
 DEFAULT_STEPS = 6
@@ -33,15 +32,13 @@ def check_script(script: str | Path, flags: Sequence[str] = (), steps: int = DEF
     os.environ.update(CUDA_VISIBLE_DEVICES="", ACCELERATE_USE_CPU="true")
     print(f"Checking {steps} steps of {script.name} on the CPU, in temporary folders", flush=True)
 
-    from toolkit.check.launching import preload
     from toolkit.check.promises import Promises
+    from toolkit.check.trace import Plan
 
-    preload(script)
     is_kept = True
     with tempfile.TemporaryDirectory(prefix="steadyloop-check-") as scratch:
-        for verdict in Promises(
-            Plan(script, tuple(flags), steps, Path(scratch).resolve())
-        ).verdicts():
+        plan = Plan(script, tuple(flags), steps, Path(scratch).resolve())
+        for verdict in Promises(plan).verdicts():
             is_kept &= verdict.outcome != "BROKEN"
             print(verdict.outcome.ljust(len(_INDENT)) + verdict.promise, flush=True)
             details = [verdict.finding, verdict.cause and f"likely cause: {verdict.cause}"]

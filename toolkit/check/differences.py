@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from toolkit.check.trace import Key, Trace
-from toolkit.check.values import Summary
+from toolkit.check.trace import Key, Summary, Trace
 
 # How far a value may lie from the reference, as a share of its norm, unless it is a gradient.
 _TOLERANCES = {"score": 1e-3, "learning rate": 1e-6, "clock": 0.0}

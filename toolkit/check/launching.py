@@ -1,29 +1,25 @@
 """Running a plan in real processes, forked from ones that have done the slow imports."""
 
-import ast
+import importlib
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
 import os
 import runpy
 import sys
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from toolkit.check.plan import Plan
-from toolkit.check.preloading import library_imports
-from toolkit.check.trace import Trace
-from toolkit.check.wrapping import Wrappers
+from toolkit.check.observer import Recorder
+from toolkit.check.trace import Plan, Trace
 from toolkit.distributed import processes
 from toolkit.distributed.launching import free_port
 from toolkit.errors import exit_on_user_error
 
-# Every run imports these on first use.
-_ALWAYS_USED = ["torch._dynamo", "torch.utils.tensorboard"]
 _TAIL_LINES = 12
 
 
@@ -36,22 +32,17 @@ class Launch:
     """The end of the output of a process that failed."""
 
 
-def preload(script: Path) -> None:
-    """Import the libraries of `script` here, and meanwhile in a second interpreter.
+def preload(libraries: Iterable[str]) -> None:
+    """Import `libraries` here, and meanwhile in a second interpreter.
 
-    Killed launches come from the second. Like a real relaunch it has another hash seed, which
+    Killed launches are forked from the second. Like a real relaunch it has another hash seed, which
     changes the order of a set of strings.
     """
-    statements = library_imports(script)
-    modules = [
-        statement.module if isinstance(statement, ast.ImportFrom) else statement.names[0].name
-        for statement in statements
-    ]
-    multiprocessing.set_forkserver_preload([__name__, *_ALWAYS_USED, *filter(None, modules)])
+    modules = [__name__, "torch._dynamo", "torch.utils.tensorboard", *libraries]
+    multiprocessing.set_forkserver_preload(modules)
     multiprocessing.forkserver.ensure_running()
-    for line in [*(f"import {module}" for module in _ALWAYS_USED), *map(ast.unparse, statements)]:
-        with suppress(Exception):  # The launch will report it.
-            exec(line, {})
+    for module in modules:
+        importlib.import_module(module)
 
 
 def launch(plan: Plan, timeout: float | None = None) -> Launch:
@@ -118,7 +109,7 @@ def _run_script(plan: Plan, rank: int, environment: dict[str, str]) -> None:
     # A fork copies these generators, which a new process would seed from the system.
     np.random.seed()
     torch.seed()
-    Wrappers(plan).install()
+    Recorder(plan).install()
     sys.argv = [str(plan.script), *plan.flags]
     sys.path.insert(0, str(plan.script.parent))
     with exit_on_user_error():

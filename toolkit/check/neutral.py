@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from toolkit.check.values import leaves
-from toolkit.data.sampling import Collate
-from toolkit.data.seeding import seed_globals
+from toolkit.check.trace import leaves
+from toolkit.data.sampling import Collate, seed_globals
 from toolkit.distributed import processes
 
 DROPOUT = "dropout's masks"

@@ -1,4 +1,4 @@
-"""Recording one run's steps, and steering it through a few of them to a save, a kill or the end."""
+"""Recording a script's runs, and steering each through a few steps to a save, a kill or the end."""
 
 import os
 import signal
@@ -6,130 +6,201 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from accelerate import Accelerator
 from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import Subset
 
+from toolkit import observing
 from toolkit.check.neutral import NeutralDraws, collate_globally
-from toolkit.check.plan import Plan
-from toolkit.check.trace import Trace, TraceWriter
-from toolkit.check.values import Summary, leaves, summarise
-from toolkit.check.variables import loop_variables
+from toolkit.check.trace import Plan, Summary, Trace, TraceWriter, leaves, summarise
+from toolkit.checkpoint.run_folder import is_stage
+from toolkit.checkpoint.state import TrainingState
+from toolkit.clock import Clock
 from toolkit.config.run_config import RunConfig
-from toolkit.data.sampling import Collate, Draw, Transform
+from toolkit.data.sampling import Draw, check_batch_size
+from toolkit.data.streams import is_streamed
 from toolkit.distributed import processes
-from toolkit.ema import unwrapped
+from toolkit.errors import UserError, require
 from toolkit.run import Run
+from toolkit.updates import unwrapped
 
-# About the rounding error of a long sum in float32, such as a batch norm's variance.
+NEEDS_RUN = "check follows a loop through `Run`, `run.resume` and `clock.tick()`"
+# This is about the rounding error of a long sum in float32, such as a batch norm's variance.
 _JITTER = 1e-5
+# It is a prime, so that neither batches nor processes share it evenly.
+_MOST_EVALUATED = 67
+# If the first launch imports one of these, the others are forked with it already imported.
+_SLOW_LIBRARIES = {"datasets", "gymnasium", "monai", "peft", "timm", "torchvision", "transformers"}
 
 
-class Observer:
-    """Watches one `Run` from its `resume` on.
+class Recorder(observing.Observer):
+    """Watches one process of a launch, from a run's `resume` to its end, one run at a time."""
 
-    Args:
-        name: The run's, in the trace.
-        run: The run, just resumed.
-        config: The config that the script gave it, which the loop may read instead of the run's.
-        plan: This launch's.
-    """
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._path = plan, plan.trace_file(int(os.environ.get("RANK", "0")))
+        self._threads = max(processes.cores_per_process() * plan.processes // 2, 1)
+        self._writer, self._draws = TraceWriter(self._path), NeutralDraws()
+        self._names: Counter[str] = Counter()
+        self._config: Any = None
+        """The config that the script gave its run. The loop may read it instead of the run's."""
+        self._run: Any = None
+        self._cleanup = ExitStack()
 
-    def __init__(self, name: str, run: Run, config: RunConfig, plan: Plan) -> None:
-        self.name, self.run, self._plan = name, run, plan
-        self.draws = NeutralDraws()
+    def install(self) -> None:
+        """Watch this process for the rest of its life, through the toolkit's and torch's hooks."""
+        observing.observer = self
+        register_optimizer_step_pre_hook(lambda optimizer, *_: self._before_update(optimizer))
+        register_module_forward_hook(self._after_forward, with_kwargs=True)
+        manual_seed, make_accelerator = torch.manual_seed, Accelerator.__init__
+
+        def note_seed(seed: int) -> torch.Generator:
+            self._draws.is_reseeded |= bool(self._run) and not self._draws.is_paused
+            return manual_seed(seed)
+
+        # Nothing would keep such a script, or one that relaunches, out of the user's own folders.
+        def require_run(*args: Any, **options: Any) -> None:
+            require(self._config, f"{NEEDS_RUN}, and this script makes its own Accelerator")
+            make_accelerator(*args, **options)
+
+        def refuse_relaunch(*_: Any) -> NoReturn:
+            raise UserError(
+                "check chooses the processes itself; leave out the flags that do, such as -d"
+            )
+
+        torch.manual_seed, Accelerator.__init__, os.execv = note_seed, require_run, refuse_relaunch  # type: ignore[assignment,method-assign]
+
+    def folder(self, path: Path) -> Path:
+        # The whole path is kept, so that stages stay inside their run.
+        root, path = self._plan.folder / "runs", path.resolve()
+        return path if path.is_relative_to(root) else root.joinpath(*path.parts[1:])
+
+    def starting(self, config: RunConfig) -> None:
+        is_new = config.mode == "train" and not config.resume
+        require(is_new, "check trains a new run; leave out --mode and --resume")
+        check_batch_size(config.batch_size, config.accumulate, 2)
+        config.path = config.path and str(config.folder)
+        config.threads = config.threads or self._threads
+        config.plain, config.precision, config.workers = self._plan.plain, "fp32", 0
+        config.log_with, config.log_every, config.max_hours, config.save_minutes = [], 1, 0, 0
         self._config = config
-        self._networks = {key: unwrapped(module) for key, module in run._state.modules.items()}
-        self._updates = 0
-        self._has_begun = False
-        self._validates = run.config.validate_every > 0
-        # Validate, save a step later, and be killed a step after that.
-        self._save_tick = max(min(plan.steps, run.config.steps - run.clock.step) // 2, 1)
 
-        path = plan.trace_file(processes.rank())
-        earlier, self._writer = Trace.read(path), TraceWriter(path)
+    def resumed(self, run: Run, state: TrainingState) -> None:
+        name = run.folder.name if is_stage(run.folder) else run.config.recipe
+        self._names[name] += 1
+        self._name = name = name + f" {self._names[name]}" * (self._names[name] > 1)
+        self._run, self._state, self._draws, self._updates = run, state, NeutralDraws(), 0
+        self._networks = {key: unwrapped(module) for key, module in state.modules.items()}
+        self._validates = run.config.validate_every > 0
+        # The run validates, saves a step later, and is killed a step after that.
+        left = self._plan.steps if run.config.pending_epochs else run.config.steps - run.clock.step
+        self._save_tick = max(min(self._plan.steps, left) // 2, 1)
+
+        earlier = Trace.read(self._path)
         ticks = {step: tick for (run_name, tick), step in earlier.steps.items() if run_name == name}
-        self.tick = ticks.get(run.clock.step, 0)
-        self._awaits_kill = plan.is_killed and name not in earlier.killed
+        self._tick = ticks.get(run.clock.step, 0)
+        self._awaits_kill = self._plan.is_killed and name not in earlier.killed
         if name in earlier.killed:
             self._save_tick = earlier.killed[name] - 1
-            self._writer.add("resumed", {name: earlier.resumed.get(name, self.tick)})
-        if plan.is_jittered:
+            self._writer.add("resumed", {name: earlier.resumed.get(name, self._tick)})
+        self._writer.add("libraries", dict.fromkeys(_SLOW_LIBRARIES & sys.modules.keys(), True))
+        if self._plan.is_jittered:
             self._jitter_weights()
-        if not self.tick:
+        if not self._tick:
             self._writer.add("steps", {(name, 0): run.clock.step})
             self._record_weights()
-        self._cleanup = ExitStack()
         # The script may make a later run's config from this one's.
-        self._cleanup.callback(vars(config).update, dict(vars(config)))
-        if plan.is_neutral:
-            self._cleanup.enter_context(self.draws)
+        self._cleanup.callback(vars(self._config).update, dict(vars(self._config)))
+        if self._plan.is_neutral:
+            self._cleanup.enter_context(self._draws)
         self._steer()
 
-    def close(self) -> None:
-        self._cleanup.close()
+    def closed(self, run: Run) -> None:
+        if run is self._run:
+            self._run = None
+            self._cleanup.close()
 
-    def record(self, kind: str, value: Any, name: str = "", ahead: int = 0) -> None:
-        """Record `value` under the step just ticked or, with `ahead=1`, the one under way."""
-        named = ((key, summarise(leaf)) for key, leaf in leaves(value, name))
-        self._writer.record(self.name, self.tick + ahead, kind, named)
-
-    def watch_batches(
-        self, load: Callable[..., Any], transform: Transform | None, collate: Collate
-    ) -> Iterator[Any]:
-        """Yield the batches of `load(transform, collate)`, and record each with its samples."""
+    def batches(self, load: Callable[..., Iterator], transform: Any, collate: Any) -> Iterator:
+        require(self._run, "call run.resume before run.batches")
         checksums: Counter[str] = Counter()
 
         def watched(item: Any, draw: Draw) -> Any:
             sample = transform(item, draw) if transform else item
-            # A sum, so that the processes' shares add up to one process's batch.
+            # They are summed, so that the processes' shares add up to one process's batch.
             checksums.update({name: summarise(leaf).checksum for name, leaf in leaves(sample)})
             return sample
 
         def neutral(samples: list[Any]) -> Any:
-            return collate_globally(collate, samples, self.run.offsets, self.tick)
+            return collate_globally(collate, samples, self._run.offsets, self._tick)
 
-        self.begin_step()
-        self.draws.is_paused = True
-        with closing(load(watched, neutral if self._plan.is_neutral else collate)) as batches:
+        self._draws.is_paused = True
+        with closing(load(watched, neutral if self._plan.is_neutral else collate)) as batches:  # type: ignore[type-var]
             for batch in batches:
                 named = ((key, Summary(total, np.empty(0), 0)) for key, total in checksums.items())
-                self._writer.record(self.name, self.tick + 1, "sample", named)
-                self.record("batch", batch, ahead=1)
+                self._writer.record(self._name, self._tick + 1, "sample", named)
+                self._record("batch", batch, ahead=1)
                 self._record_sums("batch sum", batch, "")
                 checksums.clear()
                 if self._plan.is_neutral:
-                    self.draws.begin_step(self.tick)
-                self.draws.is_paused = False
+                    self._draws.begin_step(self._tick)
+                self._draws.is_paused = False
                 yield batch
-                self.begin_step()
-                self.draws.is_paused = True
+                self._draws.is_paused = True
 
-    def begin_step(self) -> None:
-        """Note the loop's variables, where a launch starts and where a resumed one does."""
-        if not self._has_begun and self.tick in (0, self._save_tick):
-            self._has_begun = True
-            self._writer.add("variables", {(self.name, self.tick): loop_variables()})
+    def evaluation_samples(self, samples: Any) -> Any:
+        if is_streamed(samples):
+            return samples.take(_MOST_EVALUATED)
+        is_long = hasattr(samples, "__len__") and len(samples) > _MOST_EVALUATED
+        return Subset(samples, range(_MOST_EVALUATED)) if is_long else samples
 
-    def watch_forward(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
+    def ticked(self, clock: Clock) -> None:
+        require(self._run, f"{NEEDS_RUN}, and this loop ticks before any `run.resume`")
+        if clock is not self._run.clock:
+            return
+        self._tick, self._updates = self._tick + 1, 0
+        self._draws.end_step()
+        self._draws.is_paused = True  # No exception covers a draw in evaluation.
+        self._writer.add("draws", self._draws.used)
+        self._writer.add("steps", {(self._name, self._tick): clock.step})
+        self._record("clock", clock.step, "step")
+        if self._awaits_kill and self._tick > self._save_tick:
+            self._writer.add("killed", {self._name: self._tick})
+            self._run.wait_for_save()  # This also waits for the other process's trace.
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self._tick > self._plan.steps:  # The loop does not ask the run when to stop.
+            raise SystemExit
+        self._steer()
+
+    def logged(self, values: Any, is_score: bool = False) -> None:
+        if self._run:
+            self._record("score" if is_score else "logged value", values)
+
+    def step_ended(self) -> None:
+        if self._run:
+            self._record_weights()
+            self._record(
+                "state", {key: one.state_dict() for key, one in self._state.others.items()}
+            )
+            self._draws.is_paused = self._tick >= self._plan.steps
+
+    def _after_forward(self, module: nn.Module, args: Any, options: Any, outputs: Any) -> None:
+        if torch.compiler.is_compiling() or not self._run:
+            return
         for name, network in self._networks.items():
             if module is network and torch.is_grad_enabled() and not self._updates:
-                self._record_sums("input", inputs, name)
+                self._record_sums("input", {**dict(enumerate(args)), **options}, name)
                 self._record_sums("output", outputs, name)
 
-    def _record_sums(self, kind: str, value: Any, name: str) -> None:
-        """Sums over the batch axis, so that the processes' shares add up."""
-        sums = {
-            key: leaf.detach().float().square().sum(0)
-            for key, leaf in leaves(value)
-            if torch.is_tensor(leaf) and leaf.ndim and not leaf.is_complex()
-        }
-        self.record(kind, sums, name, ahead=1)
-
-    def watch_update(self, optimizer: torch.optim.Optimizer) -> None:
+    def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
         """Record the learning rates and the gradients. Then save those, or follow the saved."""
+        if not self._run:
+            return
         names = {
             parameter: f"{prefix}.{key}"
             for prefix, network in self._networks.items()
@@ -142,10 +213,10 @@ class Observer:
             if parameter.grad is not None
         }
         lrs = [float(group.get("lr", 0)) for group in optimizer.param_groups]
-        self.record("learning rate", lrs, ahead=1)
-        self.record("gradient", gradients, ahead=1)
+        self._record("learning rate", lrs, ahead=1)
+        self._record("gradient", gradients, ahead=1)
 
-        plan, file = self._plan, f"gradients-{self.name}-{self.tick}-{self._updates}.pt"
+        plan, file = self._plan, f"gradients-{self._name}-{self._tick}-{self._updates}.pt"
         self._updates += 1
         if plan.follows and (plan.follows / file).exists():
             for name, saved in torch.load(plan.follows / file, weights_only=True).items():
@@ -154,28 +225,22 @@ class Observer:
         elif not (plan.follows or plan.is_killed):
             torch.save(gradients, plan.folder / file)
 
-    def watch_tick(self) -> None:
-        self.tick, self._updates = self.tick + 1, 0
-        self.draws.end_step()
-        self.draws.is_paused = True  # No exception covers a draw in evaluation.
-        self._writer.add("draws", self.draws.used)
-        self._writer.add("steps", {(self.name, self.tick): self.run.clock.step})
-        self.record("clock", self.run.clock.step, "step")
-        if self._awaits_kill and self.tick > self._save_tick:
-            self._writer.add("killed", {self.name: self.tick})
-            self.run._saver.wait()  # For the checkpoint, and for the other process's trace.
-            os.kill(os.getpid(), signal.SIGKILL)
-        if self.tick > self._plan.steps:  # The loop does not ask the run when to stop.
-            raise SystemExit
-        self._steer()
+    def _record(self, kind: str, value: Any, name: str = "", ahead: int = 0) -> None:
+        """Record `value` under the step just ticked or, with `ahead=1`, the one under way."""
+        named = ((key, summarise(leaf)) for key, leaf in leaves(value, name))
+        self._writer.record(self._name, self._tick + ahead, kind, named)
 
-    def end_step(self) -> None:
-        """Record what a checkpoint would hold now."""
-        self._record_weights()
-        others = self.run._state._others
-        self.record("state", {name: stateful.state_dict() for name, stateful in others.items()})
-        self._has_begun = False
-        self.draws.is_paused = self.tick >= self._plan.steps
+    def _record_sums(self, kind: str, value: Any, name: str) -> None:
+        """Record sums over the batch axis, so that the processes' shares add up."""
+        sums = {
+            key: leaf.detach().float().square().sum(0)
+            for key, leaf in leaves(value)
+            if torch.is_tensor(leaf) and leaf.ndim and not leaf.is_complex()
+        }
+        self._record(kind, sums, name, ahead=1)
+
+    def _record_weights(self) -> None:
+        self._record("weight", {key: value.state_dict() for key, value in self._networks.items()})
 
     def _jitter_weights(self) -> None:
         generator = torch.Generator().manual_seed(0)
@@ -185,14 +250,11 @@ class Observer:
                     noise = torch.randn(parameter.shape, generator=generator)
                     parameter.detach().mul_(1 + _JITTER * noise)
 
-    def _record_weights(self) -> None:
-        self.record("weight", {key: value.state_dict() for key, value in self._networks.items()})
-
     def _steer(self) -> None:
-        """`steps` stays as it is, so that the schedules are those of the whole run."""
-        for config in (self._config, self.run.config):
-            config.save_every = int(self.tick == self._save_tick)
+        """Set the intervals. `steps` stays, so that the schedules are those of the whole run."""
+        for config in (self._config, self._run.config):
+            config.save_every = int(self._tick == self._save_tick)
             if self._validates:
-                config.validate_every = 1 if self.tick == self._save_tick - 1 else sys.maxsize
-        if self.tick >= self._plan.steps:
-            self.run.finish()
+                config.validate_every = 1 if self._tick == self._save_tick - 1 else sys.maxsize
+        if self._tick >= self._plan.steps:
+            self._run.finish()

@@ -14,10 +14,9 @@ from toolkit.check.differences import (
     first_difference_past_rounding,
     first_exact_difference,
 )
-from toolkit.check.launching import Launch, launch
-from toolkit.check.plan import Plan
-from toolkit.check.trace import Trace
-from toolkit.check.wrapping import NEEDS_RUN
+from toolkit.check.launching import Launch, launch, preload
+from toolkit.check.observer import NEEDS_RUN
+from toolkit.check.trace import Plan, Trace
 from toolkit.errors import UserError, require
 
 REPEAT = "The same command gives the same bits"
@@ -56,6 +55,7 @@ class Promises:
             raise UserError(f"{plan.script.name} cannot be checked. {self._reference.failure}")
         ticks = max((tick for _, tick in self._reference.traces[0].steps), default=0)
         require(ticks, f"{NEEDS_RUN}, and {plan.script.name} took no such step")
+        preload(self._reference.traces[0].libraries)
 
     def verdicts(self) -> Iterator[Verdict]:
         repeat, resume = self._repeat_and_resume()
@@ -93,7 +93,7 @@ class Promises:
         reference, killed = self._reference, self._launch(is_killed=True)
         trace, first = killed.traces[0], first_exact_difference(reference.traces, killed.traces)
         if first and first.key.tick < trace.killed.get(first.key.run, first.key.tick + 1):
-            cause = causes.why_not_repeated(first, reference.traces[0], trace)
+            cause = causes.why_not_repeated(first)
             repeat = _failed(REPEAT, killed) if not first.found else None
             unchecked = Verdict(RESUME, "not checked", "needs a run that repeats")
             return repeat or _broken(REPEAT, first, reference, cause), unchecked
@@ -152,7 +152,7 @@ def _resume(promise: str, reference: Launch, killed: Launch) -> Verdict:
         cause = "the loop does not call `run.save_if_due()`, or each launch has another run folder"
         return Verdict(promise, "BROKEN", "the next launch started again from the beginning", cause)
     if first := first_exact_difference(reference.traces, killed.traces):
-        cause = causes.why_not_resumed(first, reference.traces, killed.traces)
+        cause = causes.why_not_resumed(first, killed.plan.processes)
         return _broken(promise, first, reference, cause)
     return Verdict(promise, "holds")
 

@@ -1,13 +1,31 @@
 """What one process of a launch saw, in order. It is written as it goes, to outlive a kill."""
 
+import dataclasses
 import pickle
+import random
+import zlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from numbers import Number
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from toolkit.check.values import Summary
+import numpy as np
+import torch
+
+# A prime, so that a tensor's rows do not line up with the sketch's.
+_SKETCH_SIZE = 251
+
+
+class Summary(NamedTuple):
+    checksum: int
+    """Equal for equal bits."""
+    sketch: np.ndarray
+    """A count sketch (Charikar, Chen and Farach-Colton, 2002), which nearly keeps the distance
+    between two arrays. A small array is its own sketch, and text has an empty one."""
+    size: int
 
 
 class Key(NamedTuple):
@@ -28,8 +46,8 @@ class Trace:
     """Of a step that was taken again after a kill, those of the second time."""
     steps: dict[tuple[str, int], int] = field(default_factory=dict)
     """The clock's step, by run and tick."""
-    variables: dict[tuple[str, int], dict[str, int]] = field(default_factory=dict)
-    """Checksums of the loop's variables as a step began, by run and tick."""
+    libraries: dict[str, bool] = field(default_factory=dict)
+    """The installed modules that the script has imported."""
     killed: dict[str, int] = field(default_factory=dict)
     """The tick at which each run was killed."""
     resumed: dict[str, int] = field(default_factory=dict)
@@ -65,3 +83,84 @@ class TraceWriter:
             entries[key._replace(occurrence=self._occurrences[key])] = summary
             self._occurrences[key] += 1
         self.add("summaries", entries)
+
+
+def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """The arrays, numbers and text inside `value`, each under its dotted name."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {
+            field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)
+        }
+    elif isinstance(value, np.random.Generator):
+        value = value.bit_generator.state
+    elif isinstance(value, np.random.RandomState | torch.Generator):
+        value = value.get_state()
+    elif isinstance(value, random.Random):
+        value = value.getstate()
+
+    if isinstance(value, str | bytes | Number | np.ndarray | torch.Tensor):
+        yield name, value
+    elif hasattr(value, "__array_interface__"):  # An image.
+        yield name, np.asarray(value)
+    elif isinstance(value, Sequence) and all(isinstance(item, Number) for item in value):
+        yield name, np.array(value, float)
+    elif isinstance(value, Mapping | Sequence):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(item, f"{name}.{key}" if name else str(key))
+
+
+def summarise(leaf: Any) -> Summary:
+    array = _as_array(leaf).ravel()
+    if array.dtype.kind not in "biuf":
+        return Summary(zlib.crc32(repr(array.tolist()).encode()), np.empty(0), array.size)
+    checksum = zlib.crc32(array.view(np.uint8).data)
+    numbers = array if array.dtype.kind == "f" else array.astype(float)
+    whole = array.size - array.size % _SKETCH_SIZE
+    with np.errstate(all="ignore"):
+        rows = numbers[:whole].reshape(-1, _SKETCH_SIZE)
+        sketch = (_signs(len(rows)) @ rows).astype(float)
+        sketch[: array.size - whole] += numbers[whole:]
+    return Summary(checksum, np.nan_to_num(sketch[: array.size], posinf=0, neginf=0), array.size)
+
+
+def _as_array(leaf: Any) -> np.ndarray:
+    if not torch.is_tensor(leaf):
+        return np.asarray(leaf)
+    tensor = leaf.detach().to_dense()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
+    return (tensor.float() if is_narrow else tensor).numpy()
+
+
+@cache
+def _signs(count: int) -> np.ndarray:
+    return np.random.default_rng(0).choice(np.array([-1, 1], np.float32), count)
+
+
+@dataclass(frozen=True)
+class Plan:
+    script: Path
+    flags: tuple[str, ...]
+    steps: int
+    folder: Path
+    """A temporary one, for the launch's runs, traces and output."""
+    processes: int = 1
+    plain: bool = False
+    is_killed: bool = False
+    """Kill each run once, and launch again, until the script ends."""
+    is_neutral: bool = False
+    """Take the documented exceptions out of play."""
+    is_jittered: bool = False
+    """Move each weight as far as rounding might, to see how far that moves the gradients."""
+    follows: Path | None = None
+    """The folder of a launch whose gradients replace this one's, once those are recorded.
+
+    Every step then starts from the same weights in both. Otherwise Adam would grow a rounding error
+    until it could not be told from a fault."""
+
+    def trace_file(self, rank: int) -> Path:
+        return self.folder / f"trace-{rank}"
+
+    def output_file(self, rank: int) -> Path:
+        return self.folder / f"output-{rank}"

@@ -1,17 +1,11 @@
-from .discovery import checkpoints_in_run as checkpoints_in_run
-from .discovery import find_checkpoints as find_checkpoints
 from .export import export_folder as export_folder
 from .export import export_onnx as export_onnx
 from .models import SavedModel as SavedModel
 from .models import find_model as find_model
-from .models import tested_init as tested_init
 from .optimizers import load_optimizer as load_optimizer
 from .plain_state import read_state as read_state
 from .results import read_results as read_results
-from .resuming import data_version as data_version
-from .resuming import saved_settings as saved_settings
 from .run_folder import is_stage as is_stage
-from .run_folder import preset_of as preset_of
 from .run_folder import recipe_of as recipe_of
 from .state import STATE_FILE as STATE_FILE
 from .weights import InertUnpickler as InertUnpickler

@@ -1,15 +1,29 @@
 """Finding a trained model from what a user typed."""
 
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit.checkpoint import run_folder
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
 from toolkit.checkpoint.discovery import best_or_newest, checkpoints_under
+from toolkit.checkpoint.shards import is_sharded
 from toolkit.checkpoint.storage import manifest_of, verify
-from toolkit.checkpoint.weights import Weights, read_safetensors
-from toolkit.config.loading import saved_config
-from toolkit.config.run_config import Config, RunConfig
+from toolkit.checkpoint.weights import (
+    Network,
+    Weights,
+    load_weights,
+    read_safetensors,
+    read_weights_file,
+)
+from toolkit.config.loading import CONFIG_FILE, from_stored
+from toolkit.config.run_config import Config
+from toolkit.config.settings import read_yaml
+from toolkit.console import logger
 from toolkit.errors import UserError, require, require_no_dangling_link
 from toolkit.files import is_hub_id, user_path
 
@@ -31,7 +45,7 @@ class SavedModel:
             self.recipe == kind.recipe,
             f"{self.folder} is a model of the {self.recipe} recipe, not of {kind.recipe}",
         )
-        return saved_config(kind, self.folder)
+        return from_stored(kind, read_yaml(self.folder / CONFIG_FILE), self.folder / CONFIG_FILE)
 
     def __contains__(self, name: str) -> bool:
         return f"{name}.safetensors" in self.manifest["files"]
@@ -64,12 +78,6 @@ def find_model(model: str | Path) -> SavedModel | Path:
     return SavedModel(folder, verify(folder))
 
 
-def tested_init(config: RunConfig) -> SavedModel | Path | None:
-    """The model that `config` tests from `init`, if it does. That model brings its own settings."""
-    is_tested = config.mode == "test" and not run_folder.origin(config)
-    return find_model(config.init) if config.init and is_tested else None
-
-
 def _download(name: str) -> Path:
     require(is_hub_id(name), f"the model {name} does not exist")
     from huggingface_hub import snapshot_download
@@ -81,3 +89,44 @@ def _download(name: str) -> Path:
         raise UserError(
             f"{name} is not on this disk, and the Hub gave no such model ({cause})"
         ) from None
+
+
+def load_initial_weights(init: str, networks: Mapping[str, nn.Module]) -> None:
+    source = find_model(init)
+    for name, module in networks.items():
+        if isinstance(source, SavedModel):
+            require(name in source, f"{source.folder} holds no {name} weights")
+            Network(module).load(source.folder / f"{name}.safetensors")
+            continue
+        content = read_weights_file(source / f"{name}.safetensors" if source.is_dir() else source)
+        nested = (content.get(key) for key in (name, "state_dict"))
+        weights = next((part for part in nested if isinstance(part, dict)), content)
+        require(
+            all(map(torch.is_tensor, weights.values())),
+            f"{source} holds no state dict, at its top or under {name!r} or 'state_dict'",
+        )
+        # Other programs save a tied weight once too.
+        ties = Network(module).ties()
+        tied = {key: weights[first] for key, first in ties.items() if first in weights}
+        load_weights(module, tied | weights, source)
+
+
+def warn_unless_loaded(init: str, networks: Iterable[nn.Module]) -> None:
+    """Warn if the loop has ignored `--init`: its networks hold none of those weights."""
+
+    def first_values(tensors: Iterable[Any]) -> set[tuple[float, ...]]:
+        matrices = (one for one in tensors if torch.is_tensor(one) and one.ndim > 1)
+        return {tuple(one.flatten()[:16].bfloat16().tolist()) for one in matrices}
+
+    given: list[Any] = []
+    with suppress(UserError):
+        source = find_model(init)
+        folder = source.folder if isinstance(source, SavedModel) else source
+        paths = folder.glob("*.safetensors") if folder.is_dir() else [folder]
+        given = tree_leaves([read_weights_file(path) for path in paths])
+    held = (tensor for network in networks for tensor in network.parameters())
+    if first_values(given).isdisjoint(first_values(one for one in held if not is_sharded(one))):
+        logger.warning(
+            f"--init {init} has no effect unless this recipe loads it: call "
+            "run.load_init(model=model), or load it yourself under `if run.is_fresh`"
+        )

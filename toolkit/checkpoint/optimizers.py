@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from toolkit.checkpoint import migrations
 from toolkit.checkpoint.shards import is_sharded, laid_out_like, read_shards
 from toolkit.checkpoint.weights import Weights
 
@@ -15,6 +16,7 @@ _SHARDED = ".sharded"
 
 def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     """Load the state dict `saved` into `optimizer`, keeping this launch's choice of kernels."""
+    saved = migrations.optimizer_state(saved, optimizer)
     for group, current in zip(saved["param_groups"], optimizer.param_groups, strict=True):
         group.update(
             {key: current[key] for key in _KERNEL_OPTIONS if key in current}, lr=float(group["lr"])

@@ -1,7 +1,7 @@
 """The run folder: its record, its lock, and how far it has come."""
 
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,8 @@ from typing import Any
 import filelock
 
 from toolkit import files
-from toolkit.checkpoint.discovery import checkpoints_in_run, find_checkpoints, newest_manifest
+from toolkit.checkpoint import migrations
+from toolkit.checkpoint.discovery import checkpoints_in_run, newest_manifest
 from toolkit.checkpoint.storage import FORMAT_VERSION, METRICS, check_version
 from toolkit.config.loading import CONFIG_FILE, to_yaml
 from toolkit.config.run_config import RunConfig
@@ -30,7 +31,7 @@ def record_of(folder: Path) -> dict[str, Any]:
         damage = error
     if isinstance(record, dict) and "format_version" in record:
         check_version(record["format_version"], folder)
-        return record
+        return migrations.record(record)
     stand_in = newest_manifest(checkpoints_in_run(folder))
     if damage and not stand_in:
         raise damage
@@ -50,11 +51,6 @@ def recipe_of(folder: Path) -> str | None:
     return record_of(folder).get("recipe") if is_run else None
 
 
-def preset_of(folder: Path) -> str | None:
-    """The preset or config file that the run in `folder` was begun with, if any."""
-    return record_of(folder).get("config") if keeps_settings(folder) else None
-
-
 def owner(checkpoint: Path) -> Path | None:
     """The run folder that a checkpoint lies in."""
     return next((folder for folder in checkpoint.absolute().parents[:3] if recipe_of(folder)), None)
@@ -71,8 +67,7 @@ def has_progress(folder: Path) -> bool:
 
 def keeps_settings(folder: Path) -> bool:
     """Whether the next launch inherits the saved settings: not from one that never got going."""
-    # Format version 1 did not record steps, and always handed its settings on.
-    return has_progress(folder) or record_of(folder).get("stepped", True)
+    return has_progress(folder) or record_of(folder).get("stepped", False)
 
 
 def check_usable(config: RunConfig) -> None:
@@ -95,30 +90,12 @@ def check_usable(config: RunConfig) -> None:
         )
 
 
-def origin(config: RunConfig) -> Path | None:
-    """The folder whose saved config this launch carries on from, if it carries on."""
-    if has_progress(config.folder):
-        return config.folder
-    return find_checkpoints(config.resume)[-1] if config.resume else None
-
-
-def write(config: RunConfig, data: Mapping[str, str], processes: int, **more: Any) -> None:
-    """Save a training launch's config, and its record with the entries in `more`."""
-    folder = config.folder
-    earlier = record_of(folder) if keeps_settings(folder) else {}
-    record = {
-        "format_version": FORMAT_VERSION,
-        "recipe": config.recipe,
-        "config": config.config or earlier.get("config"),
-        "processes": processes,
-        "data": dict(data),
-        "stepped": bool(earlier),
-        "resume": earlier.get("resume"),
-        **more,
-    }
-    # The record first: a kill between the two must not leave a config that looks foreign.
-    files.write_json(folder / RECORD, record)
-    files.write_text(folder / CONFIG_FILE, to_yaml(config))
+def write(config: RunConfig, /, **entries: Any) -> None:
+    """Save a training launch's config, and a record with these `entries`."""
+    record = {"format_version": FORMAT_VERSION, "recipe": config.recipe, **entries}
+    # The record comes first, or a kill between the two would leave a config that looks foreign.
+    files.write_json(config.folder / RECORD, record)
+    files.write_text(config.folder / CONFIG_FILE, to_yaml(config))
 
 
 def mark_rewound(folder: Path) -> None:
@@ -199,5 +176,6 @@ def _undo_refused_launch(folder: Path, before: set[Path] | None) -> None:
             path.unlink()
         if before is None:
             folder.rmdir()
-    if not has_progress(folder):
-        _update_record(folder, stepped=False)
+    for run in (folder, *[folder.parent.parent] * is_stage(folder)):
+        if not has_progress(run):
+            _update_record(run, stepped=False)

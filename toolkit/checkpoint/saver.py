@@ -12,32 +12,17 @@ from toolkit.checkpoint.discovery import (
     BEST,
     checkpoint_name,
     checkpoints_in_run,
-    find_checkpoints,
     prune,
     rewind,
-    verified,
 )
 from toolkit.checkpoint.run_folder import mark_rewound
 from toolkit.checkpoint.state import TrainingState
-from toolkit.checkpoint.storage import MANIFEST, verify
+from toolkit.checkpoint.storage import MANIFEST
 from toolkit.config.loading import to_yaml
 from toolkit.config.run_config import RunConfig
 from toolkit.distributed import processes
-from toolkit.errors import require
 
 _EARLY_STOP = "finished.json"
-
-
-def starting_checkpoint(config: RunConfig) -> Path | None:
-    """The one that `resume` names, else the run's newest whole one."""
-    resume = config.resume
-    candidates = find_checkpoints(resume) if resume else checkpoints_in_run(config.folder)
-    if resume and len(candidates) == 1:
-        verify(candidates[0])
-        return candidates[0]
-    start = next(verified(reversed(candidates)), None)
-    require(start or not resume, f"every checkpoint at {resume} is damaged")
-    return start
 
 
 class Saver:

@@ -1,22 +1,24 @@
 """Everything that a checkpoint holds, and how it gets there and back."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
-from toolkit.checkpoint.networks import Network, TrainableOnly
+from toolkit.checkpoint.discovery import checkpoint_name
 from toolkit.checkpoint.optimizers import load_optimizer, take_shards, with_shards
-from toolkit.checkpoint.per_process import PerProcess, gather_states, state_for_this_process
 from toolkit.checkpoint.plain_state import on_host, read_state
 from toolkit.checkpoint.shards import SHARDS, is_sharded, write_shards
-from toolkit.checkpoint.storage import PARTIAL_PREFIX, atomic_checkpoint
-from toolkit.checkpoint.weights import Weights, copy_to_host, to_safetensors
+from toolkit.checkpoint.storage import PARTIAL_PREFIX, atomic_checkpoint, verify
+from toolkit.checkpoint.weights import Network, TrainableOnly, Weights, copy_to_host, to_safetensors
+from toolkit.clock import Clock
 from toolkit.config.loading import CONFIG_FILE
+from toolkit.console import logger
 from toolkit.data.fingerprints import content_digest
 from toolkit.distributed import processes
 from toolkit.errors import UserError, require
@@ -86,16 +88,16 @@ class TrainingState:
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self._networks: dict[str, Network] = {}
-        self._others: dict[str, Any] = {}
+        self.others: dict[str, Any] = {}
         self._declared: dict[str, PerProcess] = {}
         for name, value in objects.items():
             if isinstance(value, nn.Module | TrainableOnly):
                 self._networks[name] = Network(value)
             elif isinstance(value, PerProcess):
-                self._declared[name], self._others[name] = value, value.stateful
+                self._declared[name], self.others[name] = value, value.stateful
             elif value is not None:
-                self._others[name] = value
-        for name, stateful in self._others.items():
+                self.others[name] = value
+        for name, stateful in self.others.items():
             require(
                 hasattr(stateful, "state_dict") and hasattr(stateful, "load_state_dict"),
                 f"{name} cannot be saved: a {type(stateful).__name__} has no state_dict and "
@@ -104,23 +106,23 @@ class TrainingState:
         self.modules = {name: network.module for name, network in self._networks.items()}
         self._compared = [
             name
-            for name, stateful in self._others.items()
+            for name, stateful in self.others.items()
             if name in self._declared or not isinstance(stateful, torch.optim.Optimizer)
         ]
         self._unclaimed: dict[str, Any] = {}
 
     def holds(self, stateful: Any) -> bool:
-        return any(stateful is other for other in self._others.values())
+        return any(stateful is other for other in self.others.values())
 
     def add(self, name: str, stateful: Any) -> None:
         """An object that joins after `load`. It takes its saved state, if there is one."""
-        self._others[name] = stateful
+        self.others[name] = stateful
         if name in self._unclaimed:
             stateful.load_state_dict(self._unclaimed.pop(name))
 
     def check(self) -> None:
         """Refuse state that could not be saved, without waiting for the first save."""
-        self._copy({name: self._others[name].state_dict() for name in self._compared})
+        self._copy({name: self.others[name].state_dict() for name in self._compared})
 
     def snapshot(self) -> Snapshot:
         """A copy on the host, safe from further training. Only the main process's is whole."""
@@ -133,8 +135,8 @@ class TrainingState:
             }
             if is_main:
                 snapshot.weights[name] = copy_to_host(whole)
-        states = {name: stateful.state_dict() for name, stateful in self._others.items()}
-        for name, stateful in self._others.items():
+        states = {name: stateful.state_dict() for name, stateful in self.others.items()}
+        for name, stateful in self.others.items():
             if isinstance(stateful, torch.optim.Optimizer):
                 states[name] = take_shards(states[name], name, snapshot.shards)
         snapshot.state = self._copy(
@@ -186,8 +188,8 @@ class TrainingState:
             if name in saved:
                 for key, buffer in network.buffers().items():
                     buffer.copy_(saved[name][key])
-        self._unclaimed = {name: state for name, state in saved.items() if name not in self._others}
-        for name, stateful in self._others.items():
+        self._unclaimed = {name: state for name, state in saved.items() if name not in self.others}
+        for name, stateful in self.others.items():
             if name == "scaler" and name not in saved:
                 continue  # The precision changed to fp16.
             require(name in saved, f"{folder} holds no state for {name}")
@@ -199,3 +201,77 @@ class TrainingState:
 
 def _is_nothing(state: Any) -> bool:
     return state is None or (isinstance(state, dict) and not state)
+
+
+@dataclass(frozen=True)
+class PerProcess:
+    """For `run.resume`: an object of which each process saves and restores its own.
+
+    Args:
+        stateful: Has `state_dict` and `load_state_dict`.
+        redistribute: `redistribute(states, rank, world_size)` makes this process's state from
+            those that another number of processes saved. Without it, such a resume is refused.
+
+    Example:
+        run.resume(model=model, optimizer=optimizer, replay=PerProcess(replay_buffer))
+    """
+
+    stateful: Any
+    redistribute: Callable[[list[Any], int, int], Any] | None = None
+
+
+def gather_states(state: Any, name: str) -> list[Any]:
+    """On the main process, every process's `state`, by rank. All must call it."""
+    if processes.world_size() == 1:
+        return [state]
+    states = [None] * processes.world_size() if processes.rank() == 0 else None
+    dist.gather_object(state, states)
+    return on_host(states or [], name)
+
+
+def state_for_this_process(states: list[Any], name: str, declared: PerProcess | None) -> Any:
+    rank, count = processes.rank(), processes.world_size()
+    if len(states) == count:
+        return states[rank]
+    if declared and declared.redistribute:
+        return declared.redistribute(states, rank, count)
+    cause = f"{name} was saved per process, by {len(states)}, and this launch has {count}"
+    require(not declared, f"{cause}. Resume on {len(states)}, or give PerProcess a redistribute=")
+    logger.warning(
+        f"{cause}, so all take the first one's. PerProcess(..., redistribute=) can share it out"
+    )
+    return states[0]
+
+
+def save_checkpoint(folder: str | Path, clock: Clock, /, **objects: Any) -> Path:
+    """Write `folder/step-NNNNNNNN`, whole or not at all. Every process must call it.
+
+    Args:
+        folder: Where the checkpoints go. One of the same step is replaced, and none is pruned.
+        clock: Saved too, and gives the step.
+        **objects: As for `Run.resume`.
+    """
+    checkpoint = Path(folder) / checkpoint_name(clock.step)
+    manifest = {"recipe": None, "step": clock.step, "clock": clock.state_dict(), "best": None}
+    snapshot = TrainingState(objects).snapshot()
+    snapshot.stage_shards(checkpoint, clock.step)
+
+    def write() -> None:
+        shutil.rmtree(checkpoint, ignore_errors=True)
+        snapshot.write(checkpoint, None, manifest)
+
+    processes.on_main_process(write)
+    return checkpoint
+
+
+def load_checkpoint(checkpoint: str | Path, clock: Clock, /, **objects: Any) -> None:
+    """Verify and restore what `save_checkpoint` or a `Run` saved. Every process must call it.
+
+    Args:
+        checkpoint: Its folder, as from `newest_checkpoint`.
+        clock: Set to the checkpoint's step.
+        **objects: What to restore, under the names that it was saved with.
+    """
+    manifest = processes.on_main_process(lambda: verify(Path(checkpoint)))
+    TrainingState(objects).load(Path(checkpoint))
+    clock.load_state_dict(manifest["clock"])

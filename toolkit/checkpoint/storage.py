@@ -1,25 +1,24 @@
 """The checkpoint format: writing a folder atomically, and verifying it.
 
-A checkpoint is `step-NNNNNNNN/`, with a manifest of its other files' sizes and checksums and, from
-format version 2, a checksum of its own. An exported model has the same form under any name.
+A checkpoint is `step-NNNNNNNN/`, with a manifest of its other files' sizes and checksums, and a
+checksum of its own. An exported model has the same form under any name.
 """
 
 import hashlib
 import importlib.metadata
 import json
-import re
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from toolkit import files
-from toolkit.config.loading import CONFIG_FILE
+from toolkit.checkpoint import migrations
 from toolkit.errors import UserError, require
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 METRICS = "metrics.jsonl"
 PARTIAL_PREFIX = ".partial-"
@@ -110,7 +109,7 @@ def verify(folder: Path, only: Collection[str] | None = None) -> dict[str, Any]:
         raise DamagedCheckpoint(folder, f"{MANIFEST} is missing or unreadable")
     check_version(manifest["format_version"], folder)
     try:
-        cause = _manifest_damage(folder, manifest) or _file_damage(folder, manifest, only)
+        cause = _manifest_damage(manifest) or _file_damage(folder, manifest, only)
     except PermissionError as error:
         raise _not_permitted(error) from None
     except OSError as error:
@@ -136,38 +135,10 @@ def _file_damage(
     return None
 
 
-def _manifest_damage(folder: Path, manifest: dict[str, Any]) -> str | None:
-    if manifest["format_version"] == 1 and "checksum" not in manifest:
-        is_whole = _agrees_with_itself(folder, manifest)
-    else:
-        is_whole = manifest["checksum"] == _checksum(manifest)
-    if not is_whole:
+def _manifest_damage(manifest: dict[str, Any]) -> str | None:
+    if not migrations.lacks_checksum(manifest) and manifest["checksum"] != _checksum(manifest):
         return f"{MANIFEST} was altered"
     return None if manifest["files"] else f"{MANIFEST} lists no files"
-
-
-def _agrees_with_itself(folder: Path, manifest: dict[str, Any]) -> bool:
-    """Version 1 has no checksum, but it says most things twice."""
-    if "state.pt" not in manifest["files"] and "clock" not in manifest:  # An exported model.
-        return True
-    step, clock, best = manifest["step"], manifest["clock"], manifest["best"]
-    named = re.fullmatch(r"step-(\d{8})", folder.name)
-    return (
-        clock["step"] == step == (int(named[1]) if named else step)
-        and isinstance(clock["epoch"], int)
-        and (not best or best["step"] <= step)
-        and clock["samples"] in (_plausible_samples(folder, step) or [clock["samples"]])
-    )
-
-
-def _plausible_samples(folder: Path, step: int) -> list[int]:
-    """A step is a batch or, for a policy, one sample. Empty if the run's log counts otherwise."""
-    batch_size = re.search(rb"\bbatch_size: (\d+)", (folder / CONFIG_FILE).read_bytes())
-    sizes = [1, int(batch_size[1])] if batch_size else []
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        row = json.loads((folder.parent.parent / METRICS).read_bytes().splitlines()[-1])
-        sizes = [size for size in sizes if size * row["step"] == row["samples"]]
-    return [size * step for size in sizes]
 
 
 def weights_id(folder: Path) -> str:

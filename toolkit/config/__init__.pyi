@@ -2,10 +2,9 @@ from .flags import MODEL_HELP as MODEL_HELP
 from .flags import Parser as Parser
 from .flags import add_launch_flags as add_launch_flags
 from .flags import parse_flags as parse_flags
+from .flags import parse_sweeps as parse_sweeps
 from .loading import apply_layers as apply_layers
 from .loading import preset_names as preset_names
-from .loading import saved_config as saved_config
-from .renamed import Renamed as Renamed
 from .settings import as_plain as as_plain
 from .settings import check_at_least as check_at_least
 from .settings import check_fractions as check_fractions
@@ -14,7 +13,5 @@ from .settings import flatten as flatten
 from .settings import override as override
 from .settings import parse_value as parse_value
 from .settings import read_yaml as read_yaml
-from .sweeps import parse_sweeps as parse_sweeps
 from .user_code import import_user_callable as import_user_callable
 from .user_code import import_user_module as import_user_module
-from .user_code import require_code_is_named as require_code_is_named

@@ -1,7 +1,9 @@
 """A recipe's flags: one for each setting, and those that choose the processes."""
 
 import argparse
-from collections.abc import Sequence
+import itertools
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import jsonargparse
@@ -10,9 +12,11 @@ from toolkit.config import settings
 from toolkit.config.loading import preset_names
 from toolkit.config.run_config import RunConfig
 from toolkit.errors import UserError, require
+from toolkit.files import digest
 
 _SHORT_FLAGS = {"config": "-c", "job_name": "-n", "mode": "-m", "resume": "-r", "seed": "-s"}
 MODEL_HELP = "a run, a checkpoint, an exported folder, a Hub id or the original project's file"
+_LONGEST_NAME = 120
 
 
 class Parser(argparse.ArgumentParser):
@@ -72,7 +76,7 @@ def _flags_for(key: str) -> list[str]:
 def _help_parser(kind: type[RunConfig]) -> Parser:
     """Lists each setting with the default and the docstring that jsonargparse finds for it."""
     jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
-    described, defaults = jsonargparse.ArgumentParser(), kind()
+    described = jsonargparse.ArgumentParser()
     described.add_class_arguments(kind)
     presets = ", ".join(preset_names(kind))
     parser = Parser(
@@ -90,20 +94,44 @@ def _help_parser(kind: type[RunConfig]) -> Parser:
     leaves = dict(described.get_defaults().items())
     for action in (action for action in described._actions if action.dest in leaves):
         key, default = action.dest, settings.as_plain(leaves[action.dest])
-        shortcuts = [alias for alias, target in kind.key_aliases.items() if target == key]
-        names = [*shortcuts * ("." in key), *settings.spellings(defaults, key)]
+        names = [*(short for short, target in kind.key_aliases.items() if target == key), key]
         meaning = " ".join((action.help or "").split())
         shown = "" if default in (None, [], {}) else f" (default: {default})"
         choices = str(action.metavar or "X").strip("{}").replace(",", "|")
         is_switch = choices.startswith("true|false")
+        placeholder = choices if "|" in choices and "[" not in choices else "X"
         parser.add_argument(
             *(flag for name in names for flag in _flags_for(name)),
             nargs="?" if is_switch else None,
-            metavar="false"
-            if is_switch
-            else choices
-            if "|" in choices and "[" not in choices
-            else "X",
+            metavar="false" if is_switch else placeholder,
             help=(meaning + shown).replace("%", "%%"),
         )
     return parser
+
+
+def split_sweeps(argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Split `argv` into the value of each `--sweep`, and all the other flags."""
+    parser = Parser(add_help=False)
+    parser.add_argument("--sweep", action="append", default=[])
+    parsed, flags = parser.parse_known_args(argv)
+    return parsed.sweep, flags
+
+
+def parse_sweeps(sweeps: Sequence[str]) -> list[dict[str, str]]:
+    """Every combination of the values in `sweeps`. A comma inside brackets belongs to a list."""
+    choices = {}
+    for sweep in sweeps:
+        key, _, text = (part.strip() for part in sweep.partition("="))
+        values = [value.strip() for value in re.split(r",(?![^\[]*\])", text)]
+        require(key and all(values), f"--sweep needs KEY=A,B,C, not {sweep!r}")
+        require(key not in choices, f"--sweep names {key} twice")
+        choices[key] = dict.fromkeys(values)
+    combinations = itertools.product(*choices.values())
+    return [dict(zip(choices, values, strict=True)) for values in combinations]
+
+
+def folder_name(setting: Mapping[str, str]) -> str:
+    """Such as `lr=0.01,seed=2`. A name that had to be altered gets a hash, to stay distinct."""
+    name = ",".join(f"{key}={value}" for key, value in setting.items())
+    safe = re.sub(r"[^\w.,=+-]+", "_", name, flags=re.ASCII)[:_LONGEST_NAME]
+    return name if safe == name else f"{safe}-{digest([name])[:6]}"

@@ -1,14 +1,16 @@
 """Building a config from defaults, presets, YAML files and values, and saving one."""
 
+import dataclasses
 import os
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from toolkit.checkpoint import migrations
 from toolkit.config import settings
-from toolkit.config.added_settings import unused_settings
 from toolkit.config.run_config import Config, RunConfig
 from toolkit.config.user_code import require_code_is_named
 from toolkit.console import logger
@@ -18,6 +20,8 @@ from toolkit.files import user_path
 CONFIG_FILE = "config.yml"
 # These say how one launch finds its run. They are no part of the experiment, and are not saved.
 LAUNCH_KEYS = ("path", "job_name", "mode", "resume")
+# A launch fills these in itself.
+_SETTLED_AT_LAUNCH = ("threads", "schedule_steps")
 
 
 def preset_names(kind: type[RunConfig]) -> list[str]:
@@ -46,7 +50,25 @@ def apply_layers(base: Config, source: str | None, values: Mapping[str, Any]) ->
     """A copy of `base` with the preset or file `source` laid over it, then `values`. Unchecked."""
     if source is not None:
         base = _apply_source(base, source, Path(), ())
-    return settings.override(base, base.translate(values))
+    return _apply_values(base, values)
+
+
+def _apply_values(base: Config, values: Mapping[str, Any]) -> Config:
+    """Apply one layer. If it gives `steps` alone, they replace the `epochs` of those below it."""
+    values = base.translate(values)
+    config, given = (
+        settings.override(base, values),
+        {key.lower() for key, _ in settings.flatten(values)},
+    )
+    for key in given:
+        *parents, name = key.split(".")
+        group: Any = config
+        for parent in parents:
+            group = getattr(group, parent, None)
+        epochs = ".".join([*parents, "epochs"])
+        if name == "steps" and epochs not in given and getattr(group, "epochs_set_length", False):
+            config = settings.override(config, {epochs: None}) if group.steps else config
+    return config
 
 
 def _apply_source(base: Config, source: str, beside: Path, children: tuple[Path, ...]) -> Config:
@@ -76,33 +98,90 @@ def _apply_file(base: Config, source: str, beside: Path, children: tuple[Path, .
     if parent not in (None, "", "null"):
         base = _apply_source(base, str(parent), path.parent, (*children, path.resolve()))
     try:
-        return settings.override(base, base.translate(values))
+        return _apply_values(base, migrated(type(base), values))
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
 
 
 def to_yaml(config: RunConfig) -> str:
-    """The whole experiment. As a config file it needs no preset behind it."""
+    """Write out the whole experiment. As a config file it needs no preset behind it."""
+    return yaml.safe_dump(_experiment(config), sort_keys=False, default_flow_style=None, width=100)
+
+
+def _experiment(config: RunConfig) -> dict[str, Any]:
     values = settings.as_plain(config)
-    # A saved config without a data version would read as version 1.
-    left_out = {"config", *LAUNCH_KEYS, *unused_settings(config)} - {"data_version"}
-    kept = {key: value for key, value in values.items() if key not in left_out}
-    return yaml.safe_dump(kept, sort_keys=False, default_flow_style=None, width=100)
+    return {key: value for key, value in values.items() if key not in ("config", *LAUNCH_KEYS)}
 
 
-def saved_config(kind: type[Config], folder: Path, removed: list[str] | None = None) -> Config:
-    """The config that is saved in a folder.
+def differences(old: RunConfig, new: RunConfig) -> dict[str, tuple[Any, Any]]:
+    """Return the old and the new value of each dotted key in which two experiments differ."""
+    before, after = (dict(settings.flatten(_experiment(config))) for config in (old, new))
+    pairs = {key: (before.get(key), after.get(key)) for key in before | after}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def migrated(kind: type[RunConfig], values: dict[str, Any]) -> dict[str, Any]:
+    """Return a config file's `values` in the current format, if a run stored them."""
+    return migrations.settings(values, kind.recipe, [one.name for one in dataclasses.fields(kind)])
+
+
+def from_stored(
+    kind: type[Config], values: dict[str, Any], path: Path, removed: list[str] | None = None
+) -> Config:
+    """Build a config from one that a run or an export stored.
 
     Args:
-        kind: Its class. A saved key that the class no longer has is left out.
-        folder: A run folder, a checkpoint or an exported model.
+        kind: Its class. A stored key that the class no longer has is left out.
+        values: The content of the file.
+        path: The file, for an error to name.
         removed: Receives the keys that were left out.
     """
-    path, base = folder / CONFIG_FILE, kind()
-    values = settings.read_yaml(path)
-    if "data_version" not in kind._taken_names:
-        values.setdefault("data_version", "1")  # Release 0.1.0 had no such key.
     try:
-        return settings.override(base, base.translate(values), [] if removed is None else removed)
+        return settings.override(kind(), migrated(kind, values), [] if removed is None else removed)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
+
+
+def _as_text(config: RunConfig) -> dict[str, str]:
+    def text(value: object) -> str:
+        # A float's default may be written as a whole number.
+        return (
+            str(value).lower().removesuffix(".0") if isinstance(value, bool | float) else str(value)
+        )
+
+    pairs = settings.flatten(_experiment(config))
+    return {key: text(value) for key, value in pairs if key not in _SETTLED_AT_LAUNCH}
+
+
+def defaults_of(kind: type[RunConfig], source: str | None) -> dict[str, str]:
+    """The settings of `kind` by dotted key, with `source` laid over them if that is a preset."""
+    return _as_text(apply_layers(kind(), source if source in preset_names(kind) else None, {}))
+
+
+def describe(config: RunConfig, source: str | None, defaults: Mapping[str, str]) -> str:
+    """Where the launch works, how its settings differ from `defaults`, and where they all are."""
+    is_preset = source in preset_names(type(config))
+    basis = f"the preset {source}" if is_preset else "the defaults"
+    own = [f"{key}={text}" for key, text in _as_text(config).items() if defaults.get(key) != text]
+    summary = f"settings: {basis}" + (f", with {', '.join(own)}" if own else "")
+    lines = [
+        f"{config.mode} in {config.folder}",
+        *textwrap.wrap(
+            summary, 100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+        ),
+    ]
+    if config.mode == "train":
+        length = f"{config.epochs:g} epochs" if config.pending_epochs else f"{config.steps:,} steps"
+        lines.append(f"{length}; all settings are in {config.folder / CONFIG_FILE}")
+    return "\n".join(lines)
+
+
+def edited_defaults(
+    config: RunConfig, first: Mapping[str, str], current: Mapping[str, str]
+) -> list[str]:
+    """A note for each default that has changed since the first launch, but not for this run."""
+    return [
+        f"the default of {key} is now {current[key]}, but this run keeps its saved {text}"
+        for key, text in _as_text(config).items()
+        if first.get(key) == text != current.get(key, text)
+    ]

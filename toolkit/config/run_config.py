@@ -1,17 +1,29 @@
 """The settings that every recipe shares."""
 
+import fnmatch
+import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
+from toolkit import observing
 from toolkit.config import settings
-from toolkit.config.added_settings import shared_setting, yield_taken_names
+from toolkit.console import logger
 from toolkit.errors import require
 from toolkit.files import user_path
 
 _GENERIC_FOLDER_NAMES = {"data", "images", "train", "training"}
+_HARMLESS_KEYS = (
+    *("steps", "save_every", "validate_every", "log_every", "keep", "timeout_minutes"),
+    *("workers", "cache_dir", "data", "val_data", "save_minutes", "max_hours", "log_with"),
+)
+BIT_CHANGING_KEYS = (
+    *("schedule_steps", "accumulate", "threads", "precision", "plain", "compile", "graphs"),
+    *("sync_batch_norm", "deterministic"),
+)
+"""The keys that may change on resume, at the cost of bit-identity with an unchanged run."""
 
 
 @dataclass
@@ -33,12 +45,13 @@ class RunConfig:
     may_change: ClassVar[tuple[str, ...]] = ()
     """Patterns of further keys that may change on resume, as they do not affect training."""
     key_aliases: ClassVar[dict[str, str]] = {"lr": "schedule.lr"}
-    """Other names for keys and flags. A field of the same name takes precedence."""
+    """Shortcuts for keys and flags. A field of the same name takes precedence."""
     code_keys: ClassVar[tuple[str, ...]] = ()
     """Keys that name code to import. Each launch must give them itself, and not through a file."""
     gains_from_cpu_bf16: ClassVar[bool] = True
     """False for networks so small that casting would cost a CPU more than it saves."""
-    _taken_names: ClassVar[frozenset[str]] = frozenset()
+    epochs_set_length: ClassVar[bool] = True
+    """False for a recipe whose `epochs` means something other than the length of the run."""
 
     config: str | None = None
     """A preset's name or a YAML file. A file may build on another with its own `config:` key."""
@@ -102,12 +115,6 @@ class RunConfig:
     """Take batch norm's statistics over all processes. If not, results depend on their number."""
     timeout_minutes: float = field(default=120.0, kw_only=True)
     """How long a process waits for the others before the launch fails."""
-    data_version: int | None = field(default=None, kw_only=True)
-    """How files are listed, split and read. By default the newest way, or the run's own."""
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        yield_taken_names(cls, RunConfig)
 
     def check(self) -> None:
         """Raise a `UserError` for values that make no sense. Nested groups may have their own."""
@@ -116,9 +123,10 @@ class RunConfig:
             0, self, "seed", "steps", "workers", "keep", "max_hours", "save_minutes"
         )
         settings.check_at_least(0, self, "save_every", "validate_every", "log_every")
-        for name in ("epochs", "timeout_minutes"):
-            value = shared_setting(self, name)
+        for name in ("timeout_minutes", *["epochs"] * self.epochs_set_length):
+            value = getattr(self, name)
             require(value is None or value > 0, f"{name} must be more than 0, not {value}")
+        require("://" not in str(self.path), f"--path must be a local folder, not {self.path}")
         require(
             self.job_name is None or Path(self.job_name).name == self.job_name != "..",
             f"job_name {self.job_name!r} must be a plain name; give a folder with --path",
@@ -132,12 +140,38 @@ class RunConfig:
         """Words for the default job name, beyond the preset, the data and the seed."""
         return []
 
+    def default_preset(self) -> str | None:
+        """Return the preset for a command line that names none, if the defaults will not do."""
+        return None
+
+    def describe_training(self) -> str:
+        """Describe this run in a few words, for the list of stages that a launch prints."""
+        length = f"{self.epochs:g} epochs" if self.pending_epochs else f"{self.steps:,} steps"
+        return f"{length} of {self.batch_size} samples"
+
+    def allows_change(self, key: str) -> bool:
+        """Tell whether the dotted `key` may change when a run resumes."""
+        shared = (*_HARMLESS_KEYS, *BIT_CHANGING_KEYS, *["epochs"] * self.epochs_set_length)
+        return any(fnmatch.fnmatch(key, pattern) for pattern in (*shared, *self.may_change))
+
+    @property
+    def pending_epochs(self) -> float | None:
+        """The length of training in epochs, until the data's size has turned that into `steps`."""
+        return self.epochs if self.epochs_set_length and self.mode == "train" else None
+
+    def with_epochs_counted(self, epoch_size: int) -> Self:
+        """Return this config with any `pending_epochs` over `epoch_size` samples as `steps`."""
+        if not (epochs := self.pending_epochs):
+            return self
+        steps = math.ceil(round(epochs * epoch_size / self.batch_size, 6))
+        logger.info(f"{epochs:g} epochs of {epoch_size:,} samples are {steps:,} steps")
+        return replace(self, steps=steps, epochs=None)
+
     @property
     def folder(self) -> Path:
         """The run folder."""
-        if self.path:
-            return user_path(self.path)
-        return Path("runs", self.recipe, self.job_name or self._default_job_name())
+        path = self.path or Path("runs", self.recipe, self.job_name or self._default_job_name())
+        return observing.observer.folder(user_path(path))
 
     @property
     def cache(self) -> Path:

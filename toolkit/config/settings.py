@@ -28,8 +28,13 @@ _NULLS = (None, "", "~", "null", "Null", "NULL")
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """The YAML mapping at `path`, with every scalar as text. Tags are never acted on."""
-    values = parse_yaml(read_text(path, MAX_YAML_BYTES), str(path)) or {}
+    """Read the YAML mapping at `path`, with every scalar as text. Tags are never acted on."""
+    return parse_mapping(read_text(path, MAX_YAML_BYTES), path)
+
+
+def parse_mapping(text: str, path: Path) -> dict[str, Any]:
+    """Parse `text`, the content of the YAML file `path`."""
+    values = parse_yaml(text, str(path)) or {}
     require(isinstance(values, dict), f"{path} must hold `key: value` lines")
     return values
 
@@ -143,16 +148,6 @@ def _resolve(hint: Any, dotted: str, prefix: str) -> str:
     raise _UnknownSetting(f"unknown setting {prefix}{dotted}; {advice}")
 
 
-def spellings(settings: Any, key: str) -> list[str]:
-    """The dotted `key`, and the same with each alias that its last part has in `settings`."""
-    *parents, name = key.split(".")
-    for parent in parents:
-        is_mapping = isinstance(settings, dict)
-        settings = settings.get(parent) if is_mapping else getattr(settings, parent, None)
-    aliases = getattr(settings, "key_aliases", {})
-    return [key, *(".".join([*parents, old]) for old, new in aliases.items() if new == name)]
-
-
 def parse_value(hint: Any, value: Any, key: str) -> Any:
     """Read a setting's value as its type, or raise a `UserError` that says what it should be.
 
@@ -197,14 +192,19 @@ def _parse(hint: Any, value: Any) -> Any:
     return _parser(hint).parse_object({"value": value}, defaults=False).value
 
 
-@cache  # A launch reads the same saved config several times.
+@cache  # jsonargparse is slow, and most values are read many times.
 def _parse_text(hint: Any, text: str) -> Any:
     if re.search(r"[\[{*]|[-?:]\s", text):
         parse_yaml(text, "the value")  # jsonargparse reads it as YAML too, but with no limits.
     return _parse(hint, text)
 
 
-_hints = cache(typing.get_type_hints)
+@cache
+def _hints(group: Any) -> dict[str, Any]:
+    hints = typing.get_type_hints(group)
+    if getattr(group, "epochs_set_length", False):
+        hints["epochs"] |= None  # `steps` clears it, even where a subclass has given it a default.
+    return hints
 
 
 def _describe(hint: Any) -> str:

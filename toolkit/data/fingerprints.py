@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from toolkit import files
-from toolkit.data.seeding import preserved_globals, seed_globals
+from toolkit.data.sampling import preserved_globals, seed_globals
 from toolkit.errors import require
 
 _SAMPLED_ITEMS = 32

@@ -15,31 +15,20 @@ from toolkit.console import logger
 from toolkit.data.sampling import SkipSample
 from toolkit.data.tiff import MAX_PIXELS, open_deep_tiff, white_of
 
-_FIRST_SUFFIXES = (
+IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif"),
-    *(".tif", ".tiff", ".jp2", ".ppm", ".pgm", ".pbm", ".tga"),
+    *(".tif", ".tiff", ".jp2", ".ppm", ".pgm", ".pbm", ".tga", ".heic", ".heif", ".hif"),
 )
-IMAGE_SUFFIXES = (*_FIRST_SUFFIXES, ".heic", ".heif", ".hif")
 # By content, not by suffix. Pillow would otherwise hand a disguised EPS file to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "TIFF", "JPEG2000", "PPM", "TGA")
 
 pillow_heif.register_heif_opener()
 
 
-def image_suffixes(data_version: int | None) -> tuple[str, ...]:
-    """The files that count as images under `data_version`. Version 1 knew no HEIC."""
-    return _FIRST_SUFFIXES if data_version == 1 else IMAGE_SUFFIXES
-
-
-def list_images(folder: Path, data_version: int | None = None) -> list[str]:
-    """Sorted relative names of the images in a tree, with a warning that names all else in it.
-
-    Args:
-        folder: The tree.
-        data_version: That of the run, if the list is for one. By default the newest.
-    """
+def list_images(folder: Path) -> list[str]:
+    """Sorted relative names of the images in a tree, with a warning that names all else in it."""
     left_out: list[str] = []
-    names = files.list_files(folder, image_suffixes(data_version), left_out)
+    names = files.list_files(folder, IMAGE_SUFFIXES, left_out)
     if names:
         warn_of_left_out(folder, left_out)
     return names

@@ -8,28 +8,27 @@ from pathlib import Path
 
 from toolkit import files
 from toolkit.console import logger
-from toolkit.data.images import image_suffixes, warn_of_left_out
+from toolkit.data.images import IMAGE_SUFFIXES, warn_of_left_out
 from toolkit.errors import require
 
 _LINES_THAT_DECIDE = 100
 
 
-def read_image_list(path: Path, data_version: int | None = None) -> tuple[str, list[str]]:
+def read_image_list(path: Path) -> tuple[str, list[str]]:
     """The folder that all the listed images lie under, with its slash, and their names in it.
 
     A line is absolute, or relative to the list or to the working folder, whichever fits better.
     """
-    suffixes = image_suffixes(data_version)
     lines = files.read_text(path).splitlines()
     for number, line in enumerate(lines):
         lines[number] = line.strip().rstrip(",;").strip("\"'")
-    base = _base_of(path, lines, suffixes)
+    base = _base_of(path, lines)
 
     # The lines are overwritten as they are used, so that there is never a second list of strings.
     count, left_out, commented = 0, [], []
     for line in filter(None, lines):
-        is_image = line.lower().endswith(suffixes)
-        if line.startswith("#") and (data_version == 1 or not os.path.isfile(_locate(base, line))):
+        is_image = line.lower().endswith(IMAGE_SUFFIXES)
+        if line.startswith("#") and not os.path.isfile(_locate(base, line)):
             commented += [line] * is_image
         elif is_image:
             lines[count], count = _locate(base, line), count + 1
@@ -57,10 +56,10 @@ def _locate(base: str, line: str) -> str:
     return os.path.normpath(with_home if with_home[0] == "/" else f"{base}/{with_home}")
 
 
-def _base_of(path: Path, lines: list[str], suffixes: tuple[str, ...]) -> str:
-    images = (line for line in lines if line.lower().endswith(suffixes))
+def _base_of(path: Path, lines: list[str]) -> str:
+    images = (line for line in lines if line.lower().endswith(IMAGE_SUFFIXES))
     # Lines that may be comments have a say only if there are no others.
-    plain = (line for line in lines if line.lower().endswith(suffixes) and line[0] != "#")
+    plain = (line for line in lines if line.lower().endswith(IMAGE_SUFFIXES) and line[0] != "#")
     first = list(itertools.islice(plain, _LINES_THAT_DECIDE))
     first = first or list(itertools.islice(images, _LINES_THAT_DECIDE))
     bases = (str(folder).rstrip("/") for folder in (path.absolute().parent, Path.cwd()))

@@ -15,7 +15,6 @@ from toolkit.batching import Collator
 from toolkit.clock import Clock
 from toolkit.config.run_config import RunConfig
 from toolkit.console import logger
-from toolkit.data.iterables import is_streamed, require_indexable
 from toolkit.data.samplers import order_of, substitute_from
 from toolkit.data.sampling import (
     Collate,
@@ -24,9 +23,11 @@ from toolkit.data.sampling import (
     SkipSample,
     Transform,
     local_offsets,
+    preserved_globals,
+    rng_for,
+    seed_globals_like,
 )
-from toolkit.data.seeding import preserved_globals, rng_for, seed_globals_like
-from toolkit.data.streams import Stream
+from toolkit.data.streams import Stream, is_streamed, require_indexable
 from toolkit.distributed import processes
 from toolkit.errors import UserError
 
@@ -227,10 +228,15 @@ def _in_order(
     return lambda position: Request(row_at(position), position)
 
 
+def own_offsets(batch_size: int, accumulate: int) -> list[int]:
+    """Return where this process's samples lie in each global batch."""
+    return local_offsets(batch_size, accumulate, processes.rank(), processes.world_size())
+
+
 def _work(
     request_at: Callable[[int], Request], clock: Clock, accumulate: int
 ) -> Iterator[tuple[int, list[Request]]]:
-    offsets = local_offsets(clock.batch_size, accumulate, processes.rank(), processes.world_size())
+    offsets = own_offsets(clock.batch_size, accumulate)
     starts = zip(itertools.count(clock.step), itertools.count(clock.samples, clock.batch_size))
     return ((step, [request_at(start + offset) for offset in offsets]) for step, start in starts)
 

@@ -19,7 +19,7 @@ from PIL import Image
 from toolkit import files
 from toolkit.console import logger
 from toolkit.data import archives, published
-from toolkit.data.images import image_suffixes, open_image, to_rgb, warn_of_left_out
+from toolkit.data.images import IMAGE_SUFFIXES, open_image, to_rgb, warn_of_left_out
 from toolkit.data.lists import read_image_list
 from toolkit.data.sampling import SkipSample
 from toolkit.errors import UserError, require
@@ -126,42 +126,39 @@ def photos_in_memory(photos: Sequence[Photo]) -> Photos:
     return Photos(table, names, files.digest(zip(names, map(len, contents), strict=True)))
 
 
-def open_photos(source: str, cache: Path, data_version: int | None = None) -> Photos:
+def open_photos(source: str, cache: Path) -> Photos:
     """Open a collection of images, without decoding any.
 
     Args:
         source: A folder tree, one image, a list file, parquet, zip or WebDataset files, or
             `owner/dataset`. A dataset, on the Hub or cloned, may end in `[:config]:split`.
         cache: Where converted tables are kept.
-        data_version: That of the run, if the images are for one. By default the newest.
     """
     dataset = published.parse_source(source)
-    path, suffixes = files.user_path(dataset.name), image_suffixes(data_version)
+    path = files.user_path(dataset.name)
     if path.is_dir():
-        return _from_folder(dataset, path, cache, data_version)
+        return _from_folder(dataset, path, cache)
     if path.is_file():
         if path.suffix.lower() in _CONTAINERS:
             return _from_containers(source, path.parent, [path.name], cache)
-        if path.suffix.lower() in suffixes:
+        if path.suffix.lower() in IMAGE_SUFFIXES:
             return _from_files(f"{path.absolute().parent}/", [path.name])
-        return _from_list(path, data_version)
-    table = published.load_from_hub(dataset, cache, data_version)
+        return _from_list(path)
+    table = published.load_from_hub(dataset, cache)
     return _from_table(source, table, files.digest([source, len(table)]))
 
 
-def _from_folder(
-    dataset: published.Source, folder: Path, cache: Path, data_version: int | None
-) -> Photos:
+def _from_folder(dataset: published.Source, folder: Path, cache: Path) -> Photos:
     left_out: list[str] = []
-    images = files.list_files(folder, image_suffixes(data_version), left_out)
+    images = files.list_files(folder, IMAGE_SUFFIXES, left_out)
     visible = (name for name in sorted(left_out) if "/." not in f"/{name}")
     containers = [name for name in visible if name.lower().endswith(_CONTAINERS)]
-    is_clone = data_version != 1 and published.is_clone(folder)
+    is_clone = published.is_clone(folder)
     if is_clone and containers and all("/" not in name for name in images):
         images = []  # Those beside the dataset card illustrate it.
     names = images or containers
     require(names, f"the folder {dataset.name} holds no images, and no parquet, zip or tar files")
-    if dataset.split or is_clone or (data_version != 1 and not images):
+    if dataset.split or is_clone or not images:
         names = published.files_of_split(dataset, folder, names)
     if not images:
         return _from_containers(dataset.text, folder, names, cache)
@@ -169,8 +166,8 @@ def _from_folder(
     return _from_files(f"{folder.absolute()}/", names)
 
 
-def _from_list(path: Path, data_version: int | None) -> Photos:
-    root, names = read_image_list(path, data_version)
+def _from_list(path: Path) -> Photos:
+    root, names = read_image_list(path)
     sizes = array("q", (_size(root + name) for name in names))
     if missing := [root + name for name, size in zip(names, sizes, strict=True) if size < 0]:
         require(

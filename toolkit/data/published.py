@@ -96,11 +96,8 @@ def hub_tars(builder: Any, split: str) -> list[str]:
     return [shard for shard in shards if shard.lower().endswith(".tar")]
 
 
-def load_from_hub(source: Source, cache: Path, data_version: int | None) -> datasets.Dataset:
+def load_from_hub(source: Source, cache: Path) -> datasets.Dataset:
     """Download one split, and prepare it under `cache`."""
-    if data_version == 1 and files.is_hub_id(source.name) and not source.config:
-        with _naming_hub_failures(source):  # It is prepared already, in the library's own cache.
-            return datasets.load_dataset(source.name, split=source.split or "train")
     # A folder for each source, since the library takes a prepared dataset to have all its splits.
     folder = cache / "datasets" / files.digest([source.text])
     if (from_tars := folder / "images.arrow").is_file():

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from toolkit.data.sampling import Indexable, SampleOrder
-from toolkit.data.seeding import rng_for
+from toolkit.data.sampling import Indexable, SampleOrder, rng_for
 from toolkit.errors import require
 
 Order = Callable[[int], int]

@@ -22,11 +22,10 @@ class ImageShards:
     Args:
         source: Parquet or WebDataset shards (a file, a folder or a glob), or `owner/dataset`. A
             dataset, on the Hub or cloned, may end in `[:config]:split`.
-        data_version: That of the run. By default the newest.
     """
 
-    def __init__(self, source: str, data_version: int | None = None) -> None:
-        self._source, self._data_version = published.parse_source(source), data_version
+    def __init__(self, source: str) -> None:
+        self._source = published.parse_source(source)
         self._tars: list[str] = []
         with self._naming_failures():
             if paths := self._local_shards():
@@ -37,9 +36,6 @@ class ImageShards:
                 self._tars = published.hub_tars(builder, split)
                 self._table = None if self._tars else builder.as_streaming_dataset(split)
                 self.identity = f"{source} {len(self)}"
-            # Data version 1 read only the kinds of image that the first sample has.
-            is_limited = self._tars and data_version == 1
-            self._fields = next(archives.samples_in_tar(self._tars[0]), {}) if is_limited else None
 
     def __len__(self) -> int:
         return self._table.num_shards if self._table is not None else len(self._tars)
@@ -48,9 +44,7 @@ class ImageShards:
         """One image for each row of the shard number `shard`. It is empty if the row has none."""
         with self._naming_failures():
             if self._table is None:
-                for sample in archives.samples_in_tar(self._tars[shard]):
-                    fields = [field for field in self._fields or sample if field in sample]
-                    yield archives.main_image({field: sample[field] for field in fields})
+                yield from map(archives.main_image, archives.samples_in_tar(self._tars[shard]))
                 return
             table = self._table.shard(len(self), shard)
             features = table.features or table._resolve_features().features
@@ -63,7 +57,7 @@ class ImageShards:
         source, path = self._source, files.user_path(self._source.name)
         if path.is_dir():
             names = files.list_files(path, _KINDS)
-            if names and (source.split or self._data_version != 1):
+            if names:
                 names = published.files_of_split(source, path, names)
             paths = [path / name for name in names]
         else:

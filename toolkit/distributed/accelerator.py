@@ -6,8 +6,10 @@ import sys
 import warnings
 from collections.abc import Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, PartialState
@@ -19,13 +21,11 @@ from accelerate.utils import (
     parse_flag_from_env,
 )
 
-from toolkit.config.added_settings import shared_setting
 from toolkit.config.run_config import RunConfig
 from toolkit.console import logger
 from toolkit.distributed import processes
-from toolkit.distributed.devices import best_device, has_fast_bf16
 from toolkit.distributed.launching import check_connected, check_launch, start_dropped_processes
-from toolkit.distributed.notebooks import connect_notebook_worker, is_notebook_worker
+from toolkit.distributed.processes import best_device, has_fast_bf16
 from toolkit.errors import require
 
 
@@ -49,14 +49,12 @@ def _precision(config: RunConfig) -> str:
     return "bf16" if gains and has_fast_bf16(device) else "fp32"
 
 
-def accelerate_state() -> dict:
-    """The state that all of a process's Accelerators share, such as their precision."""
-    return AcceleratorState._shared_state
+def forget_accelerate_state() -> None:
+    """Let the next Accelerator choose its own precision. Those that exist keep their state.
 
-
-def set_accelerate_state(state: dict) -> None:
-    """Set the shared state for Accelerators yet to be made. Those that exist keep theirs."""
-    AcceleratorState._shared_state = state
+    `notebook_launcher` also refuses to start while any such state is set.
+    """
+    AcceleratorState._shared_state = {}
 
 
 def make_accelerator(
@@ -78,7 +76,7 @@ def make_accelerator(
     if processes.is_launched():
         processes.die_with_parent()
     was_distributed = dist.is_initialized()
-    timeout = timedelta(minutes=shared_setting(config, "timeout_minutes"))
+    timeout = timedelta(minutes=config.timeout_minutes)
     if not was_distributed:
         if kind == "cpu":
             start_dropped_processes()
@@ -104,7 +102,7 @@ def make_accelerator(
     }
     if "dynamo_plugin" not in options:
         defaults["dynamo_backend"] = "no"  # A profile's would compile networks whole.
-    set_accelerate_state({})
+    forget_accelerate_state()
     accelerator = Accelerator(**defaults | options)
     if dist.is_initialized() and not was_distributed:
         atexit.register(_leave_process_group)
@@ -145,3 +143,37 @@ def _leave_process_group() -> None:
     has_failed = hasattr(sys, "last_value")
     if dist.is_initialized() and not (has_failed and "nccl" in dist.get_backend()):
         dist.destroy_process_group()
+
+
+def _is_launching() -> bool:
+    return "NPROC" in os.environ and "NODE_RANK" in os.environ
+
+
+def is_notebook_worker() -> bool:
+    """Whether `notebook_launcher` forked this process. OpenMP hangs there on several threads."""
+    return _is_launching() and "TORCHELASTIC_ERROR_FILE" in os.environ
+
+
+def connect_notebook_worker(kind: str, timeout: timedelta) -> None:
+    """Join a worker to the others. `kind` is its type of device."""
+    require(
+        not (torch.cuda._is_in_bad_fork() and torch.cuda.device_count()),
+        "this notebook has used the GPU, so its workers cannot. Restart the kernel, and call "
+        "notebook_launcher before anything touches the GPU",
+    )
+    if os.environ["WORLD_SIZE"] != os.environ["LOCAL_WORLD_SIZE"]:
+        return  # Several machines have no name for their launch in common.
+    # An interrupted launch's store lives on in the kernel, with its dead workers' addresses.
+    launch = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parents[2].name
+    store, rank, count = next(dist.rendezvous("env://"))
+    backend, own_store = "nccl" if kind == "cuda" else "gloo", dist.PrefixStore(launch, store)
+    dist.init_process_group(backend, store=own_store, rank=rank, world_size=count, timeout=timeout)
+
+
+def _after_fork() -> None:
+    # At once, because a recipe may compute before it opens its run.
+    if _is_launching():
+        torch.set_num_threads(1)
+
+
+os.register_at_fork(after_in_child=_after_fork)

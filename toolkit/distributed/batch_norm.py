@@ -1,12 +1,9 @@
 """Batch norm over all processes. Unlike torch's, it runs on a CPU and differentiates twice."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -14,45 +11,6 @@ from torch.overrides import TorchFunctionMode
 
 from toolkit.console import logger
 from toolkit.distributed import processes
-from toolkit.distributed.fused_batch_norm import FusedBatchNorm
-
-# The types of device on which the fused kernels are used.
-_fused_on = {"cuda"}
-
-
-def fuse_batch_norm(is_on: bool) -> None:
-    """Allow or forbid the fused kernels, which round differently, by `is_on`."""
-    (_fused_on.add if is_on else _fused_on.discard)("cuda")
-
-
-@contextmanager
-def unfused_batch_norm() -> Iterator[None]:
-    """While entered, batch norm makes the collectives that its compiled form does."""
-    devices = set(_fused_on)
-    _fused_on.clear()
-    try:
-        yield
-    finally:
-        _fused_on.update(devices)
-
-
-class _SumOverProcesses(torch.autograd.Function):
-    """An all-reduce whose backward is itself, so a gradient penalty can differentiate it twice."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        total = tensor.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
-        return _SumOverProcesses.apply(gradient)
-
-
-def sum_over_processes(tensor: Tensor) -> Tensor:
-    """The sum of `tensor` over all processes, differentiably; for a loss's denominator, say."""
-    return _SumOverProcesses.apply(tensor) if processes.world_size() > 1 else tensor
 
 
 def _synced_batch_norm(
@@ -66,25 +24,12 @@ def _synced_batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """`F.batch_norm` in training, with the statistics of the global batch."""
-    # The compiler fuses the operators below by itself. The kernels keep statistics in the type
-    # of the running ones, so those must be there, in fp32.
-    if (
-        not torch.compiler.is_compiling()
-        and input.device.type in _fused_on
-        and input.numel() > 0
-        and running_mean is not None
-        and running_mean.dtype == torch.float32
-    ):
-        statistics = running_mean, running_var
-        return FusedBatchNorm.apply(
-            input, *statistics, weight, bias, momentum, eps, _synced_batch_norm
-        )
     values = input.to(torch.promote_types(input.dtype, torch.float32))
     variance, mean = torch.var_mean(values, dim=[0, *range(2, input.ndim)], correction=0)
     # One row per process. Merging centred moments avoids the cancellation in E[x²] − E[x]².
     local = torch.stack([mean, variance, torch.full_like(mean, input.numel() // len(mean))])
     rows = (0, 0, 0, 0, processes.rank(), processes.world_size() - processes.rank() - 1)
-    means, variances, counts = sum_over_processes(F.pad(local[None], rows)).unbind(1)
+    means, variances, counts = processes.sum_over_processes(F.pad(local[None], rows)).unbind(1)
     total = counts.detach().sum(0)
     shares = counts.detach() / total
     mean = (shares * means).sum(0)

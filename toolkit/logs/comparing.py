@@ -11,7 +11,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from toolkit import files
-from toolkit.checkpoint import run_folder
+from toolkit.checkpoint import migrations, run_folder
 from toolkit.checkpoint.results import read_results
 from toolkit.config import settings
 from toolkit.config.loading import CONFIG_FILE
@@ -22,7 +22,6 @@ Curves = dict[str, tuple[list[int], list[float]]]
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _MOST_COLUMNS, _MOST_PANELS, _PANELS_PER_ROW = 10, 12, 3
 _NOT_SCORES = ("training_steps", "num_tasks_evaled")
-_NOT_CURVES = ("val/num_tasks_evaled", "train/rate")  # The latter repeats train/lr.
 
 
 def compare_runs(folders: Sequence[Path], plot: Path) -> str:
@@ -75,12 +74,13 @@ def _table(runs: dict[str, Path]) -> str:
 
 
 def _settings(folder: Path) -> dict[str, str]:
-    values = settings.flatten(settings.read_yaml(folder / CONFIG_FILE))
+    recipe = str(run_folder.recipe_of(folder))
+    values = settings.flatten(migrations.settings(settings.read_yaml(folder / CONFIG_FILE), recipe))
     shown = {
         key: f"[{', '.join(map(str, value))}]" if isinstance(value, list) else str(value)
         for key, value in values
     }
-    return {"recipe": str(run_folder.recipe_of(folder)), **shown}
+    return {"recipe": recipe, **shown}
 
 
 def _test_scores(folder: Path) -> dict[str, str]:
@@ -98,9 +98,9 @@ def _curves(folder: Path) -> Curves:
     path = folder / run_folder.METRICS
     for line in files.read_text(path).splitlines() if path.exists() else ():
         with suppress(json.JSONDecodeError):  # A launch may be writing its last line.
-            row = json.loads(line)
+            row = migrations.log_row(json.loads(line))
             for key, value in row.items():
-                if "/" in key and key not in _NOT_CURVES and value is not None:
+                if "/" in key and key != "val/num_tasks_evaled" and value is not None:
                     curves[key][0].append(row["step"])
                     curves[key][1].append(value)
     return dict(curves)

@@ -15,10 +15,10 @@ from torch import nn
 
 from toolkit import files
 from toolkit.checkpoint.run_folder import METRICS, mark_stepped
-from toolkit.ema import unwrapped
 from toolkit.logs.progress import Progress
 from toolkit.logs.trackers import Trackers
 from toolkit.metrics import format_values
+from toolkit.updates import unwrapped
 
 
 class Logs:
@@ -85,8 +85,6 @@ class Logs:
         self._row |= clock
         for key, value in values.items():
             self._row[f"{split}/{key}"] = value if math.isfinite(value) else None
-        if "train/lr" in self._row:  # Its name in version 0.1, which users' scripts may read.
-            self._row.setdefault("train/rate", self._row["train/lr"])
         self.scalars(split, values, clock["step"])
 
     def write_row(self) -> None:

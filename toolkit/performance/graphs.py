@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,9 +16,10 @@ import torch
 from torch import Tensor, cuda
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from toolkit import files
 from toolkit.console import logger
 from toolkit.errors import UserError
-from toolkit.performance.fallbacks import Fallbacks, first_line
+from toolkit.performance.compiling import first_line
 from toolkit.performance.reachable import Reachable
 from toolkit.performance.trials import Outcome, SavedState, disagreement, floats_in, on_host
 
@@ -28,6 +30,30 @@ _MOST_GRAPHS = 3
 _MOST_SIGNATURES = 50
 # `cuda.Stream()` deals out this many streams in turn, and then the same ones again.
 _STREAMS_IN_POOL = 32
+
+
+class GraphFailure:
+    """Why a capture failed, if one has. The run folder keeps that, so a resume stays eager too."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.path = folder and folder / "fallbacks.json"
+        record = files.read_json(self.path) if self.path and self.path.is_file() else {}
+        self.reason: str | None = record.get("CUDA graphs")
+        self._is_announced = False
+
+    def report(self, reason: str) -> None:
+        """Turn graphs off, for this launch and later ones."""
+        self.reason = reason
+        if self.path and self.path.parent.is_dir():
+            files.write_json(self.path, {"CUDA graphs": reason})
+        self.announce()
+
+    def announce(self) -> None:
+        """Say once that graphs are off, if they are."""
+        if self.reason and not self._is_announced:
+            self._is_announced = True
+            retry = f". Delete {self.path} to try again" if self.path else ""
+            logger.warning(f"going on without CUDA graphs: {self.reason}{retry}")
 
 
 @dataclass
@@ -59,10 +85,10 @@ class Graphed:
         optimizers: Sequence[Any],
         device: torch.device,
         precision: str,
-        fallbacks: Fallbacks,
+        failure: GraphFailure,
     ) -> None:
         self._step, self._optimizers = step, optimizers
-        self._device, self._precision, self._fallbacks = device, precision, fallbacks
+        self._device, self._precision, self._failure = device, precision, failure
         self._calls: Counter[Hashable] = Counter()
         self._watched: dict[Hashable, Reachable] = {}
         self._captures: dict[Hashable, _Capture] = {}
@@ -86,7 +112,7 @@ class Graphed:
             for group in (group for item in self._optimizers for group in item.param_groups):
                 lr = torch.as_tensor(group["lr"], device=group["params"][0].device)
                 group.update(lr=lr, capturable=True)
-        if self._is_eager or not self._fallbacks.allows("CUDA graphs"):
+        if self._is_eager or self._failure.reason:
             return self._step(*arguments)
         leaves = tree_leaves(arguments)
         signature = tuple(map(_signature, leaves))
@@ -165,8 +191,8 @@ class Graphed:
             return outputs
         self._drop_graphs()
         reason = f"a capture failed its check ({problem})"
+        self._failure.report(reason)
         self._require_usable_device(stream, reason)
-        self._fallbacks.report("CUDA graphs", reason)
         state.restore()
         return self._step(*arguments)
 
@@ -197,8 +223,7 @@ class Graphed:
             torch.rand(1, device=self._device)
             cuda.synchronize()
             return
-        self._fallbacks.adopt({"CUDA graphs": reason})
-        way_on = "Run the same command" if self._fallbacks.path else "Set STEADYLOOP_GRAPHS=false"
+        way_on = "Run the same command" if self._failure.path else "Set STEADYLOOP_GRAPHS=false"
         raise UserError(f"{reason}, and left CUDA unusable. {way_on} to go on without graphs")
 
 

@@ -9,7 +9,6 @@ import cv2
 import torch
 
 from toolkit.config.run_config import RunConfig
-from toolkit.distributed.batch_norm import fuse_batch_norm
 
 
 @cache
@@ -27,14 +26,15 @@ def fuse_attention(is_on: bool) -> None:
         getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(is_on)
 
 
-def configure_kernels(config: RunConfig) -> None:
+def configure_kernels(config: RunConfig, device: torch.device) -> None:
     """Set this process's threads, fused kernels and determinism from `config`."""
     if config.threads:
         torch.set_num_threads(config.threads)
     # OpenCV's pool does not survive a fork, and would only compete with torch for the cores.
     cv2.setNumThreads(0)
     fuse_attention(not config.plain)
-    fuse_batch_norm(not (config.plain or config.deterministic))
+    if device.type == "cpu" and not config.plain:
+        keep_freed_memory()
     torch.backends.cudnn.benchmark = not config.deterministic
     torch.backends.cudnn.deterministic = config.deterministic
     if config.deterministic:

@@ -12,14 +12,11 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-from toolkit.config.added_settings import shared_setting
 from toolkit.config.run_config import RunConfig
 from toolkit.distributed import processes
-from toolkit.distributed.devices import best_device, has_fast_bf16
-from toolkit.performance.compiling import checked_compile, compiler_problem
-from toolkit.performance.fallbacks import Fallbacks
-from toolkit.performance.graphs import Graphed
-from toolkit.performance.kernels import keep_freed_memory
+from toolkit.distributed.processes import best_device, has_fast_bf16
+from toolkit.performance.compiling import compile_with_fallback, compiler_works
+from toolkit.performance.graphs import Graphed, GraphFailure
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Network = TypeVar("Network", bound=nn.Module)
@@ -34,8 +31,8 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 class Performance:
     """What a run does only for speed. A loop gets it as `run.performance`.
 
-    Each method gives back what it was given, or a faster form that computes the same. A compiled
-    function or a graph is first compared with its eager form, and steps aside if that fails.
+    Each method returns what it was given, or an equivalent, faster implementation. Compiled code
+    and CUDA graphs fall back to eager mode where they fail.
 
     Example:
         run.performance.compile_regions(run.performance.place(model), Block)
@@ -50,8 +47,8 @@ class Performance:
     keeps_layout: bool = False
     """For a network that is slower channels-last."""
     graphs: bool = True
-    fallbacks: Fallbacks = field(default_factory=Fallbacks, compare=False, repr=False)
-    """The fast forms that have stepped aside."""
+    graph_failure: GraphFailure = field(default_factory=GraphFailure, compare=False, repr=False)
+    """Why CUDA graphs are off, if a capture has failed."""
     _kept_graphs: dict[Callable, Graphed] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
@@ -66,8 +63,8 @@ class Performance:
             config.plain,
             precision,
             compiles=wanted and not config.plain,
-            graphs=shared_setting(config, "graphs"),
-            fallbacks=Fallbacks(config.folder),
+            graphs=config.graphs,
+            graph_failure=GraphFailure(config.folder),
         )
 
     @classmethod
@@ -83,6 +80,11 @@ class Performance:
     def targets_gpu(self) -> bool:
         """Whether to use the forms that are faster on a CUDA GPU."""
         return self.device.type == "cuda" and not self.plain
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether compilation is asked for, and works on this machine."""
+        return self.compiles and compiler_works(self.device)
 
     @property
     def uses_graphs(self) -> bool:
@@ -107,8 +109,6 @@ class Performance:
 
     def place(self, network: Network) -> Network:
         """Move `network` to the device, with its convolutions channels-last."""
-        if self.device.type == "cpu" and not self.plain:
-            keep_freed_memory()
         network.to(self.device)
         if self.memory_format == torch.contiguous_format:
             return network
@@ -127,38 +127,24 @@ class Performance:
 
     def compile(self, function: Function, fixed_shapes: bool = True) -> Function:
         """`function`, compiled if this run compiles: for `fixed_shapes`, or for varying ones."""
-        if not self._can_compile():
-            return function
-        checked = checked_compile(
-            function, fixed_shapes, self.device, self.precision, self.fallbacks
+        return (
+            cast(Function, compile_with_fallback(function, fixed_shapes))
+            if self.is_compiled
+            else function
         )
-        return cast(Function, checked)
-
-    def _can_compile(self) -> bool:
-        if not self.compiles:
-            return False
-        if self.fallbacks.allows("compilation") and (problem := compiler_problem(self.device)):
-            self.fallbacks.report("compilation", f"it does not work here ({problem})")
-            return False
-        self.fallbacks.announce("compilation")
-        return self.fallbacks.allows("compilation")
 
     def compile_regions(self, network: nn.Module, *kinds: type, method: str = "forward") -> None:
         """Compile parts of a network in place, for training.
 
         Parts of one class share their code, so this takes a fraction of compiling the whole.
-        Evaluation stays eager, and state-dict keys stay as they are. Every process must call it.
+        Evaluation stays eager, and state-dict keys stay as they are.
 
         Args:
             network: The whole network.
             *kinds: The classes of the parts to compile.
             method: Which of their methods.
         """
-        if not self.compiles:
-            return
-        self._can_compile()
-        self.fallbacks.share()  # One machine of several may lack a compiler.
-        for module in network.modules():
+        for module in network.modules() if self.is_compiled else ():
             if isinstance(module, kinds):
                 _compile_method(module, method, self.compile)
 
@@ -179,10 +165,10 @@ class Performance:
         is_capturable = all("capturable" in optimizer.defaults for optimizer in updated)
         if not self.uses_graphs or (updated and is_on_host) or not is_capturable:
             return step
-        self.fallbacks.announce("CUDA graphs")
+        self.graph_failure.announce()
         with suppress(KeyError, TypeError):  # A step need not be hashable.
             return cast(Function, self._kept_graphs[step])
-        graphed = Graphed(step, updated, self.device, self.precision, self.fallbacks)
+        graphed = Graphed(step, updated, self.device, self.precision, self.graph_failure)
         if not updated and len(self._kept_graphs) < _MOST_KEPT_GRAPHS:
             with suppress(TypeError):
                 self._kept_graphs[step] = graphed

@@ -19,9 +19,9 @@ class Reading(NamedTuple):
     is_ambiguous: bool = False
 
 
-def hole_in(mask: Image.Image, data_version: int = 2) -> np.ndarray:
-    """The hole as a bool array. A run of `data_version` 1 keeps the reading that it began with."""
-    return _version_1_hole(mask) if data_version == 1 else read_mask(mask).hole
+def hole_in(mask: Image.Image) -> np.ndarray:
+    """Return the hole as a bool array."""
+    return read_mask(mask).hole
 
 
 def read_mask(mask: Image.Image) -> Reading:
@@ -77,14 +77,6 @@ def _read_layer(mask: Image.Image, levels: np.ndarray, alpha: np.ndarray) -> Rea
     if is_photo or (is_full and not is_one_colour):
         return Reading(~opaque, "what is erased is the hole")
     return Reading(opaque, "what is painted is the hole")
-
-
-def _version_1_hole(mask: Image.Image) -> np.ndarray:
-    levels, alpha = _levels(mask), _alpha(mask)
-    if alpha is not None and alpha.min() < alpha.max():
-        visible = np.minimum(levels, alpha)
-        levels = visible if visible.any() else alpha
-    return _over_half(levels)
 
 
 def _levels(mask: Image.Image) -> np.ndarray:

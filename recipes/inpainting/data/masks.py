@@ -77,14 +77,14 @@ def resize_hole(hole: np.ndarray, height: int, width: int) -> np.ndarray:
     return cv2.resize(hole.view(np.uint8), (width, height), interpolation=cv2.INTER_NEAREST) > 0
 
 
-def _read_hole(masks: Photos, index: int, side: int, data_version: int) -> np.ndarray:
-    return resize_hole(hole_in(masks[index].open(), data_version), side, side)
+def _read_hole(masks: Photos, index: int, side: int) -> np.ndarray:
+    return resize_hole(hole_in(masks[index].open()), side, side)
 
 
 class TrainingHoles:
-    def __init__(self, masks: Masks, cache: Path, data_version: int = 2) -> None:
-        self._masks, self._version = masks, data_version
-        self._sources = [open_photos(source, cache, data_version) for source in masks.files]
+    def __init__(self, masks: Masks, cache: Path) -> None:
+        self._masks = masks
+        self._sources = [open_photos(source, cache) for source in masks.files]
         self.fingerprint = files.digest(source.fingerprint for source in self._sources)
 
     def __call__(self, side: int, rng: np.random.Generator) -> np.ndarray:
@@ -93,10 +93,7 @@ class TrainingHoles:
         shares = self._masks.shares or None
         choice = int(rng.choice(len(shares or self._sources), p=shares))
         sources = self._sources[choice : choice + 1] or self._sources
-        holes = [
-            _read_hole(source, int(rng.integers(len(source))), side, self._version)
-            for source in sources
-        ]
+        holes = [_read_hole(source, int(rng.integers(len(source))), side) for source in sources]
         flips = tuple(axis for axis in (0, 1) if rng.random() < 0.5)
         return np.flip(np.logical_or.reduce(holes), flips).copy()
 
@@ -104,9 +101,8 @@ class TrainingHoles:
 class ValidationHoles:
     """The same hole for a photo at every validation."""
 
-    def __init__(self, source: str | None, cache: Path, data_version: int = 2) -> None:
-        self._version = data_version
-        self._masks = open_photos(source, cache, data_version) if source else None
+    def __init__(self, source: str | None, cache: Path) -> None:
+        self._masks = open_photos(source, cache) if source else None
         self.fingerprint = self._masks.fingerprint if self._masks else "generated"
         if self._masks:
             self._masks.require_readable()
@@ -115,7 +111,7 @@ class ValidationHoles:
         if self._masks is None:
             return generate_hole("thick", side, draw.rng)
         index = draw.index % len(self._masks)
-        hole = _read_hole(self._masks, index, side, self._version)
+        hole = _read_hole(self._masks, index, side)
         if hole.all() or not hole.any():
             state = "all hole" if hole.all() else "empty"
             raise SkipSample(f"the mask {self._masks.names[index]} is {state}")

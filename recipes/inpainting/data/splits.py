@@ -13,16 +13,15 @@ from recipes.inpainting.data.tiles import brick_wall, split_into_tiles
 from recipes.inpainting.networks.wireframe import WireframeDetector
 from recipes.inpainting.structure.lines import DetectedLines, WireframeFiles
 from toolkit import require
-from toolkit.checkpoint import data_version
 from toolkit.data import Photo, Photos, built_in_photos, open_photos, photos_in_memory
 
 Lines = Callable[[Photo], np.ndarray]
 _BUILT_IN_VALIDATION = ("astronaut.png", "chelsea.png", "rocket.jpg")
 
 
-def _split(config: PhotoConfig, version: int) -> tuple[Photos | StreamedPhotos, Photos, Photos]:
+def _split(config: PhotoConfig) -> tuple[Photos | StreamedPhotos, Photos, Photos]:
     """Training, validation and test photos. The last two differ only for a single photo's tiles."""
-    validation = open_photos(config.val_data, config.cache, version) if config.val_data else None
+    validation = open_photos(config.val_data, config.cache) if config.val_data else None
     if validation and config.mode == "test":  # The training photos may be long gone.
         return validation, validation, validation
     if config.data and config.stream:
@@ -30,7 +29,7 @@ def _split(config: PhotoConfig, version: int) -> tuple[Photos | StreamedPhotos, 
         validation = validation or streamed.held_out
         return streamed, validation, validation
     if config.data:
-        photos = open_photos(config.data, config.cache, version)
+        photos = open_photos(config.data, config.cache)
     else:
         is_brick = config.built_in == "brick"
         photos = photos_in_memory([brick_wall()]) if is_brick else built_in_photos()
@@ -53,8 +52,7 @@ class Data:
 
     def __init__(self, config: PhotoConfig, needs_lines: bool = True) -> None:
         self._cache, trains = config.cache, config.mode == "train"
-        version = data_version(config)
-        source, self.validation, self.test = _split(config, version)
+        source, self.validation, self.test = _split(config)
         strip = f"the held-out strip of {config.data or 'the brick wall'}"
         self.test_name = None if self.test is self.validation else strip
         """What `results.json` calls the test photos, if they are not the validation photos."""
@@ -65,10 +63,8 @@ class Data:
         self.training.require_readable()
         self.validation.require_readable()
         masked = config if isinstance(config, MaskedPhotoConfig) else MaskedPhotoConfig()
-        self.training_holes = TrainingHoles(
-            masked.masks if trains else Masks(), config.cache, version
-        )
-        self.validation_holes = ValidationHoles(masked.val_masks, config.cache, version)
+        self.training_holes = TrainingHoles(masked.masks if trains else Masks(), config.cache)
+        self.validation_holes = ValidationHoles(masked.val_masks, config.cache)
         folder = config.structure.wireframes if needs_lines and trains else None
         require(
             not (

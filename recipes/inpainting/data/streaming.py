@@ -15,10 +15,8 @@ _SPARES = 32
 class StreamedPhotos:
     """From parquet or WebDataset shards, or from `owner/dataset[[:config]:split]`."""
 
-    def __init__(
-        self, source: str, window: int, holds_out: bool, data_version: int | None = None
-    ) -> None:
-        self._shards, self._held_out = ImageShards(source, data_version), 0
+    def __init__(self, source: str, window: int, holds_out: bool) -> None:
+        self._shards, self._held_out = ImageShards(source), 0
         head = list(itertools.islice(self._read(0), _HEAD_ROWS if holds_out else _SPARES))
         require(len(head) > holds_out, f"the first shard of {source} has too few rows")
         self._held_out = max(len(head) // 20, 1) if holds_out else 0

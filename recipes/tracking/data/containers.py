@@ -102,8 +102,8 @@ def decode(stream: Any) -> Iterator[av.VideoFrame | None]:
         yield from stream.codec_context.decode(None)
 
 
-def read_index(path: Path, counts_lead_in: bool) -> Index:
-    """Read every packet, and decode one frame. `Video` explains `counts_lead_in`."""
+def read_index(path: Path) -> Index:
+    """Read every packet, and decode one frame."""
     with open_stream(path) as stream:
         first = next(filter(None, decode(stream)), None)
         if first is None:
@@ -114,8 +114,7 @@ def read_index(path: Path, counts_lead_in: bool) -> Index:
         packets, is_cut_short = _scan(stream, rate)
         is_timed = first.pts is not None and _has_true_timestamps(stream, packets)
         aspect = Fraction(stream.sample_aspect_ratio or 1)
-    if not counts_lead_in:
-        packets = _without_lead_in(packets, first.pts if is_timed else None)
+    packets = _without_lead_in(packets, first.pts if is_timed else None)
     timestamps = sorted(packet.timestamp for packet in packets) if is_timed else []
     sought = [packet.timestamp for packet in packets if packet.is_keyframe and is_timed]
     keyframes = sorted(bisect.bisect_left(timestamps, timestamp) for timestamp in sought)

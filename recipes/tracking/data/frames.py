@@ -15,7 +15,7 @@ from recipes.tracking.data.damage import fill_gaps
 from recipes.tracking.data.video import Video
 from recipes.tracking.geometry import Size
 from toolkit import SkipSample, UserError, files, logger, require
-from toolkit.data import image_suffixes, read_rgb
+from toolkit.data import IMAGE_SUFFIXES, read_rgb
 
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv", ".ogv"),
@@ -80,14 +80,14 @@ def open_video(path: str | Path) -> Frames:
     return frames
 
 
-def frames_in(folder: Path, data_version: int = 2) -> Frames:
+def frames_in(folder: Path) -> Frames:
     """The one video in a folder, or else its images, or those of one of its sub-folders."""
     if videos := _names_in(folder, VIDEO_SUFFIXES):
         require(len(videos) == 1, f"{folder} should hold one video, but has {', '.join(videos)}")
-        return Video(folder / videos[0], counts_lead_in=data_version == 1)
+        return Video(folder / videos[0])
     inner = [path for path in sorted(folder.iterdir()) if path.is_dir()]
     usual = [path for path in inner if path.name.lower() in _FRAME_FOLDERS]
-    found = [_images_in(path, data_version) for path in (folder, *(usual or inner))]
+    found = [_images_in(path) for path in (folder, *(usual or inner))]
     images = max(found, key=len)
     require(len(images), f"{folder} holds no video and no frames")
     return images
@@ -112,10 +112,8 @@ def frame_size(width: Any, height: Any) -> Size:
     return int(width), int(height)
 
 
-def _images_in(folder: Path, data_version: int) -> ImageSequence:
-    names = _names_in(folder, image_suffixes(data_version))
-    if data_version == 1:
-        return ImageSequence(folder, names)
+def _images_in(folder: Path) -> ImageSequence:
+    names = _names_in(folder, IMAGE_SUFFIXES)
     # Of a frame that is saved in several formats, keep the format that most frames have.
     parts = [name.rpartition(".") for name in names]
     counts = Counter(suffix.lower() for _, _, suffix in parts)

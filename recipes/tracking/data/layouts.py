@@ -29,9 +29,9 @@ _ABSENCE_FLAGS = ("absence.label", "full_occlusion.txt", "out_of_view.txt")
 _LATE_STARTS = {("David", 770, 471): 299}
 
 
-def find_sequences(root: Path, split: Split, data_version: int) -> Iterator[Annotated]:
+def find_sequences(root: Path, split: Split) -> Iterator[Annotated]:
     """Every annotated target under `root`. A benchmark's own split and lists are respected."""
-    lists = _SplitLists(root, split, data_version)
+    lists = _SplitLists(root, split)
     visited, zipped, other_split, found = set(), [], 0, False
     unreadable: list[str] = []
     walk = os.walk(root, onerror=lambda error: unreadable.append(error.filename), followlinks=True)
@@ -44,14 +44,14 @@ def find_sequences(root: Path, split: Split, data_version: int) -> Iterator[Anno
         if truths := list(filter(None, map(_TRUTH.fullmatch, sorted(names)))):
             folders.clear()
             if lists.include(folder):
-                found, frames = True, frames_in(folder, data_version)
+                found, frames = True, frames_in(folder)
                 yield from _sequence(frames, folder, truths, _relative(folder, root), split)
             else:
                 other_split += 1
         elif {"anno", "frames"} <= set(folders) and _has_frames(folder, folders):
             folders.clear()
             found = True
-            yield from _trackingnet_chunk(folder, root, split, data_version)
+            yield from _trackingnet_chunk(folder, root, split)
         elif {"anno", "zips"} <= set(folders):
             folders.clear()
             zipped.append(folder)
@@ -79,18 +79,18 @@ def find_sequences(root: Path, split: Split, data_version: int) -> Iterator[Anno
 class _SplitLists:
     """LaSOT's lists of sequences. Where only one of the two is there, the rest is the other."""
 
-    def __init__(self, root: Path, split: Split, data_version: int) -> None:
-        self._root, self._is_first_version = root, data_version == 1
+    def __init__(self, root: Path, split: Split) -> None:
+        self._root = root
         self._ours = _SPLIT_LISTS[split]
         (self._other,) = set(_SPLIT_LISTS.values()) - {self._ours}
         self._listed = functools.cache(_listed)
 
     def include(self, sequence: Path) -> bool:
         above = [folder for folder in sequence.parents if folder.is_relative_to(self._root)]
-        for folder in [self._root] if self._is_first_version else above:
+        for folder in above:
             if ours := self._listed(folder / self._ours):
                 return sequence.name in ours
-            if not self._is_first_version and (others := self._listed(folder / self._other)):
+            if others := self._listed(folder / self._other):
                 return sequence.name not in others
         return True
 
@@ -138,12 +138,12 @@ def _sequence(
             yield _annotated(name + (truth[1] or ""), name, frames, folder / truth[0], split)
 
 
-def _trackingnet_chunk(chunk: Path, root: Path, split: Split, version: int) -> Iterator[Annotated]:
+def _trackingnet_chunk(chunk: Path, root: Path, split: Split) -> Iterator[Annotated]:
     missing = []
     for truth in files.list_files(chunk / "anno", [".txt"]):
         folder, name = (chunk / part / Path(truth).stem for part in ("frames", ""))
         if folder.is_dir():
-            sequence, frames = _relative(name, root), frames_in(folder, version)
+            sequence, frames = _relative(name, root), frames_in(folder)
             yield _annotated(sequence, sequence, frames, chunk / "anno" / truth, split)
         else:
             missing.append(folder)

@@ -42,7 +42,7 @@ class Recordings:
         if row["images"]:
             frames = ImageSequence(path, os.fsdecode(row["images"]).split("\0"))
             return Recording(track, frames, self.cache)
-        return Recording(track, Video(path, row["counts_lead_in"]), self.cache)
+        return Recording(track, Video(path), self.cache)
 
     def validation_clip(self, index: int, rng: np.random.Generator) -> Clip:
         clip = self.clip(index, rng)
@@ -106,7 +106,6 @@ def _row(track: Track, frames: Frames) -> dict[str, Any]:
         "absent": track.absent.tobytes(),
         "path": os.fsencode(frames.path.absolute()),
         "images": b"" if isinstance(frames, Video) else os.fsencode("\0".join(frames.names)),
-        "counts_lead_in": isinstance(frames, Video) and frames.counts_lead_in,
     }
 
 

@@ -13,7 +13,6 @@ from recipes.tracking.data.layouts import Annotated, Split
 from recipes.tracking.data.photo_clips import PhotoClips
 from recipes.tracking.data.recordings import Recordings, index_recordings
 from toolkit import UserError, files, logger, require
-from toolkit.checkpoint import data_version
 from toolkit.data import IMAGE_SUFFIXES, built_in_photos, open_photos, rng_for
 
 Collection = Recordings | PhotoClips
@@ -50,13 +49,13 @@ class Data:
 
 def open_data(config: Config) -> Data:
     """Open the training mix. Without validation data, hold out a fixed part of each collection."""
-    cache, version = config.cache, data_version(config)
+    cache = config.cache
     val_paths = [path for path in (config.val_data, *config.extra_val_data) if path]
-    validation = [open_collection(path, "val", cache, version) for path in val_paths]
+    validation = [open_collection(path, "val", cache) for path in val_paths]
     sources = [Source(config.data), *config.extra_data] if config.data else config.extra_data
     training: Mix = []
     for source in [] if val_paths and config.mode == "test" else sources or [Source()]:
-        collection = open_collection(source.path, "train", cache, version)
+        collection = open_collection(source.path, "train", cache)
         if not val_paths:
             collection, held_out = collection.hold_out()
             validation.append(held_out)
@@ -69,13 +68,13 @@ def open_data(config: Config) -> Data:
     return Data(training, ValidationClips(validation, config.photo_clips), fingerprints)
 
 
-def open_collection(source: str, split: Split, cache: Path, version: int = 2) -> Collection:
+def open_collection(source: str, split: Split, cache: Path) -> Collection:
     """Annotated clips in any known layout, else photos. An empty path gives the built-in ones."""
     if not source:
         return PhotoClips(built_in_photos())
     path = files.user_path(source)
     try:
-        if recordings := index_recordings(_annotated(path, split, version), source, cache):
+        if recordings := index_recordings(_annotated(path, split), source, cache):
             return recordings
     except UnicodeEncodeError:
         raise UserError(f"{source} holds a name that no file can have") from None
@@ -87,18 +86,18 @@ def open_collection(source: str, split: Split, cache: Path, version: int = 2) ->
         path.suffix.lower() not in VIDEO_SUFFIXES,
         f"{source} is a video; name a folder that holds it and its groundtruth.txt",
     )
-    photos = open_photos(source, cache, version)
+    photos = open_photos(source, cache)
     logger.info(f"{source}: {len(photos):,} unlabelled photos, to be made into clips")
     return PhotoClips(photos)
 
 
-def _annotated(path: Path, split: Split, version: int) -> Iterable[Annotated]:
+def _annotated(path: Path, split: Split) -> Iterable[Annotated]:
     if path.is_dir():
         file = coco.coco_file(path, split)
-        return coco.read_coco(file) if file else layouts.find_sequences(path, split, version)
+        return coco.read_coco(file) if file else layouts.find_sequences(path, split)
     if path.suffix.lower() == ".json":
         return coco.read_coco(path)
-    return tables.read_csv(path, version) if path.suffix.lower() in (".csv", ".tsv") else ()
+    return tables.read_csv(path) if path.suffix.lower() in (".csv", ".tsv") else ()
 
 
 def _check_meant_as_photos(folder: Path) -> None:

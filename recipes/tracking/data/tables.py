@@ -52,7 +52,7 @@ class _Rows:
         return self.images[: self.images.index(b"\n")].decode()
 
 
-def read_csv(path: Path, data_version: int) -> Iterator[Annotated]:
+def read_csv(path: Path) -> Iterator[Annotated]:
     """The tracks in `path`. Its cells are parsed, never run."""
     tracks: dict[tuple[str, str], _Rows] = defaultdict(_Rows)
     for line, cells in _records(path):
@@ -67,7 +67,7 @@ def read_csv(path: Path, data_version: int) -> Iterator[Annotated]:
     here = path.absolute().parent
     firsts = [rows.first_image for rows in tracks.values()]
     folder = folder_of(firsts, [here, here.parent, Path.cwd()], path)
-    trusts_shapes = data_version > 1 and _shapes_are_true(list(tracks.values()), folder, path)
+    trusts_shapes = _shapes_are_true(list(tracks.values()), folder, path)
     for sequence, target in list(tracks):
         rows = tracks.pop((sequence, target))
         numbers, images = np.array(rows.numbers).reshape(-1, 6), rows.images.decode().split("\n")

@@ -23,16 +23,9 @@ _CACHE_VERSION = 2
 class Video:
     """A video file as a sequence of uint8 RGB frames, turned and mirrored as a player shows them.
 
-    A damaged frame repeats the one before it. A file that is no video raises a `UserError`.
-
-    Args:
-        path: The file.
-        counts_lead_in: Also number the frames before the first keyframe, which cannot be decoded.
-            Runs of data version 1 do.
-    """
+    A damaged frame repeats the one before it. A file that is no video raises a `UserError`."""
 
     path: Path
-    counts_lead_in: bool = False
 
     def __len__(self) -> int:
         return self._index.count
@@ -71,7 +64,7 @@ class Video:
 
         On a miss it is decoded from the previous keyframe, and the frames between are cached too.
         """
-        folder = cache / "frames" / cache_key(self.path, self.counts_lead_in, _CACHE_VERSION)
+        folder = cache / "frames" / cache_key(self.path, _CACHE_VERSION)
         wanted = folder / f"{number}.jpg"
         if not wanted.exists():
             keyframe = max(self._index.keyframes_up_to(number), default=0)
@@ -123,4 +116,4 @@ class Video:
 
     @cached_property
     def _index(self) -> Index:
-        return read_index(self.path, self.counts_lead_in)
+        return read_index(self.path)

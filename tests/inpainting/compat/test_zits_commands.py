@@ -164,4 +164,4 @@ def test_tsr_carries_on_from_the_originals_latest_file():
     published.save("ckpt/old/latest.pth", {"model": published.weights("tsr"), "iterations": 70})
     config = parse_config(tsr.Config, tsr_flags(["--name", "old", "--lr", "1e-4"]))
     assert (config.path, config.init_step) == ("ckpt/old/steadyloop", 70)
-    assert (config.schedule.rate, config.epochs, config.mask_predict_from) == (1e-4, 12, 1)
+    assert (config.schedule.lr, config.epochs, config.mask_predict_from) == (1e-4, 12, 1)

@@ -64,7 +64,7 @@ def test_a_sound_script_passes_a_broken_one_fails_and_the_users_run_is_untouched
     assert (sound[0], outcomes(sound[1])) == (0, dict.fromkeys(PROMISES, "holds")), sound[1]
     assert (broken[0], outcomes(broken[1])[REPEAT]) == (1, "BROKEN")
     assert "step 1: the samples' `x` differs" in broken[1]
-    assert "`unseeded.state.state`" in broken[1]
+    assert "the data or its transform uses an unseeded generator" in broken[1]
     for (status, output), message in zip(refused, refusals.values(), strict=True):
         assert status == 2 and message in output, output
     for script in ("bare.py", "crashes.py"):
@@ -74,19 +74,19 @@ def test_a_sound_script_passes_a_broken_one_fails_and_the_users_run_is_untouched
 
 # The faults, the promises that do not simply hold, and words that the report must have.
 CASES = [
-    ("set_order", {REPEAT: "BROKEN"}, ["step 1: the samples' `x`", "from the start: `points`"]),
+    ("set_order", {REPEAT: "BROKEN"}, ["step 1: the samples' `x`", "the order of a set"]),
     ("lost_scheduler,local_score", {RESUME: "BROKEN", EVALUATION: "BROKEN"},
-     ["step 4: ", "lost `scheduler.last_epoch`", "step 2: the score `val.error`"]),
+     ["step 4: ", "left out of `run.resume`", "step 2: the score `val.error`"]),
     ("lost_ema,unwrapped,wrong_fast_form", dict.fromkeys([RESUME, PROCESSES, PLAIN], "BROKEN"),
-     ["step 6: the score", "lost `ema.", "do not share this gradient"]),
+     ["step 6: the score", "left out of `run.resume`", "do not share this gradient"]),
     ("lost_counter,dropout,mixup,noise", {RESUME: "BROKEN", PROCESSES: "exception"},
-     ["step 4: the gradient `model.0.weight`", "lost `baseline`", "dropout", "noise", "collator"]),
+     ["step 4: the gradient `model.0.weight`", "dropout", "noise", "collator"]),
     ("left_in_eval,dropout,rank_noise", {RESUME: "BROKEN", PROCESSES: "BROKEN"},
-     ["`network.training`", "the input of `model` differs"]),
+     ["step 4: ", "the input of `model` differs"]),
     ("never_saves,dropout,local_denominator", {RESUME: "BROKEN", PROCESSES: "BROKEN"},
      ["started again from the beginning", "step 1: the gradient", "one process's count"]),
     ("kept_generator", {RESUME: "BROKEN", PROCESSES: "BROKEN"},
-     ["step 4: the samples' `x`", "lost `kept.state.state`"]),
+     ["step 4: the samples' `x`", "keeps a generator"]),
     ("dropout,dropout_in_eval", {PROCESSES: "exception", EVALUATION: "BROKEN"},
      ["dropout's masks. Without", "the score `val.error`"]),
     ("unmasked_padding", {PROCESSES: "BROKEN"}, ["counts padding"]),

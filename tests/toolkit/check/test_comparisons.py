@@ -1,8 +1,5 @@
 """The parts of `steadyloop check` that need no launch."""
 
-import ast
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -12,9 +9,7 @@ from torch import nn
 
 from toolkit.check.differences import first_difference_past_rounding, first_exact_difference
 from toolkit.check.neutral import DROPOUT, NOISE, NeutralDraws
-from toolkit.check.preloading import library_imports
-from toolkit.check.trace import Key, Trace
-from toolkit.check.values import leaves, summarise
+from toolkit.check.trace import Key, Trace, leaves, summarise
 
 
 @given(st.integers(1, 5000), st.integers(0, 99))
@@ -88,14 +83,3 @@ def test_neutral_draws_do_not_depend_on_the_batch_and_leave_a_private_generator_
         return outputs
 
     torch.testing.assert_close(step(tokens)[2:], step(tokens[2:]))
-
-
-def test_libraries_are_found_through_the_users_modules_without_running_those():
-    Path("project").mkdir()
-    Path("train.py").write_text("import json, helper\nfrom project import model")
-    Path("helper.py").write_text("import helper\nfrom timm import layers\nopen('ran', 'w')")
-    Path("project/model.py").write_text("from .parts import block")
-    Path("project/parts.py").write_text("import einops")
-    found = map(ast.unparse, library_imports(Path("train.py").absolute()))
-    assert list(found) == ["import json", "from timm import layers", "import einops"]
-    assert not Path("ran").exists()

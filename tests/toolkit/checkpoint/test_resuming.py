@@ -1,7 +1,5 @@
 """A run folder that is damaged, edited, rewound or outlived by its code."""
 
-import hashlib
-import json
 import shutil
 from dataclasses import dataclass, field, make_dataclass
 from pathlib import Path
@@ -12,7 +10,7 @@ from torch import nn
 
 from tests.harness import metrics, results
 from toolkit import Evaluation, Run, RunConfig, Schedule, UserError
-from toolkit.checkpoint import data_version, export_folder, find_model, read_results
+from toolkit.checkpoint import export_folder, find_model, read_results
 from toolkit.checkpoint.discovery import checkpoints_in_run, step_of
 from toolkit.checkpoint.results import add_result
 from toolkit.checkpoint.storage import DamagedCheckpoint, verify
@@ -103,47 +101,6 @@ def test_any_changed_digit_of_a_manifest_is_noticed():
     assert verify(NEWEST)["step"] == 4
 
 
-def as_version_1(folder):
-    config = folder / "config.yml"
-    edit(config, "data_version: 2\n", "")
-    manifest = json.loads((folder / "manifest.json").read_text()) | {"format_version": 1}
-    del manifest["checksum"]
-    content = config.read_bytes()
-    entry = {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
-    manifest["files"]["config.yml"] = entry
-    (folder / "manifest.json").write_text(json.dumps(manifest))
-
-
-def test_a_version_1_manifest_is_checked_against_itself():
-    train()
-    as_version_1(NEWEST)
-    whole = (NEWEST / "manifest.json").read_text()
-    assert verify(NEWEST)["format_version"] == 1
-    for old, new in [
-        ('"step": 4, "clock', '"step": 5, "clock'),
-        ('"step": 4, "samples', '"step": 3, "samples'),
-        ('"samples": 32', '"samples": 36'),
-        ('"samples": 32', '"samples": 4'),
-        ('{"step": 2', '{"step": 7'),
-        ('"bytes"', '"bites"'),
-    ]:
-        edit(NEWEST / "manifest.json", old, new)
-        with pytest.raises(DamagedCheckpoint, match=r"manifest\.json was altered"):
-            verify(NEWEST)
-        (NEWEST / "manifest.json").write_text(whole)
-
-
-def test_a_run_keeps_the_data_version_that_it_began_with():
-    assert train()[0].data_version == 2
-    as_version_1(NEWEST)
-    edit("run/config.yml", "data_version: 2\n", "")
-    assert data_version(Config(path="run")) == data_version(Config(path="run/stages/new")) == 1
-    assert data_version(Config(path="fork", resume=str(NEWEST))) == 1
-    assert data_version(Config(path="other", init="run")) == 2
-    assert train("--path run --steps 5")[0].data_version == 1
-    assert data_version(Config(path="run")) == 1
-
-
 @pytest.mark.parametrize(
     ("damage", "warning"),
     [
@@ -227,9 +184,10 @@ def test_a_removed_field_does_not_block_the_run(capsys):
     assert "setting schedule.warmup no longer exists" in warnings
 
 
-def test_a_subclasss_own_epochs_may_not_change():
-    kind = make_dataclass("Own", [("epochs", int, 1)], bases=(Config,))
-    train(kind=kind)
+def test_epochs_with_another_meaning_may_not_change():
+    own = {"epochs_set_length": False}
+    kind = make_dataclass("Own", [("epochs", int, 1)], bases=(Config,), namespace=own)
+    assert train(kind=kind)[1] == [1, 2, 3, 4]
     with pytest.raises(UserError, match="epochs: 1 -> 2"):
         train("--path run --epochs 2", kind)
 

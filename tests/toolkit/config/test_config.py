@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from toolkit import RunConfig, Schedule, UserError, load_config
 from toolkit.cli import parse_config
-from toolkit.config.loading import saved_config, to_yaml
+from toolkit.config.loading import from_stored, to_yaml
+from toolkit.config.settings import read_yaml
 
 
 @dataclass
@@ -25,16 +26,14 @@ def parse(text):
 
 def test_flags_beat_the_file_which_beats_its_parent_and_the_defaults():
     Path("parent.yml").write_text("steps: 1\nseed: 1\nkeep: 1\nphases: {a: {warmup: 2}}")
-    Path("child.yml").write_text("config: parent.yml\nsteps: 2\nseed: 2\nschedule: {rate: 1e-4}")
-    config = parse("-c child.yml --steps 3 --deterministic --phases.a.rate 0.5 --tags [x,y]")
+    Path("child.yml").write_text("config: parent.yml\nsteps: 2\nseed: 2\nschedule: {lr: 1e-4}")
+    config = parse("-c child.yml --steps 3 --deterministic --phases.a.lr 0.5 --tags [x,y]")
     assert (config.steps, config.seed, config.keep, config.deterministic) == (3, 2, 1, True)
-    assert config.schedule == Schedule(rate=1e-4, warmup=7)
-    assert config.phases == {"a": Schedule(rate=0.5, warmup=2)}
+    assert config.schedule == Schedule(lr=1e-4, warmup=7)
+    assert config.phases == {"a": Schedule(lr=0.5, warmup=2)}
     assert config.tags == ["x", "y"]
-    replaced = parse_config(
-        Config, ["-c", "child.yml", "--phases", "{b: {rate: 1}}", "--tags", "z"]
-    )
-    assert (replaced.phases, replaced.tags) == ({"b": Schedule(rate=1)}, ["z"])
+    replaced = parse_config(Config, ["-c", "child.yml", "--phases", "{b: {lr: 1}}", "--tags", "z"])
+    assert (replaced.phases, replaced.tags) == ({"b": Schedule(lr=1)}, ["z"])
 
 
 @pytest.mark.parametrize(
@@ -58,7 +57,7 @@ def test_a_file_as_people_save_it(text):
         ("steps: 1.5", "steps must be a whole number, not '1.5'"),
         ("steps:", "steps must be a whole number"),
         ("schedule: 3", "schedule is a group of settings"),
-        ("schedule: {rate: .nan}", "schedule.lr must be a number"),
+        ("schedule: {lr: .nan}", "schedule.lr must be a number"),
         ("mode: fit", "mode must be one of train, test"),
         ("steps: 1\nsteps: 2", "the key steps is given twice"),
         ("steps: [1", "is not valid YAML"),
@@ -101,7 +100,7 @@ words = st.text(st.characters(codec="utf-8", exclude_categories=["Cc"]), max_siz
 def test_a_saved_config_reads_back_equal(label, tags, rate, steps):
     config = Config(label=label, tags=tags, steps=steps, phases={"one": Schedule(rate)})
     Path("config.yml").write_text(to_yaml(config), encoding="utf-8")
-    assert saved_config(Config, Path()) == config
+    assert from_stored(Config, read_yaml(Path("config.yml")), Path()) == config
 
 
 def test_help_explains_each_setting(capsys):

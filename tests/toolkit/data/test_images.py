@@ -87,7 +87,7 @@ def write(*names):
         Image.fromarray(RGB).save(name, "PNG")
 
 
-def test_heic_is_read_upright_except_by_a_run_that_never_listed_it(capsys):
+def test_heic_is_read_upright(capsys):
     write("photos/a.png")
     halves = np.repeat(np.uint8([[[200, 30, 30]], [[30, 30, 200]]]), 32, 0).repeat(96, 1)
     (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
@@ -95,8 +95,6 @@ def test_heic_is_read_upright_except_by_a_run_that_never_listed_it(capsys):
     photo = open_photos("photos", CACHE)[0]
     assert np.abs(photo.rgb(at_least=8).astype(int) - halves).mean() < 5
     assert capsys.readouterr().err == ""
-    assert open_photos("photos", CACHE, data_version=1).names == ["a.png"]
-    assert "1 (IMG.HEIC)" in capsys.readouterr().err
 
 
 def test_what_is_left_out_of_a_folder_is_counted_and_named(capsys, monkeypatch):
@@ -123,7 +121,6 @@ def test_what_is_left_out_of_a_list_is_counted_and_named(capsys):
     warnings = capsys.readouterr().err
     assert "2 (b.cr2, c.psd)" in warnings
     assert "as comments: 1 (# a.png)" in warnings
-    assert open_photos("list.txt", CACHE, data_version=1).names == ["a.png"]
 
 
 pieces = st.sampled_from([*"#~/\\\"', ;\0\r\n", "..", "p/", "a.png", "b.JPG", "\n", "x" * 300])

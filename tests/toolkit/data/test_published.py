@@ -71,13 +71,13 @@ def write(name, *shades):
                     archive.addfile(member, io.BytesIO(content))
 
 
-def shades(source, data_version=None):
-    photos = open_photos(source, CACHE, data_version)
+def shades(source):
+    photos = open_photos(source, CACHE)
     return [photos[index].rgb()[0, 0, 0] for index in range(len(photos))]
 
 
-def streamed(source, data_version=None):
-    shards = ImageShards(source, data_version)
+def streamed(source):
+    shards = ImageShards(source)
     rows = (row for shard in range(len(shards)) for row in shards.read(shard))
     return [read_rgb(row)[0, 0, 0] if row else None for row in rows]
 
@@ -133,19 +133,16 @@ def test_folders_of_images_are_splits_only_in_a_clone(capsys):
         Path("set", split, "a.png").write_bytes(encoded(shade))
     assert (shades("set"), shades("set:val")) == ([0, 1], [1])
     Path("set/README.md").write_text("---\nlicense: mit\n---\n")
-    assert (shades("set"), shades("set", data_version=1)) == ([0], [0, 1])
+    assert shades("set") == [0]
     assert "using the split train" in capsys.readouterr().out
 
 
-def test_a_run_of_data_version_1_keeps_its_rows():
+def test_a_folder_of_shards_stands_for_train_and_a_tar_may_mix_formats():
     write("set [2024]/train.parquet", 1)
     write("set [2024]/test.parquet", 2)
-    assert shades("set [2024]", 1) == streamed("set [2024]", 1) == [2, 1]
     assert shades("set [2024]") == streamed("set [2024]/tr*.parquet") == [1]
     write("mixed.tar", *range(9))
     assert streamed("mixed.tar") == list(range(9))
-    assert streamed("mixed.tar", 1)[:7] == list(range(7))
-    assert streamed("mixed.tar", 1)[7:] != [7, 8]
 
 
 @pytest.mark.parametrize("name", ["cut.zip", "cut.tar", "cut.parquet"])

@@ -5,7 +5,6 @@ import torch
 from timm.layers import BatchNormAct2d
 from torch import nn
 
-from tests.batch_norm_kernels import fused_on_the_cpu
 from tests.harness import in_processes
 from toolkit.distributed import all_gather, rank, synchronise_batch_norms
 
@@ -61,7 +60,7 @@ def penalised_step(network, x):
     return torch.stack(results), {key: value.cpu() for key, value in network.state_dict().items()}
 
 
-def compare_fused_kernels(device):
+def compare_derivatives(device):
     """On uneven shares of seven samples, with and without weights, in both layouts."""
     torch.distributed.init_process_group("nccl" if device == "cuda" else "gloo")
     if device == "cuda":
@@ -77,13 +76,11 @@ def compare_fused_kernels(device):
         synced = copy.deepcopy(plain).to(device, memory_format=layout)
         synchronise_batch_norms(synced)
         share = x.tensor_split(2)[rank()].to(device, memory_format=layout)
-        with fused_on_the_cpu():
-            assert "FusedBatchNorm" in copy.deepcopy(synced)[:2](share).grad_fn.name()
-            gradients, state = penalised_step(synced, share)
+        gradients, state = penalised_step(synced, share)
         actual = sum(all_gather(gradients)), state
         torch.testing.assert_close(actual, penalised_step(plain, x), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(2))])
-def test_the_fused_kernels_give_the_whole_batchs_first_and_second_derivatives(device):
-    in_processes(2, compare_fused_kernels, device).succeeded()
+def test_it_gives_the_whole_batchs_first_and_second_derivatives(device):
+    in_processes(2, compare_derivatives, device).succeeded()

@@ -1,10 +1,7 @@
 """One test for each private attribute of torch that the fast forms' checks use."""
 
 import torch
-import torch.distributed as dist
 from torch import nn
-
-from tests.harness import in_processes
 
 
 def test_compiler_settings():
@@ -21,14 +18,3 @@ def test_a_module_keeps_its_members_in_dicts():
     assert nn.Sequential(norm)._modules == {"0": norm}
     assert norm._parameters["weight"] is norm.weight
     assert norm._buffers["running_mean"] is norm.running_mean
-
-
-def collectives_counted():
-    dist.init_process_group("gloo")
-    before = dist.group.WORLD._get_sequence_number_for_group()
-    dist.all_reduce(torch.ones(1))
-    return dist.group.WORLD._get_sequence_number_for_group() - before
-
-
-def test_a_process_group_counts_its_collectives():
-    assert in_processes(2, collectives_counted).succeeded().values == [1, 1]

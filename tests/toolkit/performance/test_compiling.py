@@ -1,8 +1,6 @@
-"""Compiled regions prove themselves or step aside, under backends with known faults."""
+"""Compiled regions are used where they compile, and run eagerly where they do not."""
 
-import json
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -33,21 +31,14 @@ def backend(fault, graph, inputs):
 
     def run(*arguments):
         CALLS.append(is_block)
-        output, *others = graph(*arguments)
-        if fault == "gives wrong outputs":
-            output = output * 1.01
-        if fault == "gives wrong gradients":
-            output = output + (output - output.detach()) * 0.01
-        if fault == "gives NaN":
-            output = output * torch.nan
-        return output, *others
+        return graph(*arguments)
 
     return run
 
 
 def use_backend(fault):
     torch._dynamo.reset()
-    compiling.compiler_problem.cache_clear()
+    compiling.compiler_works.cache_clear()
     CALLS.clear()
     torch.compile = partial(COMPILE, backend=partial(backend, fault))
 
@@ -57,7 +48,7 @@ def real_compiler_afterwards():
     yield
     torch.compile = COMPILE
     torch._dynamo.reset()
-    compiling.compiler_problem.cache_clear()
+    compiling.compiler_works.cache_clear()
 
 
 def train(path, fault=None, steps=3, compile=True, norm=nn.BatchNorm1d):
@@ -77,50 +68,33 @@ def train(path, fault=None, steps=3, compile=True, norm=nn.BatchNorm1d):
     return sum(CALLS)
 
 
-def test_a_sound_backend_is_used_and_its_trial_leaves_no_trace(capsys):
+def test_a_sound_backend_is_used_and_changes_no_global_setting(capsys):
     train("eager", compile=False)
-    assert train("compiled") == 2 * (1 + 3)
+    assert train("compiled") == 2 * 3
+    assert not torch._dynamo.config.suppress_errors
     assert_same_weights("compiled", "eager")
     assert "without" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("fault", "reason"),
-    [
-        ("has no compiler", "does not work here (RuntimeError: no kernel image)"),
-        ("raises", "Block.forward failed its check (RuntimeError: no kernel image)"),
-        ("gives wrong outputs", "its output 0 is 1.00% from the eager one"),
-        ("gives wrong gradients", "its gradient is 1.00% from the eager one"),
-        ("gives NaN", "its output 0 is inf%"),
-    ],
-)
-def test_a_faulty_backend_steps_aside_and_a_resume_keeps_that(fault, reason, capsys):
+@pytest.mark.parametrize("fault", ["has no compiler", "raises"])
+def test_code_that_fails_to_compile_runs_eagerly(fault, capsys):
     train("eager", compile=False)
-    train("run", fault, steps=2)
-    warning = capsys.readouterr().err
-    assert warning.count("going on without compilation") == warning.count(reason) == 1
-    assert train("run") == 0
+    assert train("run", fault) == 0
     assert_same_weights("run", "eager")
+    warnings = capsys.readouterr().err.count("does not work here (RuntimeError: no kernel image)")
+    assert warnings == (fault == "has no compiler")
 
 
 def train_with_one_faulty_process():
-    calls = {}
-    for name, norm in (("synced", nn.BatchNorm1d), ("local", nn.LayerNorm)):
-        train(f"{name}-eager", compile=False, norm=norm)
-        for fault in ("has no compiler", "raises", "gives wrong outputs"):
-            path = f"{name}-{fault}"
-            calls[path] = train(path, fault if distributed.rank() else None, norm=norm)
-    return calls
+    train("eager", compile=False)
+    return train("mixed", "raises" if distributed.rank() else None)
 
 
 @pytest.mark.slow
-def test_a_fault_on_one_process_turns_compilation_off_on_all():
+def test_a_compiled_and_an_eager_process_share_their_batch_norms():
     outcome = in_processes(2, train_with_one_faulty_process, timeout=200).succeeded()
-    assert outcome.output.count("going on without compilation") == len(outcome.values[0])
-    for path, calls in outcome.values[0].items():
-        assert calls <= 2 * (1 + 1), "the sound process went on compiled after the first step"
-        assert list(json.loads(Path(path, "fallbacks.json").read_text())) == ["compilation"]
-        assert_same_weights(path, f"{path.partition('-')[0]}-eager")
+    assert [calls > 0 for calls in outcome.values] == [True, False]
+    assert_same_weights("mixed", "eager")
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from toolkit import Run, RunConfig
-from toolkit.logs.throughput import Throughput
+from toolkit.logs.progress import Throughput
 from toolkit.performance.options import Performance
 
 
@@ -61,7 +61,7 @@ def test_plain_turns_off_the_layout_and_the_fused_kernels(plain):
 @pytest.mark.parametrize(("loading", "warnings_given"), [(1, 0), (6, 1)])
 def test_a_slow_loader_is_measured_and_named_once(loading, warnings_given, monkeypatch, capsys):
     now = [0]
-    monkeypatch.setattr("toolkit.logs.throughput.perf_counter", lambda: now[0])
+    monkeypatch.setattr("toolkit.logs.progress.perf_counter", lambda: now[0])
 
     def batches():
         while True:

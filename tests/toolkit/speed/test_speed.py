@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from toolkit.speed import measure_speed, measure_step, meters
-from toolkit.speed.macs import count_macs
+from toolkit.speed.meters import count_macs
 
 MIB = 2**20
 

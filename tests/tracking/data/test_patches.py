@@ -5,11 +5,11 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+from recipes.tracking.preset_rules import with_released_preset
 
 from recipes.tracking.config import Config
 from recipes.tracking.data import clips, pairs
 from recipes.tracking.data.sources import open_data
-from recipes.tracking.preset_rules import with_released_preset
 from tests.tracking.footage import moving_square, write_boxes, write_frames
 from toolkit import Draw, load_config
 

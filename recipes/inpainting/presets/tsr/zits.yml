@@ -1,5 +1,4 @@
 # TSR as in the paper: twelve epochs, then three with partly filled holes.
-steps: 0
 epochs: 15
 mask_predict_from: 0.8
 batch_size: 32

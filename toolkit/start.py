@@ -1,0 +1,289 @@
+"""What a launch starts from: its folder, its settings, its weights and its data.
+
+| Question | Rule |
+|---|---|
+| Which folder? | `--path`, or the name that the command gives |
+| Which settings? | The command's. The saved ones stand in for a test, and for a command that names
+  its folder and gives no config. Any other difference in the experiment is refused |
+| Which weights? | `--resume`, the newest whole checkpoint, `--init`, or fresh ones |
+| Which data? | The same as before, or the launch is refused |
+
+`find_start` decides, and only reads. `begin` locks the folder, and then records that decision.
+"""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Generic
+
+from toolkit import files
+from toolkit.checkpoint import discovery, results, run_folder, storage
+from toolkit.checkpoint.models import SavedModel, find_model
+from toolkit.checkpoint.saved_settings import SavedSettings, read_saved_settings
+from toolkit.config import loading
+from toolkit.config.run_config import BIT_CHANGING_KEYS, Config
+from toolkit.console import logger
+from toolkit.data.fingerprints import fingerprint
+from toolkit.data.sampling import check_batch_size
+from toolkit.distributed import processes
+from toolkit.distributed.accelerator import is_notebook_worker
+from toolkit.errors import UserError, file_problems_as_user_errors, require
+from toolkit.logs.trackers import check_trackers
+
+_NEW_RUN = "start a new run with another --path, adding --init to begin from this one's weights"
+
+
+@dataclass(frozen=True)
+class Start(Generic[Config]):
+    """The answer of `find_start`."""
+
+    config: Config
+    """The settings of this launch."""
+    saved: SavedSettings[Config] | None = None
+    """The settings of the run or checkpoint that this launch carries on, if there is one."""
+
+    @cached_property
+    def checkpoint(self) -> Path | None:
+        """The checkpoint to train on from. Finding it reads all of its files."""
+        resume, folder = self.config.resume, self.config.folder
+        found = (
+            discovery.find_checkpoints(resume) if resume else discovery.checkpoints_in_run(folder)
+        )
+        if resume and len(found) == 1:
+            storage.verify(found[0])
+            return found[0]
+        newest = next(discovery.verified(reversed(found)), None)
+        require(newest or not resume, f"every checkpoint at {resume} is damaged")
+        return newest
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether no checkpoint supplies the weights, so that `--init` and the like apply."""
+        if self.config.resume:
+            return False
+        if self.config.mode == "test":
+            return not discovery.checkpoints_in_run(self.config.folder)
+        return self.checkpoint is None
+
+    @property
+    def tested_model(self) -> SavedModel | Path | None:
+        """The model that `-m test --init` tests. It brings its own architecture."""
+        init = self.config.init
+        return find_model(init) if init and self.config.mode == "test" and self.is_fresh else None
+
+
+def find_start(config: Config, flags: Mapping[str, Any] | None = None) -> Start[Config]:
+    """Decide what a launch starts from. Nothing is written, so a recipe may ask before its `Run`.
+
+    Args:
+        config: The settings that were asked for.
+        flags: The command line that gave them, if one did. Only then can saved settings stand in.
+    """
+    is_command, names_folder = flags is not None, bool(config.path or config.job_name)
+    if is_command and config.resume and not names_folder:
+        config = dataclasses.replace(config, path=_run_that_holds(config.resume))
+    config = _without_applied_resume(config)
+    kind, origin = type(config), _origin(config)
+    saved = read_saved_settings(kind, origin) if origin else None
+    if flags is None:
+        return Start(config, saved)
+
+    source = flags.get("config")
+    others = {key: value for key, value in flags.items() if key != "config"}
+    others |= {"path": config.path, "resume": config.resume}
+    if saved and (config.mode == "test" or ((names_folder or "resume" in flags) and not source)):
+        # A test that repeats the run's preset must not undo the flags that it was trained with.
+        is_repeated = source in loading.preset_names(kind) and source == saved.record.get("config")
+        others["path"] = str(config.folder)
+        config = loading.apply_layers(saved.config, None if is_repeated else source, others)
+    elif not source and (preset := config.default_preset()):
+        return find_start(loading.apply_layers(kind(), preset, others))
+    return Start(config, saved)
+
+
+def _run_that_holds(resume: str) -> str | None:
+    # The path is tried first, since a checkpoint that was resumed from may be pruned by now.
+    named = files.user_path(resume)
+    owner = named.parent.name == "checkpoints" and run_folder.owner(named)
+    owner = owner or run_folder.owner(discovery.find_checkpoints(resume)[-1])
+    return str(owner) if owner else None
+
+
+def _resume_name(config: Config) -> str:
+    """Return `config.resume` relative to the run, so that the two may move together."""
+    return os.path.relpath(files.user_path(config.resume or "").resolve(), config.folder.resolve())
+
+
+def _without_applied_resume(config: Config) -> Config:
+    """Apply `--resume` only once, so that a requeued job goes on from where it got to."""
+    if not config.resume or config.mode != "train":
+        return config
+    entry = run_folder.record_of(config.folder).get("resume") or {}
+    steps = map(discovery.step_of, discovery.checkpoints_in_run(config.folder))
+    is_applied = entry.get("rewound") and entry.get("from") == _resume_name(config)
+    if not (is_applied and any(step >= entry["step"] for step in steps)):
+        return config
+    logger.info(
+        f"--resume {config.resume} was applied at an earlier launch, so this one goes on from the "
+        "newest checkpoint. To start from there again, give another --path"
+    )
+    return dataclasses.replace(config, resume=None)
+
+
+def _origin(config: Config) -> Path | None:
+    """Return the run or checkpoint whose settings this launch carries on."""
+    folder = config.folder
+    if config.resume:
+        checkpoint = discovery.find_checkpoints(config.resume)[-1]
+        is_foreign = run_folder.owner(checkpoint) != folder.absolute()
+        if not run_folder.has_progress(folder) or (config.mode == "test" and is_foreign):
+            return checkpoint if (checkpoint / loading.CONFIG_FILE).exists() else None
+    return folder if run_folder.recipe_of(folder) and run_folder.keeps_settings(folder) else None
+
+
+def _trained_settings(start: Start[Config]) -> SavedSettings[Config] | None:
+    """Return the saved settings if there is a checkpoint, as other settings would spoil that."""
+    config = start.config
+    return start.saved if config.resume or run_folder.has_progress(config.folder) else None
+
+
+def review_settings(start: Start[Config]) -> list[str]:
+    """Describe each setting that this launch changes, or refuse a change to the experiment."""
+    config, saved = start.config, _trained_settings(start)
+    if not saved:
+        return []
+    # While only earlier stages have trained, each of them checks its own settings.
+    has_own_checkpoint = config.resume or discovery.checkpoints_in_run(config.folder)
+    notes, refused = [], []
+    for key, (old, new) in loading.differences(saved.config, config).items():
+        change = f"{key}: {old} -> {new}"
+        if key in BIT_CHANGING_KEYS:
+            notes.append(f"{change} (no longer bit-identical to an unchanged run)")
+        elif not (
+            config.allows_change(key) or (key.startswith("stages.") and not has_own_checkpoint)
+        ):
+            refused.append(change)
+        elif not (config.pending_epochs and key in ("steps", "epochs", "schedule_steps")):
+            notes.append(change)
+    require(
+        not refused,
+        f"{saved.folder} was trained with other settings ({'; '.join(refused)}). To go on with "
+        f"the saved ones, give --path {config.folder} and no config or differing flag. "
+        f"Or {_NEW_RUN}",
+    )
+    return notes
+
+
+def _review_data(config: Config, saved: SavedSettings[Config], data: Mapping[str, str]) -> None:
+    """Refuse data other than what the run was trained on. Data that has only moved is the same."""
+    old, new = saved.config.data, config.data
+    if not data and old != new and "data" not in config.may_change:
+        # The recipe gives no fingerprint, so the two paths are compared while both exist.
+        old_exists, new_exists = (
+            bool(name and files.user_path(name).exists()) for name in (old, new)
+        )
+        if old and new_exists and not old_exists:
+            logger.warning(
+                f"{old} is gone, so {new} is taken to be the same data. To have that checked, "
+                "pass Run(config, data={'data': fingerprint(config.data)})"
+            )
+        elif not (old_exists and new_exists and fingerprint(old) == fingerprint(new)):
+            raise UserError(
+                f"{saved.folder} was trained on other data ({old} -> {new}); {_NEW_RUN}"
+            )
+    changed = " and ".join(key for key in data if not saved.has_fingerprint(key, data[key]))
+    has_same_paths = (old, saved.config.val_data) == (new, config.val_data)
+    if changed and saved.listed_files_differently and has_same_paths:
+        logger.warning(
+            f"the files of {changed} are not listed as they were when {saved.folder} began, so it "
+            "goes on with the files as they are listed now"
+        )
+    elif changed:
+        raise UserError(
+            f"{saved.folder} was trained on other data ({changed}: its files' names or sizes "
+            f"differ); {_NEW_RUN}"
+        )
+
+
+def begin(config: Config, data: Mapping[str, str], cleanup: ExitStack) -> Start[Config]:
+    """Lock the run folder, decide the start, and record it. Every process must call this.
+
+    Args:
+        config: The settings that were asked for.
+        data: The fingerprint of each data setting.
+        cleanup: Holds the lock until it is closed.
+    """
+    if config.mode == "train":
+        check_batch_size(config.batch_size, config.accumulate, processes.world_size())
+    start = processes.on_main_process(lambda: _begin(config, data, cleanup))
+    launches = processes.all_gather(run_folder.launch_id(config.folder))
+    require(
+        len(set(launches)) == 1,
+        f"the run folder {config.folder} must be on a file system that all machines share",
+    )
+    return start
+
+
+@file_problems_as_user_errors()
+def _begin(config: Config, data: Mapping[str, str], cleanup: ExitStack) -> Start[Config]:
+    check_trackers(config.log_with)
+    run_folder.check_usable(config)
+    cleanup.enter_context(run_folder.locked(config.folder))
+    results.set_aside_if_damaged(config.folder)
+    start = _with_first_launch_values(find_start(config))
+    config, saved, trained = start.config, start.saved, _trained_settings(start)
+    record = saved.record if saved and saved.folder == config.folder else {}
+    source = config.config or record.get("config")
+    defaults, changes = loading.defaults_of(type(config), source), []
+    if config.mode == "train":
+        changes = review_settings(start)
+        if trained:
+            _review_data(config, trained, data)
+            if (count := trained.record.get("processes")) != processes.world_size():
+                change = f"processes: {count} -> {processes.world_size()}"
+                changes.append(f"{change} (no longer bit-identical to an unchanged run)")
+        first_defaults = defaults | record.get("defaults", {})
+        edited = loading.edited_defaults(config, first_defaults, defaults)
+        for warning in (saved.warnings if saved else []) + edited:
+            logger.warning(warning)
+        resume = record.get("resume")
+        if start.checkpoint and config.resume:
+            step = files.read_json(start.checkpoint / storage.MANIFEST)["step"]
+            resume = {"from": _resume_name(config), "step": step}
+        entries = {"config": source, "processes": processes.world_size(), "data": dict(data)}
+        run_folder.write(
+            config, **entries, stepped=bool(record), resume=resume, defaults=first_defaults
+        )
+
+    if run_folder.is_stage(config.folder):  # A stage's settings were shown with its run's.
+        logger.info(f"\n{config.mode} in {config.folder}")
+    else:
+        logger.info(loading.describe(config, source, defaults))
+    for change in changes:
+        logger.info(f"changed {change}")
+    return start
+
+
+def _with_first_launch_values(start: Start[Config]) -> Start[Config]:
+    """Fill in `threads` and `schedule_steps`, which a run keeps from its first launch."""
+    config, trained, cores = start.config, _trained_settings(start), processes.cores_per_process()
+    first = trained.config if trained else config
+    threads = config.threads or first.threads or cores
+    if (
+        trained
+        and threads == first.threads
+        and trained.record.get("processes") != processes.world_size()
+    ):
+        threads = min(threads, cores)
+    # With epochs that are still to be counted, `Run.batches` sets the schedule's length.
+    own_length = None if config.pending_epochs else max(config.steps, 1)
+    config = dataclasses.replace(
+        config,
+        threads=1 if is_notebook_worker() else threads,
+        schedule_steps=config.schedule_steps or first.schedule_steps or own_length,
+    )
+    return Start(config, start.saved)
