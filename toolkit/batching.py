@@ -26,7 +26,7 @@ register_pytree_node(MicroBatches, lambda items: (list(items), None), lambda x, 
 
 
 class Collator:
-    """Calls `collate`, and marks its result so that `split` cuts it between samples."""
+    """A wrapper of `collate` that marks its result, so that `split` cuts it between samples."""
 
     def __init__(self, collate: Callable[[list], Any], count: int, separately: bool) -> None:
         self._collate, self._count, self._separately = collate, count, separately
@@ -52,7 +52,7 @@ class Collator:
 
 
 def split(batch: Any, count: int) -> list[Any]:
-    """`count` equal parts of `batch`, in order."""
+    """Split `batch` into `count` equal parts, in order."""
     if isinstance(batch, MicroBatches):
         return batch
     if count == 1:
@@ -69,7 +69,7 @@ def split(batch: Any, count: int) -> list[Any]:
 
 
 def _likely_per_sample(batch: Any, count: int) -> set[Route]:
-    """Inner lists that are as long as the batch, and whose items are not."""
+    """Find the inner lists that are as long as the batch, and whose items are not."""
     lists = {route: items for route, items in _lists(batch) if route}
     if not lists:
         return set()
@@ -97,7 +97,7 @@ def _has_rows(value: Any) -> bool:
 
 
 def _fields(value: Any) -> dict[Any, Any] | None:
-    """The members of a container that `split` goes into, and None for anything else."""
+    """Return the members of a container that `split` goes into, and None for anything else."""
     if isinstance(value, Mapping):
         return dict(value)
     is_plain_list = isinstance(value, list | tuple) and not isinstance(value, PerSample)

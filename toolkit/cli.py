@@ -30,7 +30,7 @@ from toolkit.stopping import time_limit
 def launch(
     train: Callable[[Config], object], kind: type[Config], argv: Sequence[str] | None = None
 ) -> None:
-    """A recipe's `main`: read the command line, and call `train` with the config.
+    """Read the command line, and call `train` with the config. This is a recipe's `main`.
 
     With `--sweep`, `train` is called for each value. A `UserError` becomes one line on stderr and
     exit status 2.
@@ -54,7 +54,7 @@ def launch(
 
 
 def _sweep_configs(kind: type[Config], argv: list[str], sweeps: list[str]) -> list[Config]:
-    """A config for each combination, in one folder. A mistake in any is refused now."""
+    """Make a config for each combination, all in one folder. A mistake in any is refused now."""
     flags, combinations = parse_flags(kind, argv), parse_sweeps(sweeps)
     require("resume" not in flags, "a sweep resumes by itself; leave out --resume")
     for key in combinations[0]:
@@ -74,7 +74,7 @@ def _sweep_configs(kind: type[Config], argv: list[str], sweeps: list[str]) -> li
 
 
 def _train_sweep(train: Callable[[Config], object], configs: list[Config]) -> None:
-    """Each run resumes, and a finished one returns at once. One that diverges holds up no other."""
+    """Train or resume each run, and compare them. One that diverges holds up no other."""
     from toolkit.logs.comparing import compare_runs
     from toolkit.logs.loss_window import Diverged
 

@@ -7,7 +7,7 @@ from toolkit import observing
 
 @dataclass
 class Clock:
-    """Counts steps, samples and epochs.
+    """A counter of steps, samples and epochs.
 
     Args:
         batch_size: Samples per step, over all processes.
@@ -43,11 +43,14 @@ class Clock:
         self.epoch += 1
 
     def every(self, n: int) -> bool:
-        """Whether the last tick reached or crossed a multiple of `n` steps. Never, for 0."""
+        """Tell whether the last tick reached or crossed a multiple of `n` steps.
+
+        With 0 it never has.
+        """
         return n > 0 and self.step // n > self.previous_step // n
 
     def state_dict(self) -> dict[str, int]:
-        """The three counters."""
+        """Return the three counters."""
         return {"step": self.step, "samples": self.samples, "epoch": self.epoch}
 
     def load_state_dict(self, state: dict[str, int]) -> None:

@@ -14,12 +14,12 @@ Add `extra={"all_processes": True}` to a message that only the process at hand c
 
 
 def is_main_process() -> bool:
-    """Whether this is rank 0. It reads the environment, so it needs no Accelerator."""
+    """Tell whether this is rank 0. It reads the environment, so it needs no Accelerator."""
     return os.environ.get("RANK", "0") == "0"
 
 
 class _ConsoleHandler(logging.Handler):
-    """Writes through tqdm, so that a message does not tear a progress bar."""
+    """A handler that writes through tqdm, so that a message does not tear a progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if is_main_process() or getattr(record, "all_processes", False):

@@ -40,16 +40,16 @@ class UserError(Exception):
     """A problem with the user's input or machine. Its message names the cause and the way on."""
 
     def _render_traceback_(self) -> list[str]:
-        """What a notebook shows."""
+        """Return the one line that a notebook shows in place of a traceback."""
         return [f"error: {self}"]
 
 
 class Stopped(SystemExit):
-    """Training saved and stopped on request. Left uncaught, it ends the program with status 0."""
+    """The exit after a stop request, once the run has saved. Uncaught, it gives status 0."""
 
 
 class StoppedCell(KeyboardInterrupt):
-    """The same in a notebook, where it ends only the cell."""
+    """A notebook's form of `Stopped`, which ends only the cell."""
 
     def _render_traceback_(self) -> list[str]:
         return ["Stopped and saved. Run the cell again to go on."]
@@ -99,7 +99,7 @@ def exit_on_user_error() -> Iterator[None]:
         with file_problems_as_user_errors():
             yield
     except KeyboardInterrupt as error:
-        sys.last_value = error  # As for an uncaught error, so that exit handlers can tell.
+        sys.last_value = error  # Exit handlers look here to tell whether the program failed.
         logger.info("stopped at once, without saving")
         raise SystemExit(130) from None
     except UserError as error:

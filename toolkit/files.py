@@ -22,12 +22,12 @@ _MOST_NAMED = 5
 
 
 def user_path(text: str | Path) -> Path:
-    """The path that a user typed. `~` is their home, and `~old photos` is just a name."""
+    """Return the path that a user typed. `~` is their home, and `~old photos` is just a name."""
     return Path(os.path.expanduser(text))  # noqa: PTH111  (Path's raises on an unknown user.)
 
 
 def matching(pattern: str | Path) -> list[Path]:
-    """The sorted paths that a user's path or glob stands for.
+    """Return the sorted paths that a user's path or glob stands for.
 
     Leading folders that exist are taken as they are spelled, as in `set [2024]/*.tar`.
     """
@@ -40,7 +40,7 @@ def matching(pattern: str | Path) -> list[Path]:
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """A text file that a user saved: UTF-8, with or without a BOM, and any line ending.
+    """Read a text file that a user saved: UTF-8, with or without a BOM, and with any line ending.
 
     Args:
         path: The file. Any problem with it is a `UserError` that names it.
@@ -57,7 +57,7 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def read_json(path: Path) -> Any:
-    """The JSON at `path`, read as `read_text` reads it."""
+    """Read a JSON file, decoded as `read_text` does."""
     try:
         return json.loads(read_text(path))
     except RecursionError:
@@ -134,7 +134,9 @@ def write_json(path: Path, value: Any) -> None:
 def list_files(
     root: Path, suffixes: Collection[str], left_out: list[str] | None = None
 ) -> list[str]:
-    """Sorted relative names of a tree's files. Hidden ones are left out, and links are followed.
+    """List a tree's files by their sorted relative names.
+
+    Hidden ones are left out, and links are followed.
 
     A folder that cannot be read gets a warning.
 
@@ -169,7 +171,7 @@ def list_files(
 
 
 def count_and_name(names: Sequence[str]) -> str:
-    """For a message: how many `names` there are, and the first few, with one of each suffix."""
+    """Count `names` for a message, and show the first few, with one of each suffix."""
     of_each_suffix = {name.rpartition(".")[2].lower(): name for name in reversed(names)}
     examples = [*sorted(of_each_suffix.values()), *names[:_MOST_NAMED]]
     shown = list(dict.fromkeys(examples))[:_MOST_NAMED]
@@ -177,7 +179,7 @@ def count_and_name(names: Sequence[str]) -> str:
 
 
 def digest(parts: Iterable[object]) -> str:
-    """A short hash of the text of `parts`: a data fingerprint, or a cache key."""
+    """Return a short hash of the text of `parts`, for a data fingerprint or a cache key."""
     hashed = hashlib.sha256()
     for part in parts:
         hashed.update(f"{part}\0".encode(errors="surrogateescape"))
@@ -185,7 +187,7 @@ def digest(parts: Iterable[object]) -> str:
 
 
 def is_hub_id(name: str) -> bool:
-    """Whether `name`, a path that does not exist, reads as `owner/name` and not as a typo."""
+    """Tell whether `name`, a path that does not exist, reads as `owner/name` and not as a typo."""
     owner = Path(name.partition("/")[0])
     is_file_name = name.lower().endswith((".pth", ".pt", ".ckpt", ".safetensors", ".txt"))
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not (owner.exists() or is_file_name)

@@ -26,7 +26,7 @@ class Means:
             self._terms[key].append((float(value) * count, count))
 
     def local(self) -> dict[str, float]:
-        """The means on this process alone."""
+        """Return the means on this process alone."""
         counts = {key: math.fsum(n for _, n in terms) for key, terms in self._terms.items()}
         return {
             key: math.fsum(total for total, _ in terms) / counts[key]
@@ -35,7 +35,7 @@ class Means:
         }
 
     def merged(self) -> dict[str, float]:
-        """The means over all processes. Every process must call it."""
+        """Return the means over all processes. Every process must call it."""
         everyone = Means()
         for part in processes.all_gather(self._terms):
             for key, terms in part.items():
@@ -85,7 +85,7 @@ class Evaluation:
 
 
 def compute_metric(metric: Any) -> Any:
-    """A torchmetrics `metric.compute()` over all processes, even if some had no samples.
+    """Compute a torchmetrics metric over all processes, even if some had no samples.
 
     Every process must call it. The result is on the CPU.
 
@@ -114,7 +114,7 @@ def compute_metric(metric: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """A value as JSON can hold it."""
+    """Convert a value to what JSON can hold."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
@@ -124,7 +124,7 @@ def _plain(value: Any) -> Any:
 
 
 def format_values(values: Mapping[str, float]) -> str:
-    """`values` on one line, such as "loss 0.1234, psnr 22.47"."""
+    """Format `values` on one line, such as "loss 0.1234, psnr 22.47"."""
     return ", ".join(
         f"{key} {value}" if isinstance(value, int) else f"{key} {value:.4g}"
         for key, value in values.items()

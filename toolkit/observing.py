@@ -6,17 +6,17 @@ from typing import Any
 
 
 class Observer:
-    """Is told what a run does. This one ignores it all; `toolkit.check` installs a subclass."""
+    """An observer that ignores everything. `toolkit.check` installs a subclass in its place."""
 
     def folder(self, path: Path) -> Path:
         """Return the run folder to use in place of `path`."""
         return path
 
     def starting(self, config: Any) -> None:
-        """A run is about to read `config`, which may be changed in place."""
+        """See `config` before a run reads it. It may be changed in place."""
 
     def resumed(self, run: Any, state: Any) -> None:
-        """`run.resume` has restored `state`, the run's `TrainingState`."""
+        """Note that `run.resume` has restored `state`, the run's `TrainingState`."""
 
     def batches(self, load: Callable[..., Iterator], transform: Any, collate: Any) -> Iterator:
         """Return the training batches that `load(transform, collate)` gives."""
@@ -27,16 +27,16 @@ class Observer:
         return samples
 
     def ticked(self, clock: Any) -> None:
-        """A clock has ticked."""
+        """Note that a clock has ticked."""
 
     def logged(self, values: Any, is_score: bool = False) -> None:
-        """The loop has logged `values`, or reported them as validation or test scores."""
+        """Note values that the loop has logged, or has reported as validation or test scores."""
 
     def step_ended(self) -> None:
-        """The loop has called `run.save_if_due`, and nothing is saved yet."""
+        """Note that the loop has called `run.save_if_due`. Nothing is saved yet."""
 
     def closed(self, run: Any) -> None:
-        """The run's `with` block has ended."""
+        """Note that the run's `with` block has ended."""
 
 
 observer = Observer()

@@ -34,7 +34,7 @@ class Schedule:
         settings.check_fractions(self, "floor", "factor")
 
     def __call__(self, step: int, length: int) -> float:
-        """The learning rate after `step` finished steps, in a schedule of `length` steps."""
+        """Return the learning rate after `step` finished steps, in a schedule of `length` steps."""
         progress = ramp(step, self.warmup, max(length, self.warmup + 1))
         decayed = {
             "constant": 1.0,
@@ -46,7 +46,7 @@ class Schedule:
 
 
 def ramp(step: float, start: float, end: float) -> float:
-    """0 while `step` is up to `start`, 1 from `end` on, and a straight line between."""
+    """Return 0 while `step` is up to `start`, 1 from `end` on, and a straight line between."""
     return 1.0 if step >= end else 0.0 if step <= start else (step - start) / (end - start)
 
 

@@ -30,7 +30,7 @@ def time_limit(start: float | None = None, hands_on: bool = False) -> Iterator[N
 
 
 class StopRequest:
-    """While entered, a stop signal is only noted. A second Ctrl-C stops at once."""
+    """A context in which a stop signal is only noted. A second Ctrl-C stops at once."""
 
     has_stopped_worker: ClassVar[bool] = False
     """Whether a run has stopped in this notebook worker, which must return instead of exiting."""
@@ -53,7 +53,10 @@ class StopRequest:
             signal.signal(*self._previous.popitem())
 
     def reason(self) -> str | None:
-        """Why to stop now. Ask after each step: the longest gap so far must fit twice more."""
+        """Return the reason to stop now, if any.
+
+        Ask after each step: the longest gap so far must fit twice more.
+        """
         if self._signal_name or not self._limit:
             return self._signal_name
         before, self._asked_at = self._asked_at, time.time()

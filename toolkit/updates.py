@@ -21,7 +21,7 @@ class Wrapper(nn.Module):
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """The network inside `model`, if that is a DDP wrapper or an `EMA`; otherwise `model`."""
+    """Return the network inside a DDP wrapper or an `EMA`, or else `model` itself."""
     return (
         model.module if isinstance(model, nn.parallel.DistributedDataParallel | Wrapper) else model
     )
@@ -52,7 +52,7 @@ def micro_batches(batch: Batch, accelerator: Accelerator, *models: nn.Module) ->
 
 
 def global_denominator(count: Tensor | float, accelerator: Accelerator) -> Tensor:
-    """What to divide a summed loss by, to get its mean over the global batch's tokens or boxes.
+    """Return the divisor that turns a summed loss into a mean over the global batch.
 
     Gradients and logged losses are averaged over processes and micro-batches, so this is the
     global count over their number. Every process must call it. It never waits for the device.

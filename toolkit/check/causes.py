@@ -10,7 +10,7 @@ _FROM_POSITION = "Draw from `draw.rng` in a transform, or from `rng_for(seed, cl
 
 
 def describe(difference: Difference, reference: Trace) -> str:
-    """Such as "step 4: the gradient `model.0.weight` differs by 12%"."""
+    """Describe a difference, as in "step 4: the gradient `model.0.weight` differs by 12%"."""
     key, expected, found = difference.key, difference.expected, difference.found
     step = reference.steps.get((key.run, key.tick), key.tick)
     place = f"step {step}" if key.tick else "before the first step"

@@ -42,7 +42,7 @@ class Difference:
 
     @property
     def distance(self) -> float | None:
-        """As a share of the expected norm, if both are numbers of one shape."""
+        """The distance as a share of the expected norm, if both values are numbers of one shape."""
         if not (self.expected and self.found and self.expected.size == self.found.size):
             return None
         norm = _norm(self.expected.sketch)
@@ -50,7 +50,7 @@ class Difference:
 
 
 def first_exact_difference(expected: list[Trace], found: list[Trace]) -> Difference | None:
-    """Between two launches with the same number of processes."""
+    """Find the first value that differs at all, between launches with as many processes."""
     differences = []
     for rank, traces in enumerate(zip(expected, found, strict=True)):
         before, after = (trace.summaries for trace in traces)
@@ -66,7 +66,7 @@ def first_exact_difference(expected: list[Trace], found: list[Trace]) -> Differe
 def first_difference_past_rounding(
     expected: Trace, found: list[Trace], kinds: Collection[str], jittered: Trace | None = None
 ) -> Difference | None:
-    """Between one process and any number.
+    """Find the first value that differs by more than rounding, between one process and any number.
 
     Args:
         expected: The one process's.
@@ -94,7 +94,7 @@ def first_difference_past_rounding(
 def _moved_gradients(
     expected: Trace, found: list[Trace], jittered: Trace | None
 ) -> set[tuple[Key, int]]:
-    """Each key and rank whose gradient is far off, or a little off in most steps."""
+    """Return each key and rank whose gradient is far off, or a little off in most steps."""
     noises, moved = _gradient_errors(expected, jittered or expected), set()
     for rank, trace in enumerate(found):
         for parameter, errors in _gradient_errors(expected, trace).items():
@@ -107,7 +107,7 @@ def _moved_gradients(
 
 
 def _gradient_errors(expected: Trace, found: Trace) -> dict[tuple[str, str], dict[Key, float]]:
-    """Relative errors, by run and parameter."""
+    """Return the gradients' relative errors, by run and parameter."""
     gradients = {key: value for key, value in expected.summaries.items() if key.kind == "gradient"}
     squares: dict[Key, float] = defaultdict(float)
     for key, gradient in gradients.items():

@@ -26,7 +26,7 @@ _NOISE_OPERATORS = {
 
 
 class NeutralDraws(TorchDispatchMode):
-    """While entered, torch's global generator drops nothing, and gives each sample the same noise.
+    """A mode in which dropout drops nothing, and every sample gets the same noise.
 
     A draw from a generator that the script made or seeded is left alone, as no exception covers it.
     """
@@ -72,7 +72,7 @@ def _host_state() -> tuple[Any, ...]:
 
 
 def _first_row(argument: Any) -> Any:
-    """A tensor or a shape, for a batch of one."""
+    """Cut a tensor or a shape down to a batch of one."""
     if torch.is_tensor(argument) and argument.ndim:
         return argument[:1].clone(memory_format=torch.contiguous_format)
     return [1, *argument[1:]] if isinstance(argument, list) and argument else argument

@@ -41,7 +41,10 @@ _SLOW_LIBRARIES = {"datasets", "gymnasium", "monai", "peft", "timm", "torchvisio
 
 
 class Recorder(observing.Observer):
-    """Watches one process of a launch, from a run's `resume` to its end, one run at a time."""
+    """The observer of one process of a launch.
+
+    It watches one run at a time, from its `resume` on.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._path = plan, plan.trace_file(int(os.environ.get("RANK", "0")))

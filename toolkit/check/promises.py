@@ -24,7 +24,7 @@ RESUME = "Killed and resumed, it gives the same bits"
 PROCESSES = "Two processes train as one does"
 RESUME_ON_TWO = "Killed and resumed on two processes, it gives the same bits"
 EVALUATION = "Two processes score as one does"
-PLAIN = "The fast forms train as --plain does"
+PLAIN = "The optimised path trains as --plain does"
 
 _TRAINING_KINDS = ("clock", "learning rate", "gradient", "weight")
 
@@ -38,7 +38,7 @@ class Verdict:
 
 
 class Promises:
-    """Runs the script straight through, as the reference for every other launch.
+    """The tests of the promises. The script's first, undisturbed launch is the reference for all.
 
     Args:
         plan: The user's command. Each launch gets a folder inside its folder.
@@ -89,7 +89,7 @@ class Promises:
         return self._launch(is_neutral=True)
 
     def _repeat_and_resume(self) -> tuple[Verdict, Verdict]:
-        """One launch tests both: until it is killed, it is a repeat."""
+        """Test both promises with one launch, which is a repeat until it is killed."""
         reference, killed = self._reference, self._launch(is_killed=True)
         trace, first = killed.traces[0], first_exact_difference(reference.traces, killed.traces)
         if first and first.key.tick < trace.killed.get(first.key.run, first.key.tick + 1):
@@ -103,7 +103,10 @@ class Promises:
     def _to_rounding(
         self, promise: str, other: Launch, kinds: tuple[str, ...]
     ) -> tuple[Verdict, Launch, Launch]:
-        """The verdict, and the two launches that it rests on."""
+        """Compare `other` with the reference.
+
+        Return the verdict and the two launches that it rests on.
+        """
         reference, original = self._reference, other
         if failed := _failed(promise, other):
             return failed, reference, other

@@ -86,7 +86,7 @@ class TraceWriter:
 
 
 def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """The arrays, numbers and text inside `value`, each under its dotted name."""
+    """Yield the arrays, numbers and text inside `value`, each under its dotted name."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {
             field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)

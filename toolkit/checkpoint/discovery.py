@@ -33,7 +33,7 @@ def step_of(folder: Path) -> int:
 
 
 def verified(candidates: Iterable[Path]) -> Iterator[Path]:
-    """Those that pass `verify`, with a warning for each of the others."""
+    """Yield the candidates that pass `verify`, and warn of each of the others."""
     for folder in candidates:
         try:
             verify(folder)
@@ -49,12 +49,12 @@ def _numbered(folders: Iterable[Path]) -> list[Path]:
 
 
 def checkpoints_in_run(run: Path) -> list[Path]:
-    """The checkpoints of the run folder `run`, unverified, by rising step."""
+    """Return the checkpoints of the run folder `run`, unverified, by rising step."""
     return _numbered(run.glob("checkpoints/step-*"))
 
 
 def checkpoints_under(folder: Path) -> list[Path]:
-    """The checkpoints that a path stands for, unverified, by rising step.
+    """Return the checkpoints that a path stands for, unverified, by rising step.
 
     The path is a checkpoint, a folder of them, a run, or an experiment: a folder of runs.
     """
@@ -68,7 +68,7 @@ def checkpoints_under(folder: Path) -> list[Path]:
 
 
 def find_checkpoints(pattern: str) -> list[Path]:
-    """The checkpoints that `pattern`, a user's path or glob, stands for; at least one."""
+    """Return the checkpoints that a user's path or glob stands for. Finding none is an error."""
     path, matches = files.user_path(pattern), files.matching(pattern)
     # A file inside a checkpoint stands for the checkpoint.
     folders = (match.parent if manifest_of(match.parent) else match for match in matches)
@@ -79,7 +79,9 @@ def find_checkpoints(pattern: str) -> list[Path]:
 
 
 def newest_checkpoint(folder: str | Path) -> Path | None:
-    """The whole checkpoint with the highest step, or None. Damaged ones are skipped with a warning.
+    """Return the whole checkpoint with the highest step, or None.
+
+    Damaged ones are skipped with a warning.
 
     Args:
         folder: A run, or a folder of runs or of checkpoints. If it has none of ours, the folders
@@ -93,7 +95,7 @@ def newest_checkpoint(folder: str | Path) -> Path | None:
 def newest_manifest(
     checkpoints: Sequence[Path], only: Collection[str] = ()
 ) -> tuple[Path, dict[str, Any]] | None:
-    """The last of `checkpoints` whose manifest, and files in `only`, are whole. Quick and quiet."""
+    """Return the newest checkpoint whose manifest and `only` files are whole, and the manifest."""
     for folder in reversed(checkpoints):
         with suppress(DamagedCheckpoint):
             return folder, verify(folder, only)
@@ -101,7 +103,7 @@ def newest_manifest(
 
 
 def best_record(folder: Path) -> dict[str, Any] | None:
-    """The `step`, `metric` and `value` of the best of the checkpoints in `folder`.
+    """Return the `step`, `metric` and `value` of the best of the checkpoints in `folder`.
 
     It comes from the newest manifest, which can be verified. `best.json` is a copy for people.
     """
@@ -110,7 +112,7 @@ def best_record(folder: Path) -> dict[str, Any] | None:
 
 
 def best_or_newest(folder: Path) -> Path | None:
-    """The checkpoint to test or use: the one that scored best, else the newest."""
+    """Return the checkpoint to test or use: the one that scored best, else the newest."""
     candidates = checkpoints_under(folder)[::-1]
     if len(candidates) > 1 and (record := best_record(candidates[0].parent)):
         best = candidates[0].with_name(checkpoint_name(record["step"]))
@@ -131,12 +133,12 @@ def prune(run: Path, keep: int, best_step: int | None) -> None:
     """Remove all but the newest `keep` and the best. 0 keeps all."""
     for folder in checkpoints_in_run(run)[:-keep] if keep else []:
         if step_of(folder) != best_step:
-            # Renamed first: a half-removed folder must not look like a checkpoint.
+            # It is renamed first, since a half-removed folder must not look like a checkpoint.
             shutil.rmtree(folder.rename(folder.with_name(PARTIAL_PREFIX + folder.name)))
 
 
 def rewind(run: Path, step: int) -> None:
-    """Clear the way to train on from `step`. Later checkpoints are moved aside, not lost."""
+    """Set aside the checkpoints after `step`, and delete unfinished saves."""
     for partial in run.glob(f"checkpoints/{PARTIAL_PREFIX}step-*"):
         shutil.rmtree(partial)
     for folder in checkpoints_in_run(run):
@@ -149,7 +151,7 @@ def rewind(run: Path, step: int) -> None:
 
 
 def newest_saved_state(folder: Path) -> Path | None:
-    """Of those in `folder` or its `checkpoints`, the highest numbered that looks complete."""
+    """Find the newest complete `accelerator.save_state` in `folder` or its `checkpoints`."""
     found = [
         *folder.glob(_RANDOM_STATES),
         *folder.glob(f"*/{_RANDOM_STATES}"),
@@ -169,6 +171,9 @@ def _age(state: Path) -> tuple[list[int], int]:
 
 
 def _archives(state: Path) -> set[str]:
-    """Its `torch.save` files, but for the generators, whose number follows the processes'."""
+    """List a state's `torch.save` files.
+
+    The generators' are left out, as each process has its own.
+    """
     paths = (path for path in state.iterdir() if path.suffix in (".bin", ".pkl", ".pt"))
     return {path.name for path in paths if not path.name.startswith(("random_states", "."))}

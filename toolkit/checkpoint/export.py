@@ -44,10 +44,10 @@ def export_folder(
         with atomic_checkpoint(out.absolute(), {"recipe": config.recipe, "step": step}) as folder:
             (folder / CONFIG_FILE).write_text(to_yaml(config), encoding="utf-8")
             for name, module in modules.items():
-                # Not `save_file`, which leaves a file that only its owner may read.
+                # `save_file` would leave a file that only its owner may read.
                 content = safetensors.torch.save(weights_of(module))
                 (folder / f"{name}.safetensors").write_bytes(content)
-        # Outside the manifest, because people edit their cards.
+        # The card stays out of the manifest, because people edit it.
         files.write_text(out / "README.md", card)
     except OSError as error:
         raise UserError(f"cannot write {out}: {error.strerror}") from None

@@ -23,7 +23,10 @@ from toolkit.metrics import Evaluation, format_values
 
 
 def chosen_checkpoints(config: RunConfig, every: int) -> Iterator[tuple[Path, int, bool]]:
-    """Each with its step, and whether it is tested already. Every process must take them all."""
+    """Yield each checkpoint to test, its step, and whether it is tested already.
+
+    Every process must take them all.
+    """
     for folder in processes.on_main_process(lambda: _chosen(config, every)):
         manifest = files.read_json(folder / MANIFEST)
         require(
@@ -38,7 +41,7 @@ def chosen_checkpoints(config: RunConfig, every: int) -> Iterator[tuple[Path, in
 
 
 def _chosen(config: RunConfig, every: int) -> list[Path]:
-    """In test mode those that `resume` names, thinned to multiples of `every`; else the best."""
+    """Choose the checkpoints that a test's `resume` names, thinned by `every`, or else the best."""
     if config.resume and config.mode == "test":
         found = verified(find_checkpoints(config.resume))
         steps = {folder: files.read_json(folder / MANIFEST)["step"] for folder in found}
@@ -57,7 +60,7 @@ def _chosen(config: RunConfig, every: int) -> list[Path]:
 def record_result(
     config: RunConfig, evaluation: Evaluation, tested: Path | str, step: int, data: str | None
 ) -> None:
-    """`tested` is one of our checkpoints, or the name of something else."""
+    """Append a result and print it. `tested` is a checkpoint, or the name of something else."""
     require(
         len(set(processes.all_gather((step, tested)))) == 1,
         "the processes tested different checkpoints",

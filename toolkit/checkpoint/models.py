@@ -40,7 +40,10 @@ class SavedModel:
         return self.manifest["recipe"]
 
     def config(self, kind: type[Config]) -> Config:
-        """The saved settings, as the config class `kind`. Another recipe's model is refused."""
+        """Return the saved settings, as the config class `kind`.
+
+        Another recipe's model is refused.
+        """
         require(
             self.recipe == kind.recipe,
             f"{self.folder} is a model of the {self.recipe} recipe, not of {kind.recipe}",
@@ -51,7 +54,7 @@ class SavedModel:
         return f"{name}.safetensors" in self.manifest["files"]
 
     def weights(self, name: str) -> Weights:
-        """The tensors of the network `name`."""
+        """Return the tensors of the network `name`."""
         require(name in self, f"{self.folder} holds no {name} weights (recipe: {self.recipe})")
         return read_safetensors(self.folder / f"{name}.safetensors")
 

@@ -30,7 +30,7 @@ def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> N
 
 
 def take_shards(state: dict[str, Any], name: str, shards: Weights) -> dict[str, Any]:
-    """`state` without its sharded moments, which are added to `shards`."""
+    """Move the sharded moments of `state` into `shards`, and return the rest."""
     taken = [
         (index, key)
         for index, moments in state.get("state", {}).items()
@@ -49,7 +49,7 @@ def take_shards(state: dict[str, Any], name: str, shards: Weights) -> dict[str, 
 def with_shards(
     state: dict[str, Any], name: str, optimizer: torch.optim.Optimizer, checkpoint: Path
 ) -> dict[str, Any]:
-    """`state` with the moments that `take_shards` took, sharded like today's parameters."""
+    """Put back the moments that `take_shards` took, sharded like this launch's parameters."""
     parameters = dict(enumerate(p for group in optimizer.param_groups for p in group["params"]))
     places = {f"{name}/{index}/{key}": (index, key) for index, key in state.pop(_SHARDED, ())}
     models = {place: parameters.get(index) for place, (index, _) in places.items()}

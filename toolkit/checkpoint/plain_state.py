@@ -16,7 +16,7 @@ _NUMPY_KINDS = "biufcSU"
 
 
 class _Deque(deque):
-    """Pickles as one call, since torch's safe reader appends only to lists."""
+    """A deque that pickles as one call, since torch's safe reader appends only to lists."""
 
     def __reduce__(self) -> Any:
         return deque, (list(self), self.maxlen)
@@ -46,7 +46,7 @@ def _read(source: Path | io.BytesIO) -> Any:
 
 
 def read_state(path: Path) -> dict[str, Any]:
-    """The content of `path`, a checkpoint's `state.pt`. Nothing in it runs."""
+    """Read a checkpoint's `state.pt`, without running anything in it."""
     try:
         return _read(path)
     except pickle.UnpicklingError:
@@ -57,7 +57,7 @@ def read_state(path: Path) -> dict[str, Any]:
 
 
 def on_host(value: Any, where: str) -> Any:
-    """A copy of `value` on the CPU. What `read_state` could not read is refused."""
+    """Copy `value` to the CPU, and refuse anything that `read_state` could not read back."""
     if type(value) in _SCALARS:
         return value
     if torch.is_tensor(value):

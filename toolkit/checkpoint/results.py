@@ -14,7 +14,7 @@ RESULTS = "results.json"
 
 
 def read_results(folder: Path) -> list[dict[str, Any]]:
-    """The tests recorded in the run folder `folder`, oldest first."""
+    """Return the tests recorded in the run folder `folder`, oldest first."""
     path = folder / RESULTS
     results = files.read_json(path) if path.is_file() else []
     is_whole = isinstance(results, list) and all(isinstance(row, dict) for row in results)
@@ -33,7 +33,10 @@ def set_aside_if_damaged(folder: Path) -> None:
 
 
 def add_result(folder: Path, result: dict[str, Any]) -> None:
-    """The earlier results are copied as bytes: parsing them for each test would be quadratic."""
+    """Append a result.
+
+    Earlier ones are copied as bytes, since parsing them each time would be quadratic.
+    """
     path = folder / RESULTS
     if path.is_file() and not path.read_bytes().rstrip().endswith(b"]"):
         set_aside_if_damaged(folder)
@@ -44,7 +47,7 @@ def add_result(folder: Path, result: dict[str, Any]) -> None:
 
 
 def has_final_result(folder: Path, checkpoint: Path) -> bool:
-    """Whether the test that ends training has been run on these very weights."""
+    """Tell whether the test that ends training has been run on these very weights."""
     weights = weights_id(checkpoint)
     return any(
         row.get("after_training") and row.get("weights") == weights for row in read_results(folder)

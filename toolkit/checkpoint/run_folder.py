@@ -23,7 +23,7 @@ _LOCK_SECONDS = 3
 
 
 def record_of(folder: Path) -> dict[str, Any]:
-    """What `run.json` says. If that is damaged or lost, what the newest checkpoint knows of it."""
+    """Read `run.json`. If it is damaged or lost, the newest checkpoint's manifest stands in."""
     record, damage = None, None
     try:
         record = files.read_json(folder / RECORD) if (folder / RECORD).is_file() else None
@@ -46,18 +46,18 @@ def _update_record(folder: Path, **changes: Any) -> None:
 
 
 def recipe_of(folder: Path) -> str | None:
-    """The recipe that made `folder`, if that is a run folder."""
+    """Return the recipe that made `folder`, if that is a run folder."""
     is_run = (folder / CONFIG_FILE).is_file() or checkpoints_in_run(folder)
     return record_of(folder).get("recipe") if is_run else None
 
 
 def owner(checkpoint: Path) -> Path | None:
-    """The run folder that a checkpoint lies in."""
+    """Return the run folder that a checkpoint lies in."""
     return next((folder for folder in checkpoint.absolute().parents[:3] if recipe_of(folder)), None)
 
 
 def is_stage(folder: Path) -> bool:
-    """Whether `folder` is an earlier stage of another run."""
+    """Tell whether `folder` is an earlier stage of another run."""
     return folder.parent.name == "stages" and recipe_of(folder.parent.parent) is not None
 
 
@@ -66,7 +66,7 @@ def has_progress(folder: Path) -> bool:
 
 
 def keeps_settings(folder: Path) -> bool:
-    """Whether the next launch inherits the saved settings: not from one that never got going."""
+    """Tell whether the run has taken a step, so that a later launch may inherit its settings."""
     return has_progress(folder) or record_of(folder).get("stepped", False)
 
 
@@ -112,7 +112,7 @@ def mark_stepped(folder: Path) -> None:
 
 
 def mark_finished(folder: Path) -> None:
-    """Until a launch writes the record anew."""
+    """Mark the run as finished, until a later launch writes its record anew."""
     _update_record(folder, finished=True)
 
 
@@ -121,9 +121,12 @@ def is_finished(folder: Path) -> bool:
 
 
 def launch_id(folder: Path) -> str | None:
-    """An id that is new each time the folder is locked. Machines that share the folder agree."""
+    """Return an id that is new each time the folder is locked.
+
+    Machines that share the folder agree.
+    """
     try:
-        # Listed first, which makes NFS forget that it once found no such file.
+        # Listing the folder makes NFS forget that it once found no such file.
         return (folder / _LAUNCH).read_text() if folder / _LAUNCH in folder.iterdir() else None
     except OSError:
         return None
@@ -135,7 +138,7 @@ def is_in_use(folder: Path) -> bool:
             return False
     except filelock.Timeout:
         return True
-    except OSError:  # Someone else's folder, whose lock we may not try.
+    except OSError:  # The folder is someone else's, and we may not try its lock.
         return False
 
 

@@ -16,7 +16,7 @@ from toolkit.errors import UserError, require
 
 @dataclass(frozen=True)
 class SavedSettings(Generic[Config]):
-    """What the run or checkpoint in `folder` says about how it was trained."""
+    """The settings and records of the run or checkpoint in `folder`."""
 
     folder: Path
     config: Config

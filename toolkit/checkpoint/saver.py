@@ -26,7 +26,10 @@ _EARLY_STOP = "finished.json"
 
 
 class Saver:
-    """Every process makes the same calls, and the main one writes."""
+    """The writer of a run's checkpoints.
+
+    Every process makes the same calls, and the main one writes.
+    """
 
     def __init__(self, run: Path, metric: str | None, sign: int) -> None:
         self._run, self._metric, self._sign = run, metric, sign
@@ -40,9 +43,9 @@ class Saver:
         return self._run / "checkpoints" / checkpoint_name(step)
 
     def start_from(self, checkpoint: Path | None, step: int) -> None:
-        """Clear the way to train on from `step`, which `checkpoint` holds if there is one."""
+        """Set aside the checkpoints after `step`, and take the best score from `checkpoint`."""
 
-        def clear_the_way() -> tuple[dict[str, Any] | None, int | None]:
+        def set_aside_later_ones() -> tuple[dict[str, Any] | None, int | None]:
             is_own = checkpoint and any(map(checkpoint.samefile, checkpoints_in_run(self._run)))
             best = checkpoint and files.read_json(checkpoint / MANIFEST)["best"]
             rewind(self._run, step if is_own else step - 1)
@@ -51,7 +54,7 @@ class Saver:
             self._write_best(best)
             return best, step if is_own else None
 
-        self._best, self._saved_step = processes.on_main_process(clear_the_way)
+        self._best, self._saved_step = processes.on_main_process(set_aside_later_ones)
 
     def consider(self, means: Mapping[str, float], step: int) -> None:
         """Note a validation. Of equal scores, the later wins."""
@@ -67,12 +70,12 @@ class Saver:
         return self._best is not None and self._best["step"] == step
 
     def is_older_than(self, minutes: float) -> bool:
-        """Whether so long has passed since the last save. Never, for 0."""
+        """Tell whether the last save is more than `minutes` old. With 0 it never is."""
         return 0 < 60 * minutes <= time.monotonic() - self._saved_at
 
     @property
     def has_failed(self) -> bool:
-        """Only the main process knows, until `wait` tells all."""
+        """Whether the background write failed. It is set on rank 0 only."""
         return bool(self._writing and self._writing.done() and self._writing.exception())
 
     def begin(self, state: TrainingState, config: RunConfig, manifest: dict[str, Any]) -> None:
@@ -94,12 +97,15 @@ class Saver:
             self._writing = self._writer.submit(write)
 
     def record_early_stop(self, step: int, steps: int) -> None:
-        """Beside the checkpoints, since that of `step` may be written already."""
+        """Record an early stop in a file of its own.
+
+        The checkpoint of `step` may be written already.
+        """
         if processes.rank() == 0:
             files.write_json(self._run / "checkpoints" / _EARLY_STOP, {"step": step, "of": steps})
 
     def early_stop_at(self, step: int) -> int | None:
-        """How many steps the run was to take, if it stopped early at `step`."""
+        """Return the number of steps that were planned, if the run stopped early at `step`."""
 
         def read() -> int | None:
             path = self._run / "checkpoints" / _EARLY_STOP
@@ -111,7 +117,7 @@ class Saver:
         return processes.on_main_process(read)
 
     def wait(self) -> None:
-        """Until the last save is on the disk. If it failed, all processes raise."""
+        """Wait until the last save is on the disk. If it failed, all processes raise."""
         processes.on_main_process(self._finish_writing)
 
     def close(self) -> None:

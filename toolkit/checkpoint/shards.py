@@ -26,7 +26,7 @@ def has_shards(item: Any) -> bool:
 
 
 def laid_out_like(tensor: Tensor, model: Any) -> Tensor:
-    """This process's shard of the whole `tensor`, if `model` is sharded; otherwise `tensor`."""
+    """Return this process's shard of `tensor` if `model` is sharded, or else all of it."""
     if is_sharded(tensor) or not is_sharded(model):
         return tensor
     from torch.distributed.tensor import distribute_tensor
@@ -35,7 +35,7 @@ def laid_out_like(tensor: Tensor, model: Any) -> Tensor:
 
 
 def write_shards(tensors: dict[str, Tensor], folder: Path) -> None:
-    """Each process writes its own part. All must call it."""
+    """Write this process's part of each tensor. Every process must call it."""
     import torch.distributed.checkpoint as dcp
 
     writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
@@ -49,7 +49,7 @@ def write_shards(tensors: dict[str, Tensor], folder: Path) -> None:
 
 
 def read_shards(checkpoint: Path, models: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
-    """The saved tensors with these keys, each sharded like its model, or else whole."""
+    """Read the tensors with these keys, each sharded like its model, or else whole."""
     if not models:
         return {}
     import torch.distributed.checkpoint as dcp

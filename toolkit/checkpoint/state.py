@@ -115,7 +115,7 @@ class TrainingState:
         return any(stateful is other for other in self.others.values())
 
     def add(self, name: str, stateful: Any) -> None:
-        """An object that joins after `load`. It takes its saved state, if there is one."""
+        """Add an object after `load`, and give it its saved state if there is one."""
         self.others[name] = stateful
         if name in self._unclaimed:
             stateful.load_state_dict(self._unclaimed.pop(name))
@@ -125,7 +125,10 @@ class TrainingState:
         self._copy({name: self.others[name].state_dict() for name in self._compared})
 
     def snapshot(self) -> Snapshot:
-        """A copy on the host, safe from further training. Only the main process's is whole."""
+        """Copy the state to the host, where training cannot change it.
+
+        Only rank 0's copy is whole.
+        """
         snapshot, is_main = Snapshot(), processes.rank() == 0
         for name, network in self._networks.items():
             tensors, snapshot.layouts[name] = network.to_save()
@@ -205,7 +208,7 @@ def _is_nothing(state: Any) -> bool:
 
 @dataclass(frozen=True)
 class PerProcess:
-    """For `run.resume`: an object of which each process saves and restores its own.
+    """An object, for `run.resume`, of which each process saves and restores its own.
 
     Args:
         stateful: Has `state_dict` and `load_state_dict`.
@@ -221,7 +224,7 @@ class PerProcess:
 
 
 def gather_states(state: Any, name: str) -> list[Any]:
-    """On the main process, every process's `state`, by rank. All must call it."""
+    """Gather every process's `state` on the main process, by rank. Every process must call it."""
     if processes.world_size() == 1:
         return [state]
     states = [None] * processes.world_size() if processes.rank() == 0 else None

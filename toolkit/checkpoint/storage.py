@@ -46,7 +46,7 @@ def atomic_checkpoint(folder: Path, manifest: dict[str, Any]) -> Iterator[Path]:
                 listed[path.relative_to(partial).as_posix()] = entry
             files.sync(path)
         head = {"format_version": FORMAT_VERSION, **manifest}
-        # Through JSON first, so that the checksum is of what a reader will get.
+        # It goes through JSON first, so that the checksum is of what a reader will get.
         content = json.loads(json.dumps({**head, "files": listed, "versions": _versions()}))
         files.write_json(partial / MANIFEST, {**content, "checksum": _checksum(content)})
         files.sync(partial)
@@ -62,7 +62,7 @@ def _sha256(path: Path) -> str:
 
 
 def _checksum(manifest: dict[str, Any]) -> str:
-    """Of the content and not the bytes, so that other line endings do no harm."""
+    """Hash a manifest's content and not its bytes, so that other line endings do no harm."""
     content = {key: value for key, value in manifest.items() if key != "checksum"}
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
@@ -74,7 +74,7 @@ def _versions() -> dict[str, str]:
 
 
 def manifest_of(folder: Path) -> dict[str, Any] | None:
-    """The manifest, unverified, if `folder` has a readable one."""
+    """Return the manifest, unverified, if `folder` has a readable one."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
     except PermissionError as error:
@@ -85,7 +85,10 @@ def manifest_of(folder: Path) -> dict[str, Any] | None:
 
 
 def _not_permitted(error: PermissionError) -> UserError:
-    """Unlike damage, this can be mended, so the checkpoint must not be skipped and set aside."""
+    """Make an error that stops the launch.
+
+    A permission can be mended, so it must not count as damage.
+    """
     return UserError(f"cannot read {error.filename}: {error.strerror}")
 
 
@@ -98,7 +101,7 @@ def check_version(version: object, what: Path) -> None:
 
 
 def verify(folder: Path, only: Collection[str] | None = None) -> dict[str, Any]:
-    """The manifest of a checkpoint that is as it was written.
+    """Check that a checkpoint is as it was written, and return its manifest.
 
     Args:
         folder: The checkpoint.
@@ -142,6 +145,6 @@ def _manifest_damage(manifest: dict[str, Any]) -> str | None:
 
 
 def weights_id(folder: Path) -> str:
-    """Equal for two checkpoints only if their weights are."""
+    """Return a hash that is equal for two checkpoints only if their weights are."""
     listed = files.read_json(folder / MANIFEST)["files"]
     return files.digest(entry["sha256"] for name, entry in listed.items() if ".safetensors" in name)

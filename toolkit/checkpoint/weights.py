@@ -33,7 +33,7 @@ _SAMPLED_VALUES = 1024
 
 
 def plain_key(key: str) -> str:
-    """`key` without the wrappers of compilation and activation checkpointing."""
+    """Strip the wrappers of compilation and activation checkpointing from `key`."""
     return key.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
@@ -45,12 +45,15 @@ def copy_to_host(weights: Mapping[str, Tensor]) -> Weights:
 
 
 def weights_of(module: nn.Module) -> Weights:
-    """A copy on the CPU, whose keys carry no trace of DDP or compilation."""
+    """Copy a module's weights to the CPU, under keys with no trace of DDP or compilation."""
     return copy_to_host(unwrapped(module).state_dict())
 
 
 def to_safetensors(weights: Weights, layout: Mapping[str, Any] | None) -> bytes:
-    """The layout names what the file leaves out: "tied", "frozen" and "sharded" tensors."""
+    """Serialise `weights`.
+
+    The layout names the tied, frozen and sharded tensors that are left out.
+    """
     return safetensors.torch.save(weights, {_LAYOUT: json.dumps(layout)} if layout else None)
 
 
@@ -60,7 +63,10 @@ def read_layout(path: Path) -> dict[str, Any]:
 
 
 def read_safetensors(path: Path, models: Mapping[str, Tensor] | None = None) -> Weights:
-    """With tied tensors under each name, and sharded ones whole, or sharded like `models`."""
+    """Read a weights file, with tied tensors under each name.
+
+    Sharded ones come whole, or sharded like `models`.
+    """
     weights, layout = safetensors.torch.load_file(path), read_layout(path)
     places = {key: f"{path.stem}/{key}" for key in layout.get("sharded", ())}
     shards = read_shards(path.parent, {places[key]: (models or {}).get(key) for key in places})
@@ -99,12 +105,12 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: objec
 
 
 def with_prefix(weights: Mapping[str, Any], prefix: str) -> Weights:
-    """The entries of `weights` whose keys start with `prefix`, without it."""
+    """Return the entries of `weights` whose keys start with `prefix`, without it."""
     return {key[len(prefix) :]: value for key, value in weights.items() if key.startswith(prefix)}
 
 
 class Inert:
-    """Stands in for any class or function that a pickle names, and drops what it is given."""
+    """A stand-in for any class or function that a pickle names. It drops what it is given."""
 
     dump_patches = False  # torch's old format asks this of every pickled network's class.
 
@@ -118,7 +124,7 @@ class Inert:
 
 
 class InertUnpickler(pickle.Unpickler):
-    """Builds containers, scalars and what is `allowed`. Nothing else is imported or called."""
+    """An unpickler that builds only containers, scalars and what is `allowed`."""
 
     allowed = _TENSOR_PARTS
 
@@ -134,7 +140,7 @@ _INERT_PICKLE = types.SimpleNamespace(
 
 
 def read_weights_file(path: str | Path) -> dict[str, Any]:
-    """The top-level mapping in `path`, a safetensors or `torch.save` file. Nothing in it runs."""
+    """Read the mapping in a safetensors or `torch.save` file, without running anything in it."""
     path = user_path(path)
     require(path.is_file(), f"the weights file {path} does not exist")
     try:
@@ -160,7 +166,7 @@ class TrainableOnly:
 
 
 def trainable_only(model: nn.Module) -> TrainableOnly:
-    """For `run.resume`: save the parameters of `model` that train, and its buffers.
+    """Have `run.resume` save only the buffers of `model` and the parameters that train.
 
     Frozen parameters are left out, so every launch must build them alike before `run.resume`.
     A checkpoint holds their checksums, and refuses a network whose frozen weights differ.
@@ -187,7 +193,7 @@ class Network:
         return {key: tensor for key, tensor in self.tensors().items() if key in names}
 
     def ties(self) -> dict[str, str]:
-        """For each further name of a parameter, its first."""
+        """Map each further name of a tied parameter to its first name."""
         first_keys: dict[int, str] = {}
         return {
             key: first
@@ -196,7 +202,7 @@ class Network:
         }
 
     def to_save(self) -> tuple[Weights, dict[str, Any]]:
-        """The live tensors to write, and the layout that accounts for the others."""
+        """Return the live tensors to write, and the layout that accounts for the others."""
         tensors = self.tensors()
         # One that has changed since the launch began is saved, frozen or not.
         checksums = self._frozen_checksums() if self._base else {}
@@ -239,7 +245,7 @@ class Network:
 
 
 def _checksum(tensor: Any) -> str:
-    """The sum of the bits, and a sample of the values. A large base is never copied to the host."""
+    """Hash the sum of a tensor's bits and a sample of its values, with no copy to the host."""
     values: Tensor = (tensor.full_tensor() if is_sharded(tensor) else tensor).reshape(-1)
     bits = values.contiguous().view(torch.int32 if values.nbytes % 4 == 0 else torch.uint8)
     sample = values[:: len(values) // _SAMPLED_VALUES + 1]

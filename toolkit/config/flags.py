@@ -50,7 +50,7 @@ def add_launch_flags(parser: Parser) -> None:
 
 
 def parse_flags(kind: type[RunConfig], argv: Sequence[str]) -> dict[str, Any]:
-    """The flags that were given, as text by dotted key. `--help` is answered, and exits.
+    """Return the flags that were given, as text by dotted key. `--help` prints and exits.
 
     Args:
         kind: The recipe's config class.
@@ -74,7 +74,7 @@ def _flags_for(key: str) -> list[str]:
 
 
 def _help_parser(kind: type[RunConfig]) -> Parser:
-    """Lists each setting with the default and the docstring that jsonargparse finds for it."""
+    """Build a parser that lists each setting with its default and its docstring."""
     jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
     described = jsonargparse.ArgumentParser()
     described.add_class_arguments(kind)
@@ -118,7 +118,10 @@ def split_sweeps(argv: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def parse_sweeps(sweeps: Sequence[str]) -> list[dict[str, str]]:
-    """Every combination of the values in `sweeps`. A comma inside brackets belongs to a list."""
+    """Return every combination of the values in `sweeps`.
+
+    A comma inside brackets belongs to a list.
+    """
     choices = {}
     for sweep in sweeps:
         key, _, text = (part.strip() for part in sweep.partition("="))
@@ -131,7 +134,10 @@ def parse_sweeps(sweeps: Sequence[str]) -> list[dict[str, str]]:
 
 
 def folder_name(setting: Mapping[str, str]) -> str:
-    """Such as `lr=0.01,seed=2`. A name that had to be altered gets a hash, to stay distinct."""
+    """Name a sweep's run, as in `lr=0.01,seed=2`.
+
+    A name that had to be altered gets a hash, to stay distinct.
+    """
     name = ",".join(f"{key}={value}" for key, value in setting.items())
     safe = re.sub(r"[^\w.,=+-]+", "_", name, flags=re.ASCII)[:_LONGEST_NAME]
     return name if safe == name else f"{safe}-{digest([name])[:6]}"

@@ -25,7 +25,7 @@ _SETTLED_AT_LAUNCH = ("threads", "schedule_steps")
 
 
 def preset_names(kind: type[RunConfig]) -> list[str]:
-    """The presets of the config class `kind`."""
+    """Return the presets of the config class `kind`."""
     return sorted(path.stem for path in kind.presets.glob("*.yml")) if kind.presets else []
 
 
@@ -47,7 +47,10 @@ def load_config(kind: type[Config], config: str | Path | None = None, **values: 
 
 
 def apply_layers(base: Config, source: str | None, values: Mapping[str, Any]) -> Config:
-    """A copy of `base` with the preset or file `source` laid over it, then `values`. Unchecked."""
+    """Lay the preset or file `source`, and then `values`, over a copy of `base`.
+
+    The result is not checked.
+    """
     if source is not None:
         base = _apply_source(base, source, Path(), ())
     return _apply_values(base, values)
@@ -154,12 +157,12 @@ def _as_text(config: RunConfig) -> dict[str, str]:
 
 
 def defaults_of(kind: type[RunConfig], source: str | None) -> dict[str, str]:
-    """The settings of `kind` by dotted key, with `source` laid over them if that is a preset."""
+    """Return the defaults of `kind` by dotted key, or those of `source` if it is a preset."""
     return _as_text(apply_layers(kind(), source if source in preset_names(kind) else None, {}))
 
 
 def describe(config: RunConfig, source: str | None, defaults: Mapping[str, str]) -> str:
-    """Where the launch works, how its settings differ from `defaults`, and where they all are."""
+    """Describe a launch: its folder, and the settings that differ from `defaults`."""
     is_preset = source in preset_names(type(config))
     basis = f"the preset {source}" if is_preset else "the defaults"
     own = [f"{key}={text}" for key, text in _as_text(config).items() if defaults.get(key) != text]
@@ -179,7 +182,7 @@ def describe(config: RunConfig, source: str | None, defaults: Mapping[str, str])
 def edited_defaults(
     config: RunConfig, first: Mapping[str, str], current: Mapping[str, str]
 ) -> list[str]:
-    """A note for each default that has changed since the first launch, but not for this run."""
+    """Describe each default that has changed since the first launch, but not for this run."""
     return [
         f"the default of {key} is now {current[key]}, but this run keeps its saved {text}"
         for key, text in _as_text(config).items()

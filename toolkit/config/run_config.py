@@ -137,7 +137,7 @@ class RunConfig:
         return values
 
     def variant(self) -> list[str]:
-        """Words for the default job name, beyond the preset, the data and the seed."""
+        """Return words for the default job name, beyond the preset, the data and the seed."""
         return []
 
     def default_preset(self) -> str | None:

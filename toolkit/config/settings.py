@@ -40,7 +40,7 @@ def parse_mapping(text: str, path: Path) -> dict[str, Any]:
 
 
 def as_plain(settings: Any) -> Any:
-    """`settings`, a dataclass or any part of one, as dicts, lists and scalars."""
+    """Convert a dataclass, or any part of one, to dicts, lists and scalars."""
     if dataclasses.is_dataclass(settings):
         settings = {f.name: getattr(settings, f.name) for f in dataclasses.fields(settings)}
     if isinstance(settings, dict):
@@ -51,7 +51,7 @@ def as_plain(settings: Any) -> Any:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The `(dotted key, value)` pairs of the nested `values`, with `prefix` before each key."""
+    """Yield the `(dotted key, value)` pairs of the nested `values`, each key after `prefix`."""
     for key, value in values.items():
         if isinstance(value, Mapping) and value:
             yield from flatten(value, f"{prefix}{key}.")
@@ -60,7 +60,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def override(settings: T, values: Mapping[str, Any], unknown: list[str] | None = None) -> T:
-    """A copy of the dataclass `settings` with `values` laid over it. Keys may be nested or dotted.
+    """Lay `values` over a copy of the dataclass `settings`. Keys may be nested or dotted.
 
     In a `dict[str, ...]` field a dotted key changes one entry, and a mapping says which entries
     there are. An unknown key is a `UserError`, unless there is a list `unknown` to receive it.
@@ -103,7 +103,10 @@ def _override(current: Any, hint: Any, value: Any, key: str, unknown: list[str] 
 
 
 def _inline(text: str, bracket: str) -> Any:
-    """A list or mapping typed on one line, as `[a, b]` or `{a: 1}`. Other text stays as it is."""
+    """Parse a list or mapping typed on one line, as `[a, b]` or `{a: 1}`.
+
+    Other text stays as it is.
+    """
     try:
         return parse_yaml(text, "the value") if text.startswith(bracket) else text
     except UserError:
@@ -136,7 +139,7 @@ def _group(current: Any, hint: Any) -> Any:
 
 
 def _resolve(hint: Any, dotted: str, prefix: str) -> str:
-    """The same key, with its first part spelled as the field of `hint` that it stands for."""
+    """Spell the first part of a dotted key as the field of `hint` that it stands for."""
     names = [f.name for f in dataclasses.fields(hint)] if dataclasses.is_dataclass(hint) else []
     spelled, dot, rest = dotted.partition(".")
     name = re.sub(r"[- ]", "_", spelled.strip().lower())
@@ -208,7 +211,7 @@ def _hints(group: Any) -> dict[str, Any]:
 
 
 def _describe(hint: Any) -> str:
-    """A type in a user's words."""
+    """Describe a type in a user's words."""
     words = {
         bool: "true or false",
         int: "a whole number",
@@ -242,7 +245,7 @@ def check_settings(settings: Any, prefix: str = "") -> None:
 
 
 def check_at_least(minimum: float, settings: Any, *names: str) -> None:
-    """For a group's `check()`: the fields `names` of `settings` are `minimum` or more, or unset."""
+    """Require the fields `names` of `settings` to be at least `minimum`, or unset."""
     for name in names:
         value = getattr(settings, name)
         if value is not None and value < minimum:
@@ -250,7 +253,7 @@ def check_at_least(minimum: float, settings: Any, *names: str) -> None:
 
 
 def check_fractions(settings: Any, *names: str) -> None:
-    """For a group's `check()`: the fields `names` of `settings` lie between 0 and 1."""
+    """Require the fields `names` of `settings` to lie between 0 and 1."""
     for name in names:
         value = getattr(settings, name)
         require(0 <= value <= 1, f"{name} must be between 0 and 1, not {value}")

@@ -34,7 +34,7 @@ def import_user_module(module: str, what: str) -> ModuleType:
 
 
 def import_user_callable(name: str, what: str) -> Any:
-    """The class or function `name`, written `module:attribute`. An error calls it `what`."""
+    """Import the class or function `name`, written `module:attribute`. An error calls it `what`."""
     module, _, attribute = name.rpartition(":")
     found = getattr(import_user_module(module, f"{what} {name}"), attribute, None)
     require(callable(found), f"{what} {name} was not found: {module} defines no {attribute}")

@@ -11,7 +11,7 @@ MAX_DEPTH = 32
 
 
 class _TextLoader(yaml.CBaseLoader):
-    """Leaves scalars as text for the setting's own type to read, so `no` and `1e-4` survive."""
+    """A loader that leaves scalars as text, so that `no` and `1e-4` reach their setting intact."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         values: dict[str, Any] = {}
@@ -33,7 +33,10 @@ class _TextLoader(yaml.CBaseLoader):
 
 
 def parse_yaml(text: str, name: str) -> Any:
-    """The dicts, lists and strings in `text`. Any problem is a `UserError` that calls it `name`."""
+    """Parse `text` into dicts, lists and strings.
+
+    Any problem is a `UserError` that calls it `name`.
+    """
     try:
         _check_size(text, name)
         return yaml.load(text, _TextLoader)
@@ -46,7 +49,7 @@ def _check_size(text: str, name: str) -> None:
     """Count each alias as all that it stands for, from the parser's events: nothing is built."""
     count, deepest = 0, 0
     anchors: dict[str | None, tuple[int, int]] = {}  # The size and the height of each.
-    enclosing: list[tuple[str | None, int, int]] = []  # Anchor, and the two numbers before it.
+    enclosing: list[tuple[str | None, int, int]] = []  # Each anchor, count and depth so far.
     for event in yaml.parse(text, yaml.CBaseLoader):
         if isinstance(event, yaml.CollectionStartEvent):
             enclosing.append((event.anchor, count, deepest))

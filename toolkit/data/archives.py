@@ -25,7 +25,7 @@ _ROWS_PER_BATCH = 100
 
 
 def images_in_zip(path: Path) -> dict[str, str]:
-    """The address of each image, by its sorted name. The other files get a warning."""
+    """Return the address of each image, by its sorted name. The other files get a warning."""
     try:
         names = sorted(_open_zip(str(path), path.stat().st_mtime_ns, os.getpid()).namelist())
     except (zipfile.BadZipFile, OSError) as error:
@@ -37,7 +37,10 @@ def images_in_zip(path: Path) -> dict[str, str]:
 
 
 def read_from_zip(address: str) -> bytes:
-    """The content of a file in a zip. It is empty, and so no image, if the file is damaged."""
+    """Return the content of a file in a zip.
+
+    It is empty, and so no image, if the file is damaged.
+    """
     member, _, archive = address.removeprefix(IN_ZIP).partition("::")
     if not Path(archive).is_file():
         with xopen(address, "rb") as file:
@@ -50,7 +53,10 @@ def read_from_zip(address: str) -> bytes:
 
 @lru_cache(maxsize=64)
 def _open_zip(path: str, modified: int, process: int) -> zipfile.ZipFile:
-    """Kept open, since its index is long. Forked workers must not share its file position."""
+    """Open a zip once in each process.
+
+    Its index is long and a fork would share its file position.
+    """
     return zipfile.ZipFile(path)
 
 
@@ -59,7 +65,7 @@ def _is_image(name: str) -> bool:
 
 
 def samples_in_tar(address: str) -> Iterator[dict[str, bytes]]:
-    """The images of each WebDataset sample, by field: `0001.jpg` is the field `jpg` of `0001`.
+    """Yield each WebDataset sample's images by field: `0001.jpg` is the `jpg` of `0001`.
 
     `datasets` takes the fields from the first samples, and so would lose a later kind of image.
     """
@@ -85,12 +91,15 @@ def samples_in_tar(address: str) -> Iterator[dict[str, bytes]]:
 
 
 def main_image(sample: dict[str, bytes]) -> bytes:
-    """`jpg` before `mask.png`. It is empty if the sample has no image."""
+    """Choose a sample's image, preferring `jpg` to `mask.png`.
+
+    The result is empty if it has none.
+    """
     return sample[min(sample, key=lambda field: "." in field)] if sample else b""
 
 
 def table_of_tars(addresses: Sequence[str], cached: Path) -> datasets.Dataset:
-    """The main image of every sample, as a table that is kept in the file `cached`."""
+    """Return the main image of every sample, as a table that is kept in the file `cached`."""
     if not cached.is_file():
         schema = datasets.Features({"image": datasets.Image(decode=False)}).arrow_schema
         with files.atomic(cached) as partial, pa.ipc.new_stream(str(partial), schema) as writer:

@@ -23,7 +23,7 @@ _HASHED_WHOLE = (str, bytes, list, tuple, set, np.ndarray, torch.Tensor)
 
 
 def fingerprint(*sources: Any) -> str:
-    """A hash of `sources`, for `Run(config, data={"data": fingerprint(...)})`.
+    """Hash `sources`, for `Run(config, data={"data": fingerprint(...)})`.
 
     It does not depend on where the data lies, and reads little of it:
 
@@ -35,12 +35,12 @@ def fingerprint(*sources: Any) -> str:
         *sources: Any of the above. Text that names an existing path stands for its content.
     """
     with preserved_globals():
-        seed_globals(0, "fingerprint")  # For datasets that augment their rows.
+        seed_globals(0, "fingerprint")  # A dataset may augment its rows.
         return content_digest([_summary(source) for source in sources])
 
 
 def content_digest(value: Any) -> str:
-    """A hash of all of `value`: containers, tensors, arrays, images and scalars."""
+    """Hash all of `value`, which may hold containers, tensors, arrays, images and scalars."""
     return files.digest(_tokens(value))
 
 

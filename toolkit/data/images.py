@@ -26,7 +26,7 @@ pillow_heif.register_heif_opener()
 
 
 def list_images(folder: Path) -> list[str]:
-    """Sorted relative names of the images in a tree, with a warning that names all else in it."""
+    """List the images in a tree by their sorted relative names, and warn of all other files."""
     left_out: list[str] = []
     names = files.list_files(folder, IMAGE_SUFFIXES, left_out)
     if names:
@@ -78,12 +78,12 @@ def _open_with_pillow(file: BinaryIO, at_least: int) -> Image.Image:
 
 
 def white_level(image: Image.Image) -> int:
-    """The value of white in `image`, which has 16 or 32 bits."""
+    """Return the value of white in `image`, which has 16 or 32 bits."""
     return white_of(np.asarray(image))
 
 
 def to_rgb(image: Image.Image) -> np.ndarray:
-    """`image`, of any colour mode, as uint8 `[height, width, 3]`. Alpha is dropped."""
+    """Convert an image of any colour mode to uint8 `[height, width, 3]`. Alpha is dropped."""
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion clips deep grey to white, where it should scale.
         grey = np.nan_to_num(np.asarray(image, np.float32) * (255 / white_level(image)))
@@ -94,14 +94,14 @@ def to_rgb(image: Image.Image) -> np.ndarray:
 
 
 def read_rgb(source: str | Path | bytes, name: object = None, at_least: int = 0) -> np.ndarray:
-    """`to_rgb(open_image(source, name, at_least))`."""
+    """Open an image as `open_image` does, and convert it as `to_rgb` does."""
     return to_rgb(open_image(source, name, at_least))
 
 
 def contact_sheet(
     rows: Sequence[Sequence[np.ndarray]], titles: Sequence[str] = (), captions: Sequence[str] = ()
 ) -> np.ndarray:
-    """A grid of images, as one uint8 RGB image.
+    """Lay out a grid of images as one uint8 RGB image.
 
     Args:
         rows: uint8 images, grey or RGB, row by row.

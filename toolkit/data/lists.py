@@ -15,7 +15,7 @@ _LINES_THAT_DECIDE = 100
 
 
 def read_image_list(path: Path) -> tuple[str, list[str]]:
-    """The folder that all the listed images lie under, with its slash, and their names in it.
+    """Return the folder that holds all the listed images, with its slash, and their names in it.
 
     A line is absolute, or relative to the list or to the working folder, whichever fits better.
     """

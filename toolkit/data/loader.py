@@ -52,7 +52,7 @@ class Loaded(NamedTuple):
 
 @dataclass
 class _Batches(Dataset):
-    """Builds a whole batch from a step and its requests."""
+    """A dataset whose items are whole batches, each built from a step and its requests."""
 
     samples: Indexable
     transform: Transform | None
@@ -72,7 +72,7 @@ class _Batches(Dataset):
                 # A random collator goes on from the last sample's seed, so it repeats too.
                 batch = self.collate([sample for _, sample in kept]) if kept else None
         except UserError as error:
-            # Returned, because a worker's exception arrives with a traceback in its message.
+            # It is returned, since a worker's exception arrives with a traceback in its message.
             return UserError(str(error))
         names = [name for draw, _ in kept for name in draw.names]
         return Loaded(batch, [draw.index for draw, _ in kept], names, skipped)
@@ -83,7 +83,7 @@ class _Batches(Dataset):
             rng = rng_for(self.seed, self.stream, position, attempt)
             if attempt:
                 index, item = substitute_from(self.samples, rng), None
-            # For datasets and third-party transforms that use the global generators.
+            # Datasets and third-party transforms may use the global generators.
             seed_globals_like(rng)
             try:
                 item = self.samples[index] if item is None else item
@@ -136,7 +136,7 @@ def _fetch(batches: _Batches, work: Iterable[Any], workers: int, pin: bool) -> G
             num_workers=workers,
             worker_init_fn=processes.start_worker,
             pin_memory=pin,
-            generator=torch.Generator(),  # Keeps the loader from advancing the global RNG.
+            generator=torch.Generator(),  # This spares the global generator.
         )
     )
     children = list(fetcher._workers) if workers else []
@@ -173,7 +173,7 @@ def infinite_loader(
     device: torch.device | None = None,
     collate: Collate = default_collate,
 ) -> Iterator[Any]:
-    """This process's share of every batch of `clock.batch_size`, from where the clock stands.
+    """Yield this process's share of every batch of `clock.batch_size`, from where the clock stands.
 
     Passes over the data follow each other without a gap, so the data may be smaller than a batch.
 
@@ -195,7 +195,10 @@ def infinite_loader(
 
 
 def for_micro_batches(collate: Collate, count: int, separately: bool = False) -> Collate:
-    """`collate`, made ready for `micro_batches`. The default one puts samples first in any case."""
+    """Wrap `collate` so that `micro_batches` can split its result.
+
+    The default one needs no wrapper.
+    """
     is_plain = not separately and (count == 1 or collate is default_collate)
     return collate if is_plain else Collator(collate, count, separately)
 
@@ -209,7 +212,7 @@ def training_loader(
     device: torch.device,
     collate: Collate,
 ) -> Generator[Loaded]:
-    """`infinite_loader` for a run, which seeds the global generators anew after each batch."""
+    """Load batches for a `Run`, which reseeds the global generators after each."""
     seed = config.seed
     if isinstance(samples, Stream):
         row_at, samples = samples.rows_at(clock, seed), samples.spares
@@ -242,7 +245,7 @@ def _work(
 
 
 def evaluation_sample(samples: Indexable, transform: Transform, index: int) -> Any:
-    """Row `index` of `samples` after `transform`, exactly as `evaluation_loader` makes it."""
+    """Return row `index` of `samples` after `transform`, as `evaluation_loader` makes it."""
     batches = _Batches(samples, transform, _unchanged, 0, "evaluation", replace=False)
     return batches[0, [Request(index, index)]].batch[0]
 
@@ -257,7 +260,7 @@ def evaluation_loader(
     collate: Collate = default_collate,
     dealt: bool = True,
 ) -> Iterator[tuple[list[int], Any]]:
-    """This process's `(indices, batch)` pairs, in one pass that sees each sample once.
+    """Yield this process's `(indices, batch)` pairs, in one pass that sees each sample once.
 
     Whole batches are dealt out, so their contents, and with them the results, are the same for any
     number of processes. Some may get none: run the unwrapped model on them, not DDP's wrapper.

@@ -45,7 +45,7 @@ class Photo:
     """Its collection's fingerprint, so that a replaced file is not equal to the old one."""
 
     def open(self, at_least: int = 0) -> Image.Image:
-        """Raises `SkipSample` if the image is unreadable."""
+        """Decode the image, or raise `SkipSample` if it is unreadable."""
         name = self.source if isinstance(self.source, str) else self.name
         return open_image(self.source, name, at_least)
 
@@ -87,7 +87,10 @@ class Photos:
         )
 
     def hold_out(self, share: float = 0.05, most: int = 500) -> tuple["Photos", "Photos"]:
-        """A stable split into (training, validation), with something readable to validate on."""
+        """Split stably into training and validation photos.
+
+        At least one of the latter is readable.
+        """
         training, validation = files.hold_out(self.names, share, most)
         if self._first_readable(validation) is None:
             spare = self._first_readable(training[1:])
@@ -113,13 +116,13 @@ class Photos:
 
 
 def built_in_photos() -> Photos:
-    """The photographs that come with scikit-image, which need no download."""
+    """Return the photographs that come with scikit-image, which need no download."""
     folder = Path(str(importlib.resources.files("skimage") / "data"))
     return _from_files(f"{folder}/", list(_BUILT_IN))
 
 
 def photos_in_memory(photos: Sequence[Photo]) -> Photos:
-    """A collection that holds the encoded content of `photos`."""
+    """Return a collection that holds the encoded content of `photos`."""
     contents, names = [photo.content() for photo in photos], [photo.name for photo in photos]
     rows = {"image": [{"bytes": content, "path": None} for content in contents]}
     table = datasets.Dataset.from_dict(rows, datasets.Features({"image": _UNDECODED}))
@@ -188,7 +191,10 @@ def _from_files(root: str, names: list[str], sizes: Iterable[int] = ()) -> Photo
 
 
 def _table_of_paths(paths: list[str]) -> datasets.Dataset:
-    """Straight from Arrow, with a fingerprint: `from_dict` would copy and pickle every path."""
+    """Build the table in Arrow, with a fingerprint.
+
+    `from_dict` would copy and pickle every path.
+    """
     parts = [pa.nulls(len(paths), pa.binary()), pa.array(paths, pa.string())]
     column = pa.StructArray.from_arrays(parts, ["bytes", "path"])
     info = datasets.DatasetInfo(features=datasets.Features({"image": _UNDECODED}))
@@ -203,7 +209,7 @@ def _size(path: str) -> int:
 
 
 def _from_containers(source: str, folder: Path, names: list[str], cache: Path) -> Photos:
-    """Where there are several kinds, the first in `_CONTAINERS` is taken."""
+    """Open parquet, zip or tar files. Of several kinds, the first in `_CONTAINERS` is taken."""
     kind = next(kind for kind in _CONTAINERS if any(name.lower().endswith(kind) for name in names))
     paths = [folder.absolute() / name for name in names if name.lower().endswith(kind)]
     warn_of_left_out(source, [name for name in names if not name.lower().endswith(kind)])
@@ -229,7 +235,7 @@ def _from_containers(source: str, folder: Path, names: list[str], cache: Path) -
 
 
 def image_column(source: str, features: datasets.Features) -> str:
-    """The column of images among `features`. An error calls the dataset `source`."""
+    """Return the column of images among `features`. An error calls the dataset `source`."""
     columns = [name for name, feature in features.items() if holds_images(feature)]
     named = [name for name in columns if name.lower() in ("image", "img")][:1]
     require(
@@ -249,7 +255,7 @@ def _from_table(source: str, table: datasets.Dataset, fingerprint: str) -> Photo
 
 
 def holds_images(feature: object) -> bool:
-    """Whether a `datasets` column of type `feature` can hold encoded images."""
+    """Tell whether a `datasets` column of type `feature` can hold encoded images."""
     if isinstance(feature, datasets.Value):
         return feature.dtype in ("binary", "large_binary")
     return isinstance(feature, datasets.Image) or (isinstance(feature, dict) and "bytes" in feature)

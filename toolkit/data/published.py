@@ -36,7 +36,7 @@ _CARD = "README.md"
 
 @dataclass(frozen=True)
 class Source:
-    """`NAME[[:CONFIG]:SPLIT]`, where the name is a path or a Hub id."""
+    """A dataset's `NAME[[:CONFIG]:SPLIT]`, where the name is a path or a Hub id."""
 
     text: str
     name: str
@@ -45,7 +45,10 @@ class Source:
 
 
 def parse_source(text: str) -> Source:
-    """A path that exists is taken whole, whatever colons it has."""
+    """Split a dataset's name into its parts.
+
+    A path that exists is taken whole, whatever colons it has.
+    """
     match = _SOURCE.fullmatch(text)
     if not match or os.path.lexists(files.user_path(text)):
         return Source(text, text)
@@ -71,14 +74,14 @@ def _naming_hub_failures(source: Source) -> Iterator[None]:
 
 
 def hub_builder(source: Source, cache_dir: Path | None = None) -> tuple[Any, str]:
-    """The dataset's builder, which knows only the files of the split that is wanted, and that."""
+    """Return a builder that knows only the wanted split's files, and the name of that split."""
     require_no_dangling_link(files.user_path(source.name))
     require(files.is_hub_id(source.name), f"{source.text} does not exist")
     with _naming_hub_failures(source):
         builder = datasets.load_dataset_builder(
             source.name, source.config, cache_dir=cache_dir and str(cache_dir)
         )
-    available = builder.config.data_files  # None when offline, and reading from the cache.
+    available = builder.config.data_files  # It is None when reading from the cache offline.
     splits = list(map(str, available or builder.info.splits or ()))
     split = source.split or _default_split(splits)
     # It may be an expression, such as `train[:10%]+test`.
@@ -91,7 +94,7 @@ def hub_builder(source: Source, cache_dir: Path | None = None) -> tuple[Any, str
 
 
 def hub_tars(builder: Any, split: str) -> list[str]:
-    """The addresses of the split's shards, if the dataset is a WebDataset."""
+    """Return the addresses of the split's shards, if the dataset is a WebDataset."""
     shards = builder.config.data_files.get(split, []) if builder.name == "webdataset" else []
     return [shard for shard in shards if shard.lower().endswith(".tar")]
 
@@ -110,11 +113,12 @@ def load_from_hub(source: Source, cache: Path) -> datasets.Dataset:
         return builder.as_dataset(split)
 
 
-# In a local folder
+# In a local folder. `datasets` takes a folder's path for a glob, and so finds nothing in one
+# named `set [2024]`. That is why the card and the splits are read here.
 
 
 def _card(folder: Path) -> dict[str, Any] | None:
-    """The YAML at the top of the dataset card, if there is one."""
+    """Return the YAML at the top of the dataset card, if there is one."""
     path = folder / _CARD
     text = path.read_text("utf-8-sig", errors="replace") if path.is_file() else ""
     front = re.match(r"\s*---\n(.*?)\n---", text, re.DOTALL)
@@ -123,7 +127,7 @@ def _card(folder: Path) -> dict[str, Any] | None:
 
 
 def is_clone(folder: Path) -> bool:
-    """Whether `folder` is a copy of a Hub dataset, and not just a tree of files."""
+    """Tell whether `folder` is a copy of a Hub dataset, and not just a tree of files."""
     attributes = folder / ".gitattributes"
     # The Hub starts every dataset with this line.
     is_from_hub = attributes.is_file() and b"*.parquet filter=lfs" in attributes.read_bytes()
@@ -131,7 +135,7 @@ def is_clone(folder: Path) -> bool:
 
 
 def files_of_split(source: Source, folder: Path, names: list[str]) -> list[str]:
-    """Those of `names`, the data files in `folder`, that belong to the split that is wanted."""
+    """Select the wanted split among `names`, the data files in `folder`."""
     try:
         configs = {
             config.get("config_name", "default"): config
@@ -171,7 +175,7 @@ def _choose_config(source: Source, configs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _splits_of_config(config: dict[str, Any], names: list[str]) -> dict[str, list[str]]:
-    """The files of each split. Those of no split are under the empty name."""
+    """Group files by split. Those of no split come under the empty name."""
     prefix = f"{config['data_dir'].strip('/')}/" if config.get("data_dir") else ""
     names = [name for name in names if name.startswith(prefix)]
     splits: dict[str, list[str]] = defaultdict(list)

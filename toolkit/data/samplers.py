@@ -34,7 +34,7 @@ class Sampled(ABC):
     def order(self, seed: int, stream: str, batch_size: int) -> Order: ...
 
     def substitute(self, rng: np.random.Generator) -> int:
-        """A row to take the place of an unusable one."""
+        """Draw a row to take the place of an unusable one."""
         return substitute_from(self.samples, rng)
 
 
@@ -61,7 +61,7 @@ def _checked(values: ArrayLike, count: int, what: str) -> np.ndarray:
 
 
 class Weighted(Sampled):
-    """Draws rows with replacement, each in proportion to its weight.
+    """A dataset whose rows are drawn with replacement, each in proportion to its weight.
 
     Args:
         samples: Anything with `len` and indexing.
@@ -86,7 +86,7 @@ class Weighted(Sampled):
 
 
 class Mix(Sampled):
-    """Interleaves datasets evenly, so that every batch has their proportions.
+    """An even interleaving of datasets, in which every batch has their proportions.
 
     Each dataset goes through its own passes. The rows are numbered through all of them in turn.
 
@@ -110,7 +110,7 @@ class Mix(Sampled):
         return self.datasets[source][index - self._starts[source]]
 
     def order(self, seed: int, stream: str, batch_size: int) -> Order:
-        weights = list(map(Fraction, self._weights))  # Exact at any position.
+        weights = list(map(Fraction, self._weights))  # Fractions are exact at any position.
         sources = [
             (start, order_of(dataset, seed, f"{stream}/{n}", 1), weights[n] / sum(weights[n:]))
             for n, (start, dataset) in enumerate(zip(self._starts, self.datasets, strict=False))
@@ -135,7 +135,9 @@ class Mix(Sampled):
 
 
 class LengthGrouped(Sampled):
-    """Puts rows of similar length in one batch, to save padding. Each pass sees each row once.
+    """A dataset whose batches hold rows of similar length, to save padding.
+
+    Each pass sees each row once.
 
     Args:
         samples: Anything with `len` and indexing.

@@ -20,7 +20,7 @@ class Indexable(Protocol):
 
 
 class SkipSample(UserError):
-    """Raised by a dataset or transform for a sample that cannot be used, naming it and the cause.
+    """The error for a sample that cannot be used. Its message names the sample and the cause.
 
     Training draws another in its place, the same one on every run. Evaluation leaves it out.
     """
@@ -72,7 +72,10 @@ def check_batch_size(batch_size: int, accumulate: int, process_count: int) -> No
 
 
 def local_offsets(batch_size: int, accumulate: int, rank: int, process_count: int) -> list[int]:
-    """One process's part of a batch. Each micro-batch is the same for any number of processes."""
+    """Return one process's part of a batch.
+
+    Each micro-batch is the same for any number of processes.
+    """
     check_batch_size(batch_size, accumulate, process_count)
     return np.arange(batch_size).reshape(accumulate, process_count, -1)[:, rank].ravel().tolist()
 
@@ -83,7 +86,7 @@ def _sequence(seed: int, keys: tuple[int | str, ...]) -> np.random.SeedSequence:
 
 
 def rng_for(seed: int, *keys: int | str) -> np.random.Generator:
-    """A generator for `seed` that is independent for each combination of `keys`.
+    """Return a generator for `seed` that is independent for each combination of `keys`.
 
     Example:
         noise = rng_for(config.seed, "noise", clock.step).normal(size=8)
@@ -104,7 +107,10 @@ def seed_globals(seed: int, *keys: int | str, device: torch.device | None = None
 
 
 def seed_globals_at(seed: int, position: int, device: torch.device) -> None:
-    """`seed_globals` for the step at `position`. A hash is much quicker than a `SeedSequence`."""
+    """Seed the global generators for the step at `position`.
+
+    A hash is much quicker than a `SeedSequence`.
+    """
     hashed = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=8)
     _seed(int.from_bytes(hashed.digest()), device)
 

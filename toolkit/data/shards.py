@@ -41,7 +41,10 @@ class ImageShards:
         return self._table.num_shards if self._table is not None else len(self._tars)
 
     def read(self, shard: int) -> Iterator[bytes]:
-        """One image for each row of the shard number `shard`. It is empty if the row has none."""
+        """Yield one image for each row of the shard number `shard`.
+
+        It is empty if the row has none.
+        """
         with self._naming_failures():
             if self._table is None:
                 yield from map(archives.main_image, archives.samples_in_tar(self._tars[shard]))
@@ -53,7 +56,7 @@ class ImageShards:
                 yield _content(row[column])
 
     def _local_shards(self) -> list[Path]:
-        """Empty for a Hub id."""
+        """List the shards on this disk. A Hub id has none."""
         source, path = self._source, files.user_path(self._source.name)
         if path.is_dir():
             names = files.list_files(path, _KINDS)
@@ -75,7 +78,7 @@ class ImageShards:
         if paths[0].suffix.lower() == ".tar":
             self._tars, self._table = list(map(str, paths)), None
             return
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Or local files would cause a request.
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Local files would cause a request.
         names = [glob.escape(str(path)) for path in paths]
         self._table = datasets.load_dataset(
             "parquet", data_files=names, split="train", streaming=True

@@ -29,7 +29,9 @@ _UNREPEATABLE = "give its .shuffle() a seed, and move any randomness from .map()
 
 
 class Stream(Generic[T]):
-    """Each pass takes the shards in a fresh order, and each `window` rows in a row are shuffled.
+    """A sharded source of rows.
+
+    Each pass reorders the shards, and shuffles each `window` consecutive rows.
 
     Unlike a shuffle buffer's, a window's content follows from where it starts. So a checkpoint
     needs only that cursor, and a resume loses and repeats nothing.
@@ -50,7 +52,7 @@ class Stream(Generic[T]):
         """Where windows start, by their first position."""
 
     def state_dict(self) -> dict[str, Any]:
-        """For where the clock stands, however far the loader has read ahead."""
+        """Return the cursor for the clock's position, however far the loader has read ahead."""
         position = self._latest_start()
         return {"position": position, "cursor": list(self._cursors[position])}
 
@@ -58,7 +60,7 @@ class Stream(Generic[T]):
         self._cursors = {state["position"]: tuple(state["cursor"])}
 
     def rows_at(self, clock: Clock, seed: int) -> Callable[[int], T]:
-        """A function from positions to rows, for positions that rise from the clock's."""
+        """Return a function from positions to rows, for positions that rise from the clock's."""
         size, self._clock = self._window, clock
         self._cursors = self._cursors or {clock.samples // size * size: (0, 0, 0)}
         start = self._latest_start()
@@ -149,7 +151,7 @@ def _is_shard_safe(step: Any) -> bool:
 
 
 def is_streamed(samples: Any) -> bool:
-    """Whether `samples` is a `datasets.IterableDataset`. That library is slow to import."""
+    """Tell whether `samples` is a `datasets.IterableDataset`. That library is slow to import."""
     return isinstance(samples, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
 
 

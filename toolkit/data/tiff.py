@@ -25,7 +25,7 @@ _UNITS_PER_INCH: dict[int, float] = {tifffile.RESUNIT.INCH: 1, tifffile.RESUNIT.
 
 
 def white_of(pixels: np.ndarray) -> int:
-    """The value of white in `pixels`. Floats record none, so their typical value decides."""
+    """Return the value of white in `pixels`. Floats record none, so their typical value decides."""
     if pixels.dtype.kind != "f":
         return 65535 if pixels.max(initial=0) < 2**17 else int(np.iinfo(pixels.dtype).max)
     lit = pixels[pixels > 0]
@@ -34,14 +34,14 @@ def white_of(pixels: np.ndarray) -> int:
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    """A view of `pixels`, turned and mirrored as their EXIF `orientation` says."""
+    """Return a view of `pixels`, turned and mirrored as their EXIF `orientation` says."""
     # Orientations 5 to 8 are 1 to 4 with the axes swapped.
     pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
     return np.flip(pixels, [(), (1,), (0, 1), (0,)][(orientation - 1) % 4])
 
 
 def read_deep_tiff(path: str | Path) -> np.ndarray | None:
-    """The upright `[height, width(, channels)]` pixels of the TIFF `path`, at their full depth.
+    """Read a TIFF's upright `[height, width(, channels)]` pixels, at their full depth.
 
     None for any other file, and for a TIFF of 8 bits or fewer.
     """
@@ -51,7 +51,7 @@ def read_deep_tiff(path: str | Path) -> np.ndarray | None:
 
 
 def open_deep_tiff(file: BinaryIO) -> Image.Image | None:
-    """As `read_deep_tiff`, with its metadata. Pillow holds only 8 bits of colour."""
+    """Open a deep TIFF as a Pillow image with its metadata. Colour is cut to Pillow's 8 bits."""
     decoded = _decode(file)
     if not decoded:
         return None
@@ -107,7 +107,7 @@ def _pixels(page: tifffile.TiffPage) -> np.ndarray:
 
 
 def _metadata(page: tifffile.TiffPage) -> dict:
-    """Under the keys that Pillow uses."""
+    """Return a page's metadata, under the keys that Pillow uses."""
     exif = Image.Exif()
     for name in _DESCRIPTIVE_TAGS:
         if isinstance(text := page.tags.valueof(name), str):

@@ -62,7 +62,9 @@ def make_accelerator(
     accelerator_options: Mapping[str, Any] | None = None,
     ddp_options: Mapping[str, Any] | None = None,
 ) -> Accelerator:
-    """May be called again in one process, with other settings: by a later stage, or a notebook.
+    """Make the Accelerator for `config`.
+
+    A later stage or a notebook may make another, with other settings.
 
     Args:
         config: The run's settings.
@@ -150,7 +152,10 @@ def _is_launching() -> bool:
 
 
 def is_notebook_worker() -> bool:
-    """Whether `notebook_launcher` forked this process. OpenMP hangs there on several threads."""
+    """Tell whether `notebook_launcher` forked this process.
+
+    OpenMP hangs there on several threads.
+    """
     return _is_launching() and "TORCHELASTIC_ERROR_FILE" in os.environ
 
 
@@ -171,7 +176,7 @@ def connect_notebook_worker(kind: str, timeout: timedelta) -> None:
 
 
 def _after_fork() -> None:
-    # At once, because a recipe may compute before it opens its run.
+    # This cannot wait, because a recipe may compute before it opens its run.
     if _is_launching():
         torch.set_num_threads(1)
 

@@ -23,7 +23,7 @@ def _synced_batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """`F.batch_norm` in training, with the statistics of the global batch."""
+    """Compute `F.batch_norm` in training mode, with the statistics of the global batch."""
     values = input.to(torch.promote_types(input.dtype, torch.float32))
     variance, mean = torch.var_mean(values, dim=[0, *range(2, input.ndim)], correction=0)
     # One row per process. Merging centred moments avoids the cancellation in E[x²] − E[x]².
@@ -45,7 +45,7 @@ def _synced_batch_norm(
 
 
 class _GlobalStatistics(TorchFunctionMode):
-    """While entered, `F.batch_norm` takes its training statistics over all processes."""
+    """A mode in which `F.batch_norm` takes its training statistics over all processes."""
 
     was_called = False
 

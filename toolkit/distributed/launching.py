@@ -24,12 +24,15 @@ _MPI_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 
 
 def launched_processes() -> int:
-    """How many processes the launcher started, by the environment. It needs no Accelerator."""
+    """Count the launcher's processes from the environment, which needs no Accelerator."""
     return int(next(filter(None, map(os.environ.get, ("WORLD_SIZE", *_MPI_SIZES))), 1))
 
 
 def gpu_ids(text: str, name: str) -> list[int]:
-    """The visible GPUs that `text` lists, or none for `cpu`. An error calls the setting `name`."""
+    """Return the visible GPUs that `text` lists, or none for `cpu`.
+
+    An error calls the setting `name`.
+    """
     words = [word for word in re.split(r"[\s,;]+", text.lower().strip("[]")) if word]
     if words == ["cpu"]:
         return []
@@ -141,7 +144,7 @@ def check_launch(kind: str) -> None:
 
 
 def start_dropped_processes() -> None:
-    """If Accelerate started one CPU process of several, replace it with a launch of them all.
+    """Replace this process with the whole launch, if Accelerate started one CPU process of several.
 
     Without MPI it does that for a MULTI_CPU profile and for `--cpu`, and passes on no count.
     """
@@ -170,7 +173,7 @@ def start_dropped_processes() -> None:
 
 
 def _launcher_dropped_processes() -> bool:
-    """Whether Accelerate started one process of several: it then sets MASTER_ADDR but no RANK."""
+    """Tell whether Accelerate dropped all processes but one, which has MASTER_ADDR but no RANK."""
     if "MASTER_ADDR" not in os.environ or "RANK" in os.environ:
         return False
     with suppress(psutil.Error):
@@ -180,7 +183,10 @@ def _launcher_dropped_processes() -> bool:
 
 
 def _device_problem(kind: str) -> str:
-    """CUDA silently hides a GPU that does not exist, and Accelerate doubles up on the others."""
+    """Describe a GPU that is named but missing.
+
+    CUDA would hide it, and Accelerate would double up on the others.
+    """
     present, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES", "")
     host, local = socket.gethostname(), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if named != "-1" and re.fullmatch(r"-?\d+(,-?\d+)*", named) and present <= named.count(","):
@@ -200,7 +206,10 @@ _stores: list[dist.Store] = []
 
 
 def _exchange(message: str) -> list[str]:
-    """Every process's message, through the store, since gloo and NCCL cannot talk to each other."""
+    """Gather every process's message through the store.
+
+    Gloo and NCCL cannot talk to each other.
+    """
     store, rank, count = next(dist.rendezvous("env://"))
     _stores.append(store)  # It may be the server, which the others still need.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

@@ -22,17 +22,20 @@ T = TypeVar("T")
 
 
 def rank() -> int:
-    """This process's number, from 0."""
+    """Return this process's number, from 0."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def world_size() -> int:
-    """How many processes the launch has."""
+    """Return the number of processes in the launch."""
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def all_gather(value: T) -> list[T]:
-    """Every process's `value`, which may be any picklable object, by rank. All must call it."""
+    """Gather every process's `value`, which may be any picklable object, by rank.
+
+    Every process must call it.
+    """
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
@@ -41,7 +44,7 @@ def all_gather(value: T) -> list[T]:
 
 
 def any_process(condition: object) -> bool:
-    """Whether `condition` holds on any process. Cheap enough to ask at every step."""
+    """Tell whether `condition` holds on any process. It is cheap enough to ask at every step."""
     if world_size() == 1:
         return bool(condition)
     flag = torch.tensor(
@@ -73,12 +76,15 @@ def on_main_process(work: Callable[[], T]) -> T:
 
 
 def is_launched() -> bool:
-    """Whether `accelerate launch` or `torchrun` started this process."""
+    """Tell whether `accelerate launch` or `torchrun` started this process."""
     return "ACCELERATE_DYNAMO_MODE" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def die_with_parent() -> None:
-    """A killed launcher leaves its children running, and they would go on writing to the run."""
+    """End this process when its parent dies.
+
+    Otherwise a killed launcher's children would go on writing to the run.
+    """
     parent = os.getppid()
 
     def watch() -> None:
@@ -107,14 +113,14 @@ def has_accelerator() -> bool:
 
 
 def best_device() -> torch.device:
-    """The device for using a model outside a run."""
+    """Return the device for using a model outside a run."""
     if not has_accelerator():
         return torch.device("cpu")
     return torch.device("cuda" if torch.cuda.is_available() else "mps")
 
 
 def has_fast_bf16(device: torch.device) -> bool:
-    """Whether `device` multiplies bf16 in hardware: a GPU since Ampere, or a CPU with AMX."""
+    """Tell whether `device` multiplies bf16 in hardware: a GPU since Ampere, or a CPU with AMX."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():
@@ -123,7 +129,7 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def cores_per_process() -> int:
-    """The usable CPU cores, divided by this machine's processes."""
+    """Return the usable CPU cores, divided by this machine's processes."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max((cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
 
@@ -133,7 +139,7 @@ def default_workers(device: torch.device) -> int:
 
 
 def describe_devices(device: torch.device) -> str:
-    """All the processes' devices, by machine. Every process must call it."""
+    """Describe all the processes' devices, by machine. Every process must call it."""
     machines, name = defaultdict(list), "cpu" if device.type == "cpu" else str(device)
     for host, device_name in all_gather((socket.gethostname(), name)):
         machines[host].append(device_name)
@@ -159,5 +165,5 @@ class _SumOverProcesses(torch.autograd.Function):
 
 
 def sum_over_processes(tensor: Tensor) -> Tensor:
-    """The sum of `tensor` over all processes, differentiably; for a loss's denominator, say."""
+    """Sum `tensor` over all processes, differentiably."""
     return _SumOverProcesses.apply(tensor) if world_size() > 1 else tensor

@@ -45,7 +45,7 @@ def compare_runs(folders: Sequence[Path], plot: Path) -> str:
 
 
 def _named_runs(folders: Sequence[Path]) -> dict[str, Path]:
-    """Each run, under as much of its path as tells it from the others."""
+    """Name each run by as much of its path as tells it from the others."""
     runs: list[Path] = []
     for folder in folders:
         require(folder.is_dir(), f"{folder} is not a folder; name a run, or a folder of runs")
@@ -84,7 +84,7 @@ def _settings(folder: Path) -> dict[str, str]:
 
 
 def _test_scores(folder: Path) -> dict[str, str]:
-    """Of the test that ended training. Later ones may have used other data."""
+    """Return the scores of the test that ended training. Later tests may have used other data."""
     results = [result for result in read_results(folder) if result["after_training"]]
     return {
         f"test {key}": f"{value:.4g}"

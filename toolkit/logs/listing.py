@@ -19,7 +19,7 @@ _TAIL_BYTES = 1 << 16
 
 
 def describe_runs(root: Path) -> str:
-    """A table of the runs under `root`: recipe, step, best score and state."""
+    """Return a table of the runs under `root`: recipe, step, best score and state."""
     require(root.is_dir(), f"{root} is not a folder; name the one that holds your runs")
     rows = [status_row(folder) for folder in runs_under(root)]
     if not rows:
@@ -40,7 +40,7 @@ def runs_under(root: Path) -> Iterator[Path]:
 
 
 def status_row(folder: Path) -> list[str]:
-    """A run's folder, recipe, step, best score and state."""
+    """Return a run's folder, recipe, step, best score and state."""
     try:
         recipe = run_folder.recipe_of(folder)
         require(recipe, "it is not a Steadyloop run")
@@ -59,7 +59,10 @@ def status_row(folder: Path) -> list[str]:
 
 
 def _progress(folder: Path, is_running: bool) -> str:
-    """A stopped run's step is its newest checkpoint's, where it would go on."""
+    """Describe a run's step.
+
+    A stopped run is at its newest checkpoint, from where it would go on.
+    """
     saved = checkpoints_in_run(folder)
     for stage in [] if saved else sorted(folder.glob("stages/*")):
         if run_folder.recipe_of(stage) and not run_folder.is_finished(stage):

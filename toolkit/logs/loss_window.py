@@ -15,7 +15,7 @@ _MOST_NAMED = 64
 
 
 class Diverged(UserError):
-    """A loss is not finite. All processes raise it together."""
+    """The error for a loss that is not finite. All processes raise it together."""
 
 
 class _Step(NamedTuple):
@@ -32,7 +32,7 @@ class LossWindow:
         self._means = Means()
 
     def __len__(self) -> int:
-        """How many steps are still unread."""
+        """Count the steps that are still unread."""
         return len(self._unread)
 
     def add(self, step: int, losses: Mapping[str, Tensor | float], samples: Sequence[str]) -> None:
@@ -60,13 +60,13 @@ class LossWindow:
         return rows[-1] if rows else {}
 
     def take_means(self) -> dict[str, float]:
-        """The means of what was read, over all processes. Starts a new window."""
+        """Return the means of what was read, over all processes, and start a new window."""
         means, self._means = self._means, Means()
         return means.merged()
 
 
 def _fetch(steps: list[_Step]) -> list[dict[str, float]]:
-    """In one transfer."""
+    """Copy the steps' losses from the device in one transfer."""
     remote = [loss for step in steps for loss in step.losses.values() if is_on_device(loss)]
     fetched = iter(torch.stack([loss.reshape(()) for loss in remote]).tolist() if remote else ())  # type: ignore[union-attr]
     return [

@@ -19,7 +19,7 @@ _TOO_MUCH_WAITING, _EVIDENCE_SECONDS = 0.25, 30
 
 
 class Progress:
-    """Of the run `name`, from `step` to `steps`."""
+    """The progress display of the run `name`, from `step` to `steps`."""
 
     def __init__(self, name: str, step: int, steps: int) -> None:
         self._name, self._first, self._steps = name, step, steps
@@ -38,7 +38,10 @@ class Progress:
             )
 
     def show(self, step: int, details: Callable[[], str]) -> None:
-        """`details` is called only when it will be seen, since it would slow a small step."""
+        """Show the step.
+
+        `details` is called only when it will be seen, since it would slow a small step.
+        """
         now, step = time.time(), min(step, self._steps)
         is_last = step == self._steps
         if self._bar is not None:
@@ -73,7 +76,10 @@ class Throughput:
         self._window = (perf_counter(), samples, self._waited)
 
     def timed(self, batches: Iterator[T], advice: str) -> Iterator[T]:
-        """The same batches. The first is not timed, since it waits for the workers to start."""
+        """Yield `batches`, and time the wait for each.
+
+        The first is not timed, since it waits for the workers to start.
+        """
         yield next(batches)
         since, waited_then = perf_counter(), self._waited
         while True:
@@ -89,7 +95,7 @@ class Throughput:
             yield batch
 
     def read(self, samples: int) -> dict[str, float]:
-        """Since the last reading, validation and saves included."""
+        """Return the speed since the last reading, with validation and saves included."""
         then, samples_then, waited_then = self._window
         self.restart(samples)
         seconds = self._window[0] - then

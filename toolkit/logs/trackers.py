@@ -39,7 +39,7 @@ def _options(name: str, run_id: str | None, title: str, folder: Path) -> dict[st
 
 
 def check_trackers(names: list[str]) -> list[str]:
-    """The trackers to start. TensorBoard is always on."""
+    """Return the trackers to start. TensorBoard is always on."""
     wanted = [name for name in dict.fromkeys(map(str.lower, names)) if name != "tensorboard"]
     known = tracking.LOGGER_TYPE_TO_CLASS
     for name in wanted:
@@ -58,7 +58,7 @@ def _log(tracker: tracking.GeneralTracker, values: dict[str, float], step: int) 
 
 
 class Trackers:
-    """On the main process only. One that fails while training is dropped, and training goes on."""
+    """The open trackers, on the main process. One that fails is dropped, and training goes on."""
 
     def __init__(self) -> None:
         self._open: dict[str, tracking.GeneralTracker] = {}
@@ -92,7 +92,7 @@ class Trackers:
         self._each(lambda tracker: _log(tracker, dict(values), step))
 
     def image(self, name: str, image: np.ndarray, step: int) -> None:
-        # Only wandb, because the other trackers have no common way to take images.
+        # The trackers other than wandb have no common way to take images.
         self._each(lambda tracker: tracker.log_images({name: [image]}), "wandb")
 
     def close(self) -> None:

@@ -72,14 +72,17 @@ class Logs:
         self.trackers.log(named, step)
 
     def add_speed(self, speed: Mapping[str, float], step: int) -> None:
-        """Kept out of `metrics.jsonl`, which is then the same for any two equal runs."""
+        """Log the speed.
+
+        It stays out of `metrics.jsonl`, which is then the same for any two equal runs.
+        """
         self._speed = ", {samples_per_second:,.1f} samples/s".format(**speed)
         if "data_wait" in speed:
             self._speed += ", {data_wait:.0%} data wait".format(**speed)
         self.scalars("speed", speed, step)
 
     def add_to_row(self, split: str, values: Mapping[str, float], clock: dict[str, int]) -> None:
-        """Training and validation values of one step share a line of `metrics.jsonl`."""
+        """Add values to the step's line of `metrics.jsonl`, which training and validation share."""
         if self._row.get("step") != clock["step"]:
             self.write_row()
         self._row |= clock
@@ -115,7 +118,10 @@ class Logs:
 
 
 def _end_of_step(rows: mmap, step: int) -> int:
-    """Searched from the end, so that the cost does not grow with the run's age."""
+    """Find the end of the line for `step`.
+
+    The search runs backwards, so its cost does not grow with the run's age.
+    """
     end = len(rows)
     while end and _step_of(rows[(start := rows.rfind(b"\n", 0, end - 1) + 1) : end]) > step:
         end = start
@@ -130,7 +136,7 @@ def _step_of(line: bytes) -> float:
 
 
 def summarise(modules: Mapping[str, nn.Module]) -> str:
-    """A table of the networks and their parameter counts."""
+    """Return a table of the networks and their parameter counts."""
     rows = []
     for name, module in modules.items():
         total = sum(tensor.numel() for tensor in module.parameters())

@@ -33,7 +33,10 @@ _STREAMS_IN_POOL = 32
 
 
 class GraphFailure:
-    """Why a capture failed, if one has. The run folder keeps that, so a resume stays eager too."""
+    """The reason why a capture failed, if one has.
+
+    The run folder keeps it, so a resume stays eager too.
+    """
 
     def __init__(self, folder: Path | None = None) -> None:
         self.path = folder and folder / "fallbacks.json"
@@ -70,7 +73,7 @@ class _Capture:
 
 
 class Graphed:
-    """Calls `step`, and replays it once it has often seen arguments of the same shapes.
+    """A wrapper that replays `step`, once it has often seen arguments of the same shapes.
 
     A replay runs no Python. So a step stays eager if it waits for the device, or once a Python
     value that it can reach changes. The first replay is compared with an eager step.
@@ -99,7 +102,10 @@ class Graphed:
             Graphed._alive.add(self)
 
     def _unshared_stream(self) -> cuda.Stream | None:
-        """Dropping a graph frees its stream's cuBLAS workspace, so no other may be using that."""
+        """Find a stream that no other graph uses.
+
+        Dropping a graph frees its stream's cuBLAS workspace.
+        """
         taken = [graphed._stream for graphed in Graphed._alive]
         streams = (cuda.Stream(self._device) for _ in range(_STREAMS_IN_POOL))
         return next((stream for stream in streams if stream not in taken), None)
@@ -107,7 +113,7 @@ class Graphed:
     def __call__(self, *arguments: Any) -> Any:
         if Graphed.is_paused:
             return self._step(*arguments)
-        if self._is_first_call:  # Even if it stays eager, so that the bits are the same.
+        if self._is_first_call:  # An eager step needs this too, to have the same bits.
             self._is_first_call = False
             for group in (group for item in self._optimizers for group in item.param_groups):
                 lr = torch.as_tensor(group["lr"], device=group["params"][0].device)
@@ -145,7 +151,10 @@ class Graphed:
 
     @contextmanager
     def _on_capture_stream(self) -> Iterator[None]:
-        """Autograd ties each gradient accumulator to a stream, so eager calls use it too."""
+        """Run eager calls on the capture's stream.
+
+        Autograd ties each gradient accumulator to a stream.
+        """
         self._stream.wait_stream(cuda.current_stream())
         with cuda.stream(self._stream):
             yield
@@ -206,9 +215,9 @@ class Graphed:
         is_inference, has_gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
         with (
             _without_garbage_collection(),
-            # Or the generator's tensors, which all graphs share, would be read-only elsewhere.
+            # Otherwise the generator's tensors, which all graphs share, would become read-only.
             torch.inference_mode(False),
-            # Thread-local, because a loader goes on pinning memory meanwhile.
+            # The mode is thread-local, because a loader goes on pinning memory meanwhile.
             cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
             torch.inference_mode(is_inference),
             torch.set_grad_enabled(has_gradients),
@@ -217,7 +226,7 @@ class Graphed:
         return _Capture(graph, list(filter(torch.is_tensor, tree_leaves(arguments))), outputs)
 
     def _require_usable_device(self, stream: cuda.Stream, reason: str) -> None:
-        """A capture that breaks off can leave its stream, or the random generator, capturing."""
+        """Stop if a broken capture has left its stream or the random generator capturing."""
         with suppress(RuntimeError):
             cuda.set_stream(stream)
             torch.rand(1, device=self._device)
@@ -228,7 +237,7 @@ class Graphed:
 
 
 def _outcome(outputs: Any, state: SavedState) -> Outcome:
-    """A step's outputs, how it has moved the weights, and what it has made of the other tensors."""
+    """Collect a step's outputs, its update of the weights, and the other tensors' new values."""
     outcome = {f"output {n}": [on_host(output)] for n, output in enumerate(floats_in(outputs))}
     outcome["update"], outcome["state"] = [], []
     for tensor, before in state.copies:
@@ -247,7 +256,10 @@ def _signature(leaf: Any) -> Hashable:
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """Freeing an old graph during a capture would break the capture."""
+    """Pause garbage collection.
+
+    Freeing an old graph during a capture would break the capture.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -259,7 +271,7 @@ def _without_garbage_collection() -> Iterator[None]:
 
 @contextmanager
 def graphs_paused() -> Iterator[None]:
-    """For tools that must see each operator run."""
+    """Run every step eagerly, for tools that must see each operator."""
     before, Graphed.is_paused = Graphed.is_paused, True
     try:
         yield

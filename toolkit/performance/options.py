@@ -29,7 +29,7 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class Performance:
-    """What a run does only for speed. A loop gets it as `run.performance`.
+    """The optimisations of a run. A loop gets them as `run.performance`.
 
     Each method returns what it was given, or an equivalent, faster implementation. Compiled code
     and CUDA graphs fall back to eager mode where they fail.
@@ -53,7 +53,7 @@ class Performance:
 
     @classmethod
     def for_run(cls, config: RunConfig, device: torch.device, precision: str) -> "Performance":
-        """What suits a run of `config` on `device`, in `precision` ("fp32", "bf16" or "fp16")."""
+        """Choose the optimisations for a run, whose `precision` is "fp32", "bf16" or "fp16"."""
         is_long = (config.schedule_steps or config.steps) >= MIN_STEPS_TO_COMPILE
         # The compiler picks kernels by timing them, so its bits differ from launch to launch.
         repays = is_long and config.mode == "train" and not config.deterministic
@@ -71,14 +71,14 @@ class Performance:
     def for_use(
         cls, device: str | torch.device | None = None, compiles: bool = False
     ) -> "Performance":
-        """What suits a trained model on `device`, by default the best. `compiles` if asked."""
+        """Choose the optimisations for a trained model on `device`, by default the best one."""
         device = torch.device(device or best_device())
         precision = "bf16" if has_fast_bf16(device) else "fp32"
         return cls(device, precision=precision, compiles=compiles)
 
     @property
     def targets_gpu(self) -> bool:
-        """Whether to use the forms that are faster on a CUDA GPU."""
+        """Whether to use the implementations that are faster on a CUDA GPU."""
         return self.device.type == "cuda" and not self.plain
 
     @property
@@ -103,7 +103,7 @@ class Performance:
         return torch.contiguous_format if self.plain or self.keeps_layout else torch.channels_last
 
     def autocast(self) -> torch.autocast:
-        """The run's mixed precision, for code outside a prepared model's `forward`."""
+        """Return the run's mixed precision, for code outside a prepared model's `forward`."""
         dtype = _DTYPES.get(self.precision)
         return torch.autocast(self.device.type, dtype, bool(dtype), cache_enabled=False)
 
@@ -126,7 +126,7 @@ class Performance:
                 group["fused"] = True
 
     def compile(self, function: Function, fixed_shapes: bool = True) -> Function:
-        """`function`, compiled if this run compiles: for `fixed_shapes`, or for varying ones."""
+        """Compile `function` if this run compiles, for fixed shapes or for varying ones."""
         return (
             cast(Function, compile_with_fallback(function, fixed_shapes))
             if self.is_compiled

@@ -27,7 +27,7 @@ class _Slot(NamedTuple):
 
 
 class Reachable:
-    """What `roots` refer to: through closures, globals, containers, sub-modules and attributes.
+    """All that `roots` refer to, through closures, globals, containers and attributes.
 
     An attribute counts if the user's code names it, or if it is a number of a module or a clock.
     So a step that uses `run.accelerator` does not seem to depend on `run.clock`.
@@ -50,7 +50,10 @@ class Reachable:
         return [value for value in self._seen.values() if isinstance(value, kind)]
 
     def changed(self) -> str | None:
-        """The name of a Python value that has changed since, if any. Quick enough for each step."""
+        """Name a Python value that has changed since, if any has.
+
+        It is quick enough for each step.
+        """
         try:
             values = list(map(operator.call, self._readers))
         except (LookupError, AttributeError):
@@ -171,7 +174,7 @@ class Reachable:
 
 
 def _is_users(code: FunctionType | ModuleType | type) -> bool:
-    """Whether a function, module or class is neither the toolkit's nor an installed library's."""
+    """Tell whether `code` is the user's, and not the toolkit's or an installed library's."""
     if isinstance(code, FunctionType):
         namespace = code.__globals__
     else:

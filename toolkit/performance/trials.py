@@ -1,4 +1,4 @@
-"""Running a fast form beside its eager one, on the same state, and leaving no trace of either."""
+"""Comparing a graph's replay with the eager step, from the same state, and leaving no trace."""
 
 import math
 import random
@@ -22,7 +22,7 @@ Outcome = dict[str, list[Tensor]]
 
 
 class SavedState:
-    """All that some functions and arguments can reach, and the random generators, as they are now.
+    """A snapshot of the random generators, and of all that some functions and arguments can reach.
 
     Tensors are copied to the host, where there is room for them.
     """
@@ -42,7 +42,7 @@ class SavedState:
         for tensor, gradient in self._gradients:
             tensor.grad = gradient
         for tensor, copy in self.copies:
-            # Through `data`, so that autograd does not take an earlier use for a stale one.
+            # Writing to `data` keeps autograd from taking an earlier use for a stale one.
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data.copy_(copy)
         python, numpy, host = self._host_generators
@@ -69,7 +69,10 @@ def floats_in(tree: Any) -> list[Tensor]:
 
 
 def disagreement(fast: Outcome, eager: Outcome, repeat: Outcome, precision: str) -> str | None:
-    """How `fast` strays from `eager`, if it does. `repeat` shows how far the eager form varies."""
+    """Describe the mismatch between `fast` and `eager`, or return None.
+
+    `repeat` shows how far eager results vary.
+    """
     if _shapes(fast) != _shapes(eager):
         return "its results have other shapes than the eager ones"
     if _shapes(repeat) != _shapes(eager):
@@ -86,7 +89,7 @@ def _shapes(outcome: Outcome) -> dict[str, list[torch.Size]]:
 
 
 def _error(actual: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
-    """The norm of the difference over that of `expected`, wherever that is finite."""
+    """Return the norm of the difference over that of `expected`, wherever that is finite."""
     errors, sizes = [], []
     for got, wanted in zip(actual, expected, strict=True):
         is_finite = wanted.isfinite()

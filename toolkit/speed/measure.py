@@ -83,7 +83,7 @@ def measure_step(
 
 @contextmanager
 def _eager() -> Iterator[None]:
-    """Graphs and compiled code hide their operators, and their modules' hooks."""
+    """Run eagerly, since graphs and compiled code hide their operators and their modules' hooks."""
     with graphs_paused(), torch.compiler.set_stance("force_eager"):
         yield
 
@@ -161,6 +161,6 @@ def _repeat(part: nn.Module, call: _Call) -> None:
         outputs = _with_gradients(part(*args, **kwargs))
     sources = [*_with_gradients(call.arguments), *(call.trained or ())]
     if outputs and sources and call.trained is not None:
-        # Not `backward`, which would collect in the parameters and wake DDP.
+        # Calling `backward` would collect in the parameters and wake DDP.
         seeds = [torch.ones_like(output) for output in outputs]
         torch.autograd.grad(outputs, sources, seeds, allow_unused=True)

@@ -21,7 +21,10 @@ _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "ad
 
 
 def latencies(work: Work, device: torch.device, repeats: int | None) -> list[float]:
-    """Seconds for each run, after a warm-up. Processes start together, and the slowest counts."""
+    """Time each run in seconds, after a warm-up.
+
+    The processes start together, and the slowest counts.
+    """
     warm_ups = 2 + CALLS_BEFORE_CAPTURE * (device.type == "cuda")
     warm = [_timed(work, device) for _ in range(warm_ups)][-1]
     repeats = repeats or min(max(int(_TARGET_SECONDS / warm), _FEWEST_REPEATS), _MOST_REPEATS)
@@ -38,7 +41,7 @@ def _timed(work: Work, device: torch.device) -> float:
 
 
 def working_memory(work: Work, device: torch.device) -> int:
-    """The most bytes of tensors that one run holds at once, beyond those it started with."""
+    """Return the most bytes of tensors that one run holds at once, beyond those it started with."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
@@ -50,7 +53,7 @@ def working_memory(work: Work, device: torch.device) -> int:
 
 
 class _Allocations(TorchDispatchMode):
-    """Follows operators' results until they are freed, for allocators that keep no peak."""
+    """A mode that follows tensors until they are freed, for allocators that keep no peak."""
 
     held = peak = 0
 
@@ -102,7 +105,7 @@ def _macs(name: str, args: Sequence[Any], result: Any) -> int:
     if name == "mkldnn_convolution":
         return _convolution(args[0], args[1], result, transposed=False)
     if name == "convolution_backward":
-        gradients = sum(args[10][:2])  # For the input, the weight or both.
+        gradients = sum(args[10][:2])  # They are the input's, the weight's or both.
         return gradients * _convolution(args[1], args[2], args[0], transposed=args[7])
 
     # Going back through a product takes two of the same size.
@@ -120,7 +123,10 @@ def _macs(name: str, args: Sequence[Any], result: Any) -> int:
 
 
 def _convolution(inputs: Tensor, weight: Tensor, outputs: Tensor, transposed: bool) -> int:
-    """A transposed convolution spreads each input over the kernel; a plain one gathers outputs."""
+    """Count a convolution's MACs.
+
+    A transposed one spreads each input over the kernel; a plain one gathers outputs.
+    """
     return (inputs if transposed else outputs).numel() * weight.shape[1:].numel()
 
 

@@ -17,7 +17,7 @@ from toolkit.distributed import processes
 
 @dataclass(frozen=True)
 class Speed:
-    """What `measure_speed` or `measure_step` found. Printing it gives a table."""
+    """The result of `measure_speed` or `measure_step`. Printing it gives a table."""
 
     parameters: int
     macs: int
@@ -39,7 +39,7 @@ class Speed:
 
 
 def table(speeds: Mapping[str, Speed]) -> str:
-    """`speeds`, by name, as a text table."""
+    """Format `speeds`, by name, as a text table."""
     rows = []
     for name, speed in speeds.items():
         rows.append([name, *_cells(speed)])
@@ -89,7 +89,7 @@ def plot(speeds: Mapping[str, Speed], title: str, path: Path) -> None:
 
 
 def hardware(device: torch.device) -> dict[str, Any]:
-    """What a measurement on `device` was made on."""
+    """Describe the machine on which `device` is measured."""
     cpu_info = Path("/proc/cpuinfo")
     named = cpu_info.exists() and re.search(r"model name\s*: (.+)", cpu_info.read_text())
     processor = named[1] if named else platform.processor() or platform.machine()
@@ -103,7 +103,7 @@ def hardware(device: torch.device) -> dict[str, Any]:
 
 
 def versions() -> dict[str, str]:
-    """Those of Python, torch, Accelerate and CUDA."""
+    """Return the versions of Python, torch, Accelerate and CUDA."""
     libraries = {"torch": str(torch.__version__), "accelerate": accelerate.__version__}
     cuda = {"cuda": torch.version.cuda} if torch.version.cuda else {}
     return {"python": platform.python_version(), **libraries, **cuda}
