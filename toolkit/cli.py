@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -68,8 +69,8 @@ def _sweep_configs(kind: type[Config], argv: list[str], sweeps: list[str]) -> li
     )
     configs = []
     for setting in combinations:
-        values = {**setting, "path": root / folder_name(setting)}
-        configs.append(parse_config(kind, [*argv, *(f"--{k}={v}" for k, v in values.items())]))
+        swept = (f"--{key}={value}" for key, value in setting.items())
+        configs.append(parse_config(kind, [*argv, *swept], path=str(root / folder_name(setting))))
     return configs
 
 
@@ -113,11 +114,17 @@ def use_launch_flags(chosen: argparse.Namespace, flags: Sequence[str]) -> None:
         use_shorthands(chosen.gpu and ",".join(chosen.gpu), chosen.dist, flags)
 
 
-def parse_config(kind: type[Config], argv: Sequence[str] | None = None) -> Config:
-    """Return the checked config that a command line asks for, by the rules of `find_start`."""
+def parse_config(kind: type[Config], argv: Sequence[str] | None = None, **chosen: Any) -> Config:
+    """Return the checked config that a command line asks for, by the rules of `find_start`.
+
+    Args:
+        kind: The recipe's config class.
+        argv: The flags. By default the program's.
+        **chosen: Settings that the program chooses, and which do not count as the user's.
+    """
     flags = parse_flags(kind, sys.argv[1:] if argv is None else argv)
     values = {key: value for key, value in flags.items() if key != "config"}
-    asked = apply_layers(kind(), flags.get("config"), values)
+    asked = apply_layers(kind(), flags.get("config"), values | chosen)
     from toolkit.start import find_start  # It loads torch, for which `--help` should not wait.
 
     config = find_start(asked, flags).config

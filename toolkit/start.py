@@ -1,12 +1,10 @@
 """What a launch starts from: its folder, its settings, its weights and its data.
 
-| Question | Rule |
-|---|---|
-| Which folder? | `--path`, or the name that the command gives |
-| Which settings? | The command's. The saved ones stand in for a test, and for a command that names
-  its folder and gives no config. Any other difference in the experiment is refused |
-| Which weights? | `--resume`, the newest whole checkpoint, `--init`, or fresh ones |
-| Which data? | The same as before, or the launch is refused |
+- The folder is `--path`, or the name that the command gives.
+- The settings are the command's. The saved ones stand in only for a test, and for a command that
+  names its folder and gives no config. Otherwise a difference in the experiment is refused.
+- The weights are those of `--resume`, the newest whole checkpoint or `--init`, or else fresh.
+- The data is the same as before, or the launch is refused.
 
 `find_start` decides, and only reads. `begin` locks the folder, and then records that decision.
 """
@@ -35,6 +33,7 @@ from toolkit.errors import UserError, file_problems_as_user_errors, require
 from toolkit.logs.trackers import check_trackers
 
 _NEW_RUN = "start a new run with another --path, adding --init to begin from this one's weights"
+_OTHER_BITS = "(no longer bit-identical to an unchanged run)"
 
 
 @dataclass(frozen=True)
@@ -83,8 +82,7 @@ def find_start(config: Config, flags: Mapping[str, Any] | None = None) -> Start[
         config: The settings that were asked for.
         flags: The command line that gave them, if one did. Only then can saved settings stand in.
     """
-    is_command, names_folder = flags is not None, bool(config.path or config.job_name)
-    if is_command and config.resume and not names_folder:
+    if flags is not None and config.resume and not (config.path or config.job_name):
         config = dataclasses.replace(config, path=_run_that_holds(config.resume))
     config = _without_applied_resume(config)
     kind, origin = type(config), _origin(config)
@@ -95,7 +93,8 @@ def find_start(config: Config, flags: Mapping[str, Any] | None = None) -> Start[
     source = flags.get("config")
     others = {key: value for key, value in flags.items() if key != "config"}
     others |= {"path": config.path, "resume": config.resume}
-    if saved and (config.mode == "test" or ((names_folder or "resume" in flags) and not source)):
+    names_folder = config.job_name or flags.keys() & {"path", "resume"}
+    if saved and (config.mode == "test" or (names_folder and not source)):
         # A test that repeats the run's preset must not undo the flags that it was trained with.
         is_repeated = source in loading.preset_names(kind) and source == saved.record.get("config")
         others["path"] = str(config.folder)
@@ -157,15 +156,13 @@ def review_settings(start: Start[Config]) -> list[str]:
     if not saved:
         return []
     # While only earlier stages have trained, each of them checks its own settings.
-    has_own_checkpoint = config.resume or discovery.checkpoints_in_run(config.folder)
+    unchecked = () if config.resume or discovery.checkpoints_in_run(config.folder) else ("stages.",)
     notes, refused = [], []
     for key, (old, new) in loading.differences(saved.config, config).items():
         change = f"{key}: {old} -> {new}"
         if key in BIT_CHANGING_KEYS:
-            notes.append(f"{change} (no longer bit-identical to an unchanged run)")
-        elif not (
-            config.allows_change(key) or (key.startswith("stages.") and not has_own_checkpoint)
-        ):
+            notes.append(f"{change} {_OTHER_BITS}")
+        elif not (config.allows_change(key) or key.startswith(unchecked)):
             refused.append(change)
         elif not (config.pending_epochs and key in ("steps", "epochs", "schedule_steps")):
             notes.append(change)
@@ -235,28 +232,28 @@ def _begin(config: Config, data: Mapping[str, str], cleanup: ExitStack) -> Start
     cleanup.enter_context(run_folder.locked(config.folder))
     results.set_aside_if_damaged(config.folder)
     start = _with_first_launch_values(find_start(config))
-    config, saved, trained = start.config, start.saved, _trained_settings(start)
-    record = saved.record if saved and saved.folder == config.folder else {}
-    source = config.config or record.get("config")
-    defaults, changes = loading.defaults_of(type(config), source), []
+    config, saved, changes = start.config, start.saved, []
+    earlier = saved.record if saved and saved.folder == config.folder else {}
+    source = config.config or earlier.get("config")
+    defaults = loading.defaults_of(type(config), source)
     if config.mode == "train":
         changes = review_settings(start)
-        if trained:
+        if trained := _trained_settings(start):
             _review_data(config, trained, data)
             if (count := trained.record.get("processes")) != processes.world_size():
-                change = f"processes: {count} -> {processes.world_size()}"
-                changes.append(f"{change} (no longer bit-identical to an unchanged run)")
-        first_defaults = defaults | record.get("defaults", {})
+                changes.append(f"processes: {count} -> {processes.world_size()} {_OTHER_BITS}")
+        first_defaults = defaults | earlier.get("defaults", {})
         edited = loading.edited_defaults(config, first_defaults, defaults)
         for warning in (saved.warnings if saved else []) + edited:
             logger.warning(warning)
-        resume = record.get("resume")
-        if start.checkpoint and config.resume:
-            step = files.read_json(start.checkpoint / storage.MANIFEST)["step"]
-            resume = {"from": _resume_name(config), "step": step}
-        entries = {"config": source, "processes": processes.world_size(), "data": dict(data)}
         run_folder.write(
-            config, **entries, stepped=bool(record), resume=resume, defaults=first_defaults
+            config,
+            config=source,
+            processes=processes.world_size(),
+            data=dict(data),
+            stepped=bool(earlier),
+            resume=_resume_entry(start) or earlier.get("resume"),
+            defaults=first_defaults,
         )
 
     if run_folder.is_stage(config.folder):  # A stage's settings were shown with its run's.
@@ -268,16 +265,21 @@ def _begin(config: Config, data: Mapping[str, str], cleanup: ExitStack) -> Start
     return start
 
 
+def _resume_entry(start: Start[Config]) -> dict[str, Any] | None:
+    """Return what the run's record keeps of `--resume`, so that it applies only once."""
+    if not (start.checkpoint and start.config.resume):
+        return None
+    step = files.read_json(start.checkpoint / storage.MANIFEST)["step"]
+    return {"from": _resume_name(start.config), "step": step}
+
+
 def _with_first_launch_values(start: Start[Config]) -> Start[Config]:
     """Fill in `threads` and `schedule_steps`, which a run keeps from its first launch."""
     config, trained, cores = start.config, _trained_settings(start), processes.cores_per_process()
     first = trained.config if trained else config
     threads = config.threads or first.threads or cores
-    if (
-        trained
-        and threads == first.threads
-        and trained.record.get("processes") != processes.world_size()
-    ):
+    has_other_count = trained and trained.record.get("processes") != processes.world_size()
+    if has_other_count and threads == first.threads:
         threads = min(threads, cores)
     # With epochs that are still to be counted, `Run.batches` sets the schedule's length.
     own_length = None if config.pending_epochs else max(config.steps, 1)

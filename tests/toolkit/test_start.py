@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from toolkit import Run, RunConfig, UserError, earlier_stages, load_config, stage_config
+from toolkit import Run, RunConfig, UserError, earlier_stages, launch, load_config, stage_config
 from toolkit.checkpoint import run_folder
 from toolkit.cli import parse_config
 from toolkit.config import settings
@@ -135,3 +135,10 @@ def test_a_loop_that_loads_init_itself_is_not_warned(capsys):
                 model.load_state_dict(torch.load("weights.pt"))
             run.resume(model=model)
         assert ("has no effect" in capsys.readouterr().err) != loads
+
+
+def test_a_sweep_has_the_commands_settings_too(capsys):
+    launch(train, Config, ["--sweep", "seed=1,2", "--width", "4"])
+    with pytest.raises(SystemExit):
+        launch(train, Config, ["--sweep", "seed=1,2"])
+    assert "width: 4 -> 3" in capsys.readouterr().err
