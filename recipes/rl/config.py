@@ -1,13 +1,13 @@
 """The policy recipe's settings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from recipes.rl.spaces import Spaces
-from toolkit import RunConfig, Schedule, require
+from toolkit import RunConfig, Schedule, require, stage_config
 from toolkit.config import check_at_least, check_fractions
 
 MAX_TASKS = 1_000_000
@@ -245,6 +245,10 @@ class Config(RunConfig):
         """How far `step` is through the stage's schedules, from 0 to 1."""
         return min(step / max(self.schedule_steps or self.steps, 1), 1.0)
 
+    def clip_range(self, step: int) -> float:
+        """Return how far PPO's probability ratio may move at `step`."""
+        return self.clip * (1 - self.progress(step)) if self.clip_decay else self.clip
+
     def teacher_probability(self, step: int) -> float:
         """The probability that the expert's action replaces the policy's at `step`."""
         points = self.teacher_forcing or [0.0]
@@ -258,3 +262,13 @@ class Config(RunConfig):
     def variant(self) -> list[str]:
         memory = self.network.memory
         return [self.env, "" if memory == "none" else memory]
+
+
+def plan_stages(config: Config) -> list[Config]:
+    """Return the config of each stage before the last."""
+    stages = []
+    for name, stage in config.stages.items():
+        overrides = {key: value for key, value in vars(stage).items() if value is not None}
+        schedule = replace(config.schedule, lr=overrides.pop("lr", config.schedule.lr))
+        stages.append(stage_config(config, name, type(config), **overrides, schedule=schedule))
+    return stages

@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from recipes.rl.config import Config
 from recipes.rl.envs.probing import with_spaces
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.rl.spaces import Spaces
-from toolkit import UserError, find_start, require
+from toolkit import UserError, find_start, require, unwrapped
 from toolkit.checkpoint import SavedModel, Weights, find_model, load_weights
 from toolkit.config import check_settings, override
 
@@ -35,9 +37,9 @@ def _policy_weights(weights: Weights) -> Weights:
     return {key: tensor for key, tensor in weights.items() if not key.startswith("auxiliary.")}
 
 
-def load_initial_weights(network: ActorCritic, model: str | Path) -> None:
+def load_initial_weights(network: nn.Module, model: str | Path) -> None:
     """Start from `model`. An auxiliary loss that only one of the two has is no obstacle."""
-    saved, initial = find_policy(model).weights("model"), network.state_dict()
+    saved, initial = find_policy(model).weights("model"), unwrapped(network).state_dict()
     available = initial | saved
     auxiliary = {key: available[key] for key in initial if key.startswith("auxiliary.")}
     load_weights(network, _policy_weights(saved) | auxiliary, model)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from recipes.rl.config import Config
+from recipes.rl.config import Config, plan_stages
 from recipes.rl.data.rollouts import Rollout
 from recipes.rl.networks.distributions import distribution_for
 from toolkit import require
@@ -73,14 +73,19 @@ LOSSES: dict[str, Callable[[Prediction, Rollout, Config], Tensor]] = {
 }
 
 
-def check_loss_names(config: Config) -> None:
-    """Refuse a weight for an unknown term, and a term whose name already means something else."""
+def check_losses(config: Config) -> None:
+    """Refuse a misnamed loss in any stage, and demonstrations that no stage learns from."""
     logged = {"loss", "entropy", "demonstrations", "grad_norm", "teacher_ratio"}
     taken = LOSSES.keys() & (logged | {"auxiliary"} if config.network.auxiliary_loss else logged)
     require(not taken, f"the recipe already logs {', '.join(taken)}; rename it in LOSSES")
     known = [*LOSSES, "demonstrations"]  # That is `imitation`, on recorded episodes.
-    for name in config.losses:
+    weights = [pair for stage in (*plan_stages(config), config) for pair in stage.losses.items()]
+    for name, _ in weights:
         require(name in known, f"losses has no {name}; choose from {', '.join(known)}")
+    require(
+        not config.data or any(name == "demonstrations" and weight for name, weight in weights),
+        "no loss uses --data; to imitate it, add --losses.demonstrations 1",
+    )
 
 
 def policy_losses(prediction: Prediction, batch: Rollout, config: Config) -> dict[str, Tensor]:

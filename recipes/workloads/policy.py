@@ -9,13 +9,14 @@ from torch import nn
 
 from recipes.policy import Config, build, update
 from recipes.rl.data.collector import Collector
+from recipes.rl.data.rollouts import estimate_advantages
 from recipes.rl.envs.probing import with_spaces
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.workloads import Workload
 from toolkit import Run
 
 __all__ = ["Config", "inference", "training"]
-IN_USE = {"precision": "fp32", "compile": False}  # As `Policy` runs.
+IN_USE = {"precision": "fp32", "compile": False}  # `Policy` runs with these settings.
 
 
 def inference(run: Run[Config], batch_size: int) -> Workload:
@@ -28,12 +29,14 @@ def inference(run: Run[Config], batch_size: int) -> Workload:
 
 
 def training(run: Run[Config], batch_size: int) -> Workload:
-    """An update is every epoch over one rollout, so the rollout is its batch."""
+    """Return one update, which is every epoch over a rollout. The rollout is its batch."""
     config = with_spaces(run.config)
     model, optimizer = build(config, run)
     network = run.accelerator.unwrap_model(model)
     with closing(Collector(config)) as collector:
-        rollout = collector.collect(network, 0).rollout
+        experience = collector.collect(network, 0)
+    advantages = estimate_advantages(*experience.trace, config.gamma, config.gae_lambda)
+    rollout = experience.with_advantages(advantages, config)
     return Workload(
         partial(update, model, optimizer, rollout, run.accelerator, config, 0),
         network,

@@ -1,13 +1,13 @@
 """Each loss, observation and action really learns, on tasks that take seconds."""
 
+import re
 from pathlib import Path
 
 import gymnasium as gym
 import pytest
 
-from recipes.policy import Config
+from recipes.rl.config import Config, plan_stages
 from recipes.rl.envs.experts import shortest_path
-from recipes.rl.stages import earlier_stages
 from tests.harness import metrics, results
 from tests.rl.helpers import TOYS, configured, trained
 from toolkit import load_config
@@ -70,7 +70,7 @@ def test_stages_hand_their_policy_on_and_stop_early(capsys):
         """
     )
     result = trained(preset="plan.yml", **SMALL, log_every=1)
-    assert "dagger: up to 4,000 steps of 1 imitation" in capsys.readouterr().out
+    assert re.search("up to 4,000 steps of 1 imitation.*stages/dagger", capsys.readouterr().out)
     assert result["success"] == 1
     assert result["ep_length"] < 4.5
     assert result["training_steps"] == 128
@@ -127,5 +127,5 @@ def test_minigrid_is_read_as_codes_and_text():
 @pytest.mark.parametrize("preset", preset_names(Config))
 def test_presets_load_and_their_rollouts_divide_into_minibatches(preset):
     config = load_config(Config, preset)
-    for stage in (*earlier_stages(config).values(), config):
+    for stage in (*plan_stages(config), config):
         assert stage.envs * stage.rollout_steps % stage.batch_size == 0

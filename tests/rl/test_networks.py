@@ -75,3 +75,17 @@ def test_the_twins_share_no_weight():
         actor, critic = parameter.grad
         assert critic.any()
         assert not actor.any()
+
+
+@pytest.mark.parametrize(("kind", "base"), [("gru", torch.nn.GRU), ("lstm", torch.nn.LSTM)])
+def test_acting_runs_the_forward_of_an_edited_rnn(kind, base):
+    class Doubled(base):
+        def forward(self, *inputs):
+            outputs, state = super().forward(*inputs)
+            return 2 * outputs, state
+
+    memory = Memory(kind, 5, 4)
+    inputs = torch.randn(1, 3, 5), torch.randn(3, memory.state_size), torch.zeros(1, 3, dtype=bool)
+    outputs, state = memory(*inputs)
+    memory.rnn.__class__ = Doubled
+    torch.testing.assert_close(memory(*inputs), (2 * outputs, state))

@@ -17,7 +17,7 @@ SHORT = (
 )
 DAGGER = (
     *("--env", "MiniGrid-DoorKey-5x5-v0", "--expert", "shortest_path", "--network.memory", "gru"),
-    *("--lr", 2e-3, "--stages.first.rate", 3e-3),
+    *("--lr", 2e-3, "--stages.first.lr", 3e-3),
     *("--stages.first.steps", 200, "--stages.first.losses.imitation", 1),
     *("--stages.first.teacher_forcing", "[1, 0]"),
 )

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from recipes.rl.config import Config
-from recipes.rl.data.returns import estimate_advantages, standardise
-from recipes.rl.data.rollouts import Rollout
+from recipes.rl.data.rollouts import Rollout, estimate_advantages, standardise
 from recipes.rl.losses import Prediction, policy_losses
 from recipes.rl.metrics import score
 from recipes.rl.networks.distributions import Categorical

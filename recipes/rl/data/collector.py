@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 
 from recipes.rl.config import Config
-from recipes.rl.data.returns import estimate_advantages, standardise
-from recipes.rl.data.rollouts import Rollout, local_slots
+from recipes.rl.data.rollouts import Rollout, local_slots, standardise
 from recipes.rl.envs.guard import require_valid
 from recipes.rl.envs.native import NativeEnvs
 from recipes.rl.envs.pools import expert_labels
 from recipes.rl.envs.sampler import Record, Sampler
 from recipes.rl.envs.seeded import SeededEnvs
-from recipes.rl.networks.actor_critic import Act, ActorCritic
+from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.rl.networks.distributions import distribution_for
 from recipes.rl.networks.normalisers import LIMIT
 from recipes.rl.spaces import Observations, stack
@@ -31,15 +30,41 @@ Columns = dict[str, np.ndarray]
 
 @dataclass
 class Experience:
-    """This process's rollout, with step counts and finished episodes from all processes."""
+    """What one process collected. The step count and the episodes are those of all processes."""
 
     rollout: Rollout
+    """The steps as tensors. Their advantages and returns are zero until `with_advantages`."""
+    columns: Columns
     seen: Observations
-    """This process's real observations, for the normalisers."""
+    """The observations of the real steps, for the normalisers."""
     steps: int
     forced: int
     labelled: int
     episodes: list[Record]
+
+    @property
+    def trace(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Each step's reward, its value, the next value, and whether it ended an episode."""
+        columns = self.columns
+        return columns["rewards"], columns["values"], columns["next_values"], columns["ended"]
+
+    def with_advantages(self, advantages: np.ndarray, config: Config) -> Rollout:
+        """Return the rollout with these advantages. Every process must call it."""
+        standardised = advantages
+        if config.normalise_advantages:
+            standardised = standardise(advantages, self.columns["on_policy"])
+        stacked = np.stack([advantages, standardised, advantages + self.columns["values"]])
+        raw, scaled, returns = torch.from_numpy(stacked).float().to(self.rollout.state.device)
+        return replace(self.rollout, advantages=raw, standardised=scaled, returns=returns)
+
+    def to_log(self, losses: dict[str, Tensor], config: Config) -> dict[str, float]:
+        """Return the losses of an update on these steps, and the share that the expert took."""
+        values = {name: loss.item() for name, loss in losses.items()}
+        if not self.labelled:
+            values.pop("imitation", None)
+        if config.teacher_forcing:
+            values["teacher_ratio"] = self.forced / self.steps
+        return values
 
 
 class Collector:
@@ -59,7 +84,7 @@ class Collector:
     def _slots(self) -> range:
         return local_slots(self.config.envs)
 
-    def collect(self, model: ActorCritic, step: int, act: Act | None = None) -> Experience:
+    def collect(self, model: ActorCritic, step: int) -> Experience:
         """The rollout that follows `step`. Every process must call it."""
         if self._envs is None and any(distributed.on_all_processes(lambda: self._start(model))):
             logger.warning(
@@ -69,7 +94,7 @@ class Collector:
         state = self._state
         history: list[tuple[Observations, Columns]] = []
         # In `on_all_processes`, so that a broken environment on one process stops them all.
-        finished = distributed.on_all_processes(lambda: self._act(act or model.step, step, history))
+        finished = distributed.on_all_processes(lambda: self._act(model, step, history))
         records = [record for _, record in sorted(chain(*finished))]
 
         observations, rows = map(stack, zip(*history, strict=True))
@@ -78,7 +103,7 @@ class Collector:
         counts = distributed.all_gather([real.sum(), rows["forced"].sum(), rows["labelled"].sum()])
         steps, forced, labelled = np.sum(counts, 0).tolist()
         seen = {name: array[real] for name, array in observations.items()}
-        return Experience(rollout, seen, steps, forced, labelled, records)
+        return Experience(rollout, rows, seen, steps, forced, labelled, records)
 
     def _start(self, model: ActorCritic) -> bool:
         """Open the environments. Returns whether any saved episode could not be restored."""
@@ -97,7 +122,7 @@ class Collector:
         return bool(is_fresh.any())
 
     def _act(
-        self, act: Act, step: int, history: list[tuple[Observations, Columns]]
+        self, model: ActorCritic, step: int, history: list[tuple[Observations, Columns]]
     ) -> list[tuple[tuple[int, int], Record]]:
         """Fill `history` with a rollout. Returns the finished episodes, by time and slot."""
         assert self._envs
@@ -112,7 +137,7 @@ class Collector:
 
         for time, noise in enumerate(noises):
             require_valid(self._seen, config)
-            params, values, self._state = act(self._seen, self._state, self._starts)
+            params, values, self._state = model.step(self._seen, self._state, self._starts)
             actions = self._distribution.sample(params, noise)
             if config.needs_expert:
                 assert isinstance(self._envs, SeededEnvs)
@@ -130,7 +155,7 @@ class Collector:
             if rows := [*transition.last_seen]:
                 last = require_valid(stack([*transition.last_seen.values()]), config)
                 no_starts = np.zeros(len(rows), bool)
-                _, final_values[rows], _ = act(last, self._state[rows], no_starts)
+                _, final_values[rows], _ = model.step(last, self._state[rows], no_starts)
             columns = {"params": params, "values": values, "actions": actions, "ended": ended}
             columns |= {"starts": self._starts, "discounted": self._discounted}
             columns |= {"rewards": transition.rewards, "is_real": transition.is_real}
@@ -143,26 +168,20 @@ class Collector:
     def _assemble(
         self, model: ActorCritic, state: Tensor, observations: Observations, rows: Columns
     ) -> Rollout:
-        """Add advantages and returns. `state` is the memory before the first step."""
+        """Complete `rows`, and return them as tensors. `state` is the memory at their start."""
         config, values, real = self.config, rows["values"], rows["is_real"]
-        rewards = rows["rewards"]
         if model.returns and config.live_losses.keys() != {"imitation"}:
             model.returns.observe(rows["discounted"][real])
-            rewards = (rewards / float(model.returns.std)).clip(-LIMIT, LIMIT)
+            rows["rewards"] = (rows["rewards"] / float(model.returns.std)).clip(-LIMIT, LIMIT)
 
         _, following, _ = model.step(self._seen, self._state, self._starts)
         next_values = np.concatenate([values[1:], following[None]])
-        next_values = np.where(rows["ended"], rows["final_values"], next_values)
-        advantages = estimate_advantages(
-            rewards, values, next_values, rows["ended"], config.gamma, config.gae_lambda
-        )
-        on_policy, standardised = real & ~rows["forced"], advantages
-        if config.normalise_advantages:
-            standardised = standardise(advantages, on_policy)
+        rows["next_values"] = np.where(rows["ended"], rows["final_values"], next_values)
+        rows["on_policy"] = on_policy = real & ~rows["forced"]
 
         params, actions = torch.from_numpy(rows["params"]), torch.from_numpy(rows["actions"])
-        numbers = {"values": values, "returns": advantages + values, "labels": rows["labels"]}
-        numbers |= {"advantages": advantages, "standardised": standardised}
+        numbers = {"values": values, "labels": rows["labels"]}
+        numbers |= dict.fromkeys(["returns", "advantages", "standardised"], 0 * values)
         numbers |= {"real": real, "on_policy": on_policy, "labelled": rows["labelled"]}
         return Rollout(
             observations={name: torch.from_numpy(array) for name, array in observations.items()},

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import closing
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -77,7 +77,9 @@ class Demonstrations:
     fingerprint: str
 
     @classmethod
-    def load(cls, folder: Path, spaces: Spaces) -> "Demonstrations":
+    def load(cls, config: Config) -> "Demonstrations":
+        """Read the recording that `config.data` names, and check it against the spaces."""
+        folder, spaces = files.user_path(config.data or ""), config.spaces
         rows = _open(folder)
         wanted = {name: (source.shape, source.dtype) for name, source in spaces.inputs.items()}
         wanted |= {MASK: ([spaces.options], bool)} if spaces.masked else {}
@@ -99,8 +101,15 @@ class Demonstrations:
         sizes = files.digest((name, (folder / name).stat().st_size) for name in names)
         return cls(observations, labels, bounds, sizes)
 
-    def collector(self, config: Config) -> Collector:
-        """A collector for behaviour cloning: the recording acts as both environment and expert."""
+
+@contextmanager
+def open_collectors(
+    config: Config, recorded: Demonstrations | None
+) -> Iterator[dict[str, Collector]]:
+    """Yield a collector for each source that the losses learn from: demonstrations, then envs."""
+    collectors = {}
+    if recorded and config.losses.get("demonstrations"):
+        # This is behaviour cloning, with the recording as both the environment and the expert.
         cloning = dataclasses.replace(
             config,
             losses={"imitation": config.losses["demonstrations"]},
@@ -109,7 +118,14 @@ class Demonstrations:
             native=False,
             workers=0,
         )
-        return Collector(cloning, functools.partial(_Playback, self))
+        collectors["demonstrations"] = Collector(cloning, functools.partial(_Playback, recorded))
+    if config.live_losses:
+        collectors["envs"] = Collector(config)
+    try:
+        yield collectors
+    finally:
+        for collector in collectors.values():
+            collector.close()
 
 
 def _labels(rows: datasets.Dataset, spaces: Spaces, folder: Path) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A rollout, and its division into minibatches."""
+"""A rollout, its advantages, and its division into minibatches."""
 
 import dataclasses
 import itertools
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from recipes.rl.config import Config
+from recipes.rl.networks.normalisers import global_moments
 from toolkit import distributed, require
 from toolkit.data import rng_for
 from toolkit.distributed import sum_over_processes
@@ -51,6 +52,33 @@ class Rollout:
 
     def __getitem__(self, columns: slice) -> "Rollout":
         return self.map(lambda tensor: tensor[:, columns])
+
+
+def estimate_advantages(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    ended: np.ndarray,
+    gamma: float,
+    gae_lambda: float,
+) -> np.ndarray:
+    """Return generalised advantage estimates (Schulman et al. 2016), `[time, environments]`.
+
+    `next_values` holds the value of what each step led to, which is 0 after a termination.
+    """
+    advantages = rewards + gamma * next_values - values
+    carried = gamma * gae_lambda * ~ended
+    for step in reversed(range(len(rewards) - 1)):
+        advantages[step] += carried[step] * advantages[step + 1]
+    return advantages
+
+
+def standardise(advantages: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """Standardise by the mean and sample deviation of the `counted` steps of every process."""
+    count, mean, variance = global_moments(advantages[counted])
+    if count < 2:
+        return advantages
+    return (advantages - mean) / (np.sqrt(variance * count / (count - 1)) + 1e-5)
 
 
 def local_slots(envs: int) -> range:

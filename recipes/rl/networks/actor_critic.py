@@ -1,6 +1,6 @@
 """The policy: encoders chosen by the spaces, optional memory, an actor and a critic."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -16,9 +16,6 @@ from recipes.rl.networks.normalisers import Normaliser
 from recipes.rl.networks.twins import TwinPerceptrons
 from recipes.rl.networks.user_code import AuxiliaryLoss, user_encoder
 from recipes.rl.spaces import MASK, Observations, Spaces
-
-Act = Callable[[Observations, Tensor, np.ndarray], tuple[np.ndarray, np.ndarray, Tensor]]
-"""`ActorCritic.step`, or a faster form of it."""
 
 
 class ActorCritic(nn.Module):

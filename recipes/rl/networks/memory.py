@@ -1,14 +1,10 @@
 """A recurrent core that forgets at the start of each episode."""
 
-import warnings
 from typing import Any
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
-
-# FlatAdam keeps the weights in its flat tensor, so cuDNN copies them each call. They are small.
-warnings.filterwarnings("ignore", message="RNN module weights are not part of single contiguous")
 
 
 class Memory(nn.Module):

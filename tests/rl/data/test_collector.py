@@ -10,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recipes.rl.data.collector import Collector
-from recipes.rl.data.returns import standardise
-from recipes.rl.data.rollouts import minibatches
+from recipes.rl.data.rollouts import estimate_advantages, minibatches, standardise
 from recipes.rl.envs.seeds import task_seeds, training_seed
 from recipes.rl.losses import Prediction, policy_losses
 from recipes.rl.networks.actor_critic import ActorCritic
@@ -23,7 +22,10 @@ def collect(config):
     model = ActorCritic(config.spaces, config.network)
     torch.nn.init.normal_(model.twins.weight3, std=0.1)  # Otherwise every value would be 0.
     with closing(Collector(config)) as collector:
-        return model, collector.collect(model, 0)
+        experience = collector.collect(model, 0)
+    advantages = estimate_advantages(*experience.trace, config.gamma, config.gae_lambda)
+    experience.rollout = experience.with_advantages(advantages, config)
+    return model, experience
 
 
 @pytest.mark.parametrize("ending", ["terminated", "truncated", "both"])
