@@ -14,10 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from recipes.tracking import Tracker
-from recipes.tracking.data.photo_clips import PhotoClips
-from recipes.tracking.data.scenes import FRAME_SIZE
-from recipes.tracking.geometry import boxes
+from recipes.tracking import Tracker, boxes
+from recipes.tracking.data.scenes import FRAME_SIZE, PhotoClips
 from toolkit.data import built_in_photos, open_photos, rng_for
 
 GONE, LENGTH = range(8, 14), 24

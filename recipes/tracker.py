@@ -14,13 +14,12 @@ from torch import Tensor, nn
 from recipes.tracking.config import Config
 from recipes.tracking.data.pairs import Pairs
 from recipes.tracking.data.sources import open_data
-from recipes.tracking.evaluation import evaluate, log_tracks, summarise
+from recipes.tracking.evaluation import evaluate, log_tracks, summarise, write_test_files
 from recipes.tracking.loading import initialise, with_tested_model
 from recipes.tracking.losses import tracking_losses
 from recipes.tracking.networks.backbones import check_backbone
 from recipes.tracking.networks.siamabc import SiamABC, crop_sides
 from recipes.tracking.performance import optimize
-from recipes.tracking.results import write_test_files
 from toolkit import Run, launch, mean_losses, micro_batches, set_learning_rate, step_optimizer
 
 __all__ = ["Config", "train"]

@@ -1,4 +1,4 @@
-"""`steadyloop track`."""
+"""The `steadyloop track` command."""
 
 import argparse
 import dataclasses
@@ -43,6 +43,7 @@ def _track(arguments: argparse.Namespace) -> None:
     from recipes.tracking.data.frames import open_video
     from recipes.tracking.inference import Tracker
     from recipes.tracking.video_results import check_request, track_video
+    from toolkit.performance import keep_freed_memory
 
     boxes, video = list(map(parse_box_flag, arguments.box)), open_video(arguments.video)
     out, start, overwrite = files.user_path(arguments.out), arguments.start, arguments.overwrite
@@ -51,6 +52,7 @@ def _track(arguments: argparse.Namespace) -> None:
     require(not is_input, f"{out} is the input; choose another --out")
     check_request(video, len(boxes), out, start, overwrite)
     settings = {name: value for name, value in vars(arguments).items() if name in _SETTINGS}
+    keep_freed_memory()
     tracker = Tracker.load(arguments.model, **settings)
     with tqdm(total=len(video) - start + 1, unit="frame", disable=None, leave=False) as bar:
         options = {"start": start, "overwrite": overwrite, "on_frame": lambda *_: bar.update()}

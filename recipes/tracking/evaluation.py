@@ -1,19 +1,24 @@
-"""One-pass evaluation: tracking whole clips, and summarising the results."""
+"""One-pass evaluation: tracking whole clips, and reporting scores, plots and submissions."""
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import numpy as np
 from torch import nn
 
 from recipes.tracking import metrics, visualization
 from recipes.tracking.config import Config, Protocol
+from recipes.tracking.data.annotations import box_line
 from recipes.tracking.data.clips import Clip
 from recipes.tracking.data.sources import ValidationClips
 from recipes.tracking.inference import Tracker
-from toolkit import Evaluation, Run, SkipSample, distributed, evaluating, logger, require
+from toolkit import Evaluation, Run, SkipSample, distributed, evaluating, files, logger, require
+from toolkit.checkpoint import read_results
 from toolkit.data import contact_sheet
 from toolkit.performance import Performance
 
@@ -34,12 +39,12 @@ class ClipResult:
 
 
 def evaluate(
-    model: nn.Module, clips: ValidationClips, config: Config, performance: Performance | None = None
+    model: nn.Module, clips: ValidationClips, config: Config, performance: Performance
 ) -> list[ClipResult]:
     """Track the clips, shared out among the processes. Every process gets all results, in order."""
     results = {}
     with evaluating(model) as network:
-        tracker = Tracker(network, config.tracker, config.plain, performance)
+        tracker = Tracker(network, config.tracker, performance)
         for index in range(distributed.rank(), len(clips), distributed.world_size()):
             illustrate = index < _ILLUSTRATED_CLIPS
             try:
@@ -93,3 +98,35 @@ def log_tracks(run: Run, name: str, results: Sequence[ClipResult]) -> None:
     if shown := [clip for clip in results if clip.thumbnails]:
         rows, captions = [clip.thumbnails for clip in shown], [clip.name for clip in shown]
         run.log_image(name, contact_sheet(rows, captions=captions))
+
+
+def write_test_files(run: Run, results: Sequence[ClipResult]) -> None:
+    """Call before `run.record_test`: the files are numbered like its entry in `results.json`."""
+    if not run.accelerator.is_main_process:
+        return
+    test = f"test-{len(read_results(run.folder)) + 1}"
+    log_tracks(run, f"{test}/tracks", results)
+    if scores := [clip.scores for clip in results if clip.scores]:
+        run.log_image(f"{test}/curves", visualization.plot_curves(scores, run.config.protocol))
+    folder = run.folder / "submissions" / test
+    write_submissions(folder, results)
+    logger.info(f"plots are in {run.folder / 'samples'}, and result zips in {folder}")
+
+
+def write_submissions(folder: Path, results: Sequence[ClipResult]) -> None:
+    """Write the zips that the GOT-10k and TrackingNet evaluation servers take."""
+    names = [clip.name.rpartition("/")[2] for clip in results]
+    if len(set(names)) < len(names):
+        names = [f"{number}-{name}" for number, name in enumerate(names)]
+    with _new_zip(folder / "got10k.zip") as got10k, _new_zip(folder / "trackingnet.zip") as net:
+        for name, clip in zip(names, results, strict=True):
+            lines = "".join(map(box_line, clip.boxes))
+            net.writestr(f"{name}.txt", lines)
+            got10k.writestr(f"{name}/{name}_001.txt", lines)
+            got10k.writestr(f"{name}/{name}_time.txt", "".join(f"{t:.8f}\n" for t in clip.seconds))
+
+
+@contextmanager
+def _new_zip(path: Path) -> Iterator[ZipFile]:
+    with files.atomic(path) as partial, ZipFile(partial, "w", ZIP_DEFLATED) as archive:
+        yield archive

@@ -11,8 +11,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from recipes.tracking import boxes, crops, decoding
+from recipes.tracking.boxes import Size
 from recipes.tracking.config import TrackerConfig
-from recipes.tracking.geometry import Size, boxes, crops, decoding
 from recipes.tracking.loading import load_network
 from recipes.tracking.networks.siamabc import SiamABC
 from recipes.tracking.performance import optimize_for_inference
@@ -26,13 +27,13 @@ from toolkit.performance import Performance
 Frame = np.ndarray | Image.Image
 Box = Sequence[float] | np.ndarray
 MAX_TARGETS = 64
-# The weight of the latest frame in each running mean.
+# These are the weights of the latest frame in the running means.
 _CONFIDENCE_RATE, _VELOCITY_RATE = 0.1, 0.3
 
 
 @dataclass(frozen=True)
 class Sighting:
-    """Where the target is in one frame.
+    """The target's place in one frame.
 
     Args:
         box: x, y, width and height in pixels. While the target is lost, the best guess.
@@ -47,7 +48,7 @@ class Sighting:
 
 @dataclass
 class _Target:
-    """What the tracker remembers of one target."""
+    """The tracker's state for one target."""
 
     box: np.ndarray
     template: Tensor
@@ -63,7 +64,7 @@ class _Target:
 
 
 class Tracker:
-    """Follows one target or several. It keeps no frames, so its memory does not grow.
+    """A tracker of one target or several. It keeps no frames, so its memory does not grow.
 
     Make one with `Tracker.load`. Call `init` on the first frame, and `update` on each later one.
     For several targets, call `init_all` and `update_all`.
@@ -71,8 +72,7 @@ class Tracker:
     Args:
         network: A trained network, in eval mode and on its device.
         config: The inference settings.
-        plain: Run eagerly, without a CUDA graph.
-        performance: The run's, in validation, so that all its trackers share one CUDA graph.
+        performance: The optimisations. Trackers that are given the same one share a CUDA graph.
 
     Example:
         >>> tracker = Tracker.load("runs/tracker/small-photos")
@@ -80,15 +80,8 @@ class Tracker:
         >>> boxes = [tracker.update(frame).box for frame in frames[1:]]
     """
 
-    def __init__(
-        self,
-        network: SiamABC,
-        config: TrackerConfig,
-        plain: bool = False,
-        performance: Performance | None = None,
-    ) -> None:
+    def __init__(self, network: SiamABC, config: TrackerConfig, performance: Performance) -> None:
         self._network, self._config = network, config
-        performance = performance or Performance(network.mean.device, plain)
         self._track = performance.graph(network.track)
         self._targets: list[_Target] = []
 
@@ -107,7 +100,8 @@ class Tracker:
         network, config = load_network(find_model(model))
         config = override(config, {"tracker": settings})
         check_settings(config.tracker, "tracker.")
-        return cls(optimize_for_inference(network, Performance.for_use(device)), config.tracker)
+        performance = replace(Performance.for_use(device), precision="fp32")
+        return cls(optimize_for_inference(network, performance), config.tracker, performance)
 
     def init(self, frame: Frame, box: Box) -> Sighting:
         """Start tracking a new target, and return its box as a `Sighting`.
@@ -133,7 +127,7 @@ class Tracker:
         """Start tracking new targets, in place of any earlier ones.
 
         Args:
-            frame: As for `init`.
+            frame: A uint8 RGB array, or a PIL image.
             boxes: A box for each target, up to 64.
         """
         require(0 < len(boxes) <= MAX_TARGETS, f"give 1 to {MAX_TARGETS} boxes, not {len(boxes)}")
@@ -148,27 +142,27 @@ class Tracker:
         """Find every target in the next frame, in one batch. No target affects another.
 
         Args:
-            frame: As for `update`.
+            frame: A uint8 RGB array, or a PIL image.
         """
         if not self._targets:
             raise RuntimeError("call init(frame, box) before update(frame)")
         frame = _as_rgb(frame)
         self._frame_count += 1
-        places = [(target, self._ahead(target)) for target in self._targets]
+        places = [(target, self._expected_box(target)) for target in self._targets]
         found = self._search(frame, places, self._track, self._config)
         return [self._move(frame, *pair) for pair in zip(self._targets, found, strict=True)]
 
     def _move(self, frame: np.ndarray, target: _Target, local: Found) -> Sighting:
         """Update a target with what was found around its last box."""
         (box, confidence), config = local, self._config
-        is_sure = confidence >= config.lost_below
-        moved = boxes.centre(box) - boxes.centre(target.box) if is_sure else 0
+        is_confident = confidence >= config.lost_below
+        moved = boxes.centre(box) - boxes.centre(target.box) if is_confident else 0
         target.velocity += _VELOCITY_RATE * (moved - target.velocity)
         if config.redetect:
             search = partial(self._search_elsewhere, frame, target)
             box, confidence = target.redetector.revise(local, search, crops.size_of(frame))
         target.box = box
-        # A find that is still on trial must not become the template that judges it.
+        # An unconfirmed re-detection must not become the template that judges it.
         if config.dynamic_update and target.redetector.former_box is None:
             self._update_dynamic_template(target, frame, confidence)
         return Sighting(tuple(box.tolist()), confidence, lost=confidence < config.lost_below)
@@ -181,7 +175,7 @@ class Tracker:
         redetector = Redetector(self._config, self._network.config.search_context, box)
         return _Target(box, template, mixed, mixed, dynamic_search, redetector)
 
-    def _ahead(self, target: _Target) -> np.ndarray:
+    def _expected_box(self, target: _Target) -> np.ndarray:
         """Where its box is expected in the next frame."""
         return target.box + np.pad(self._config.momentum * target.velocity, (0, 2))
 
@@ -213,7 +207,9 @@ class Tracker:
             config.adaptation,
         )
         if config.anchor:
-            logits, distances = _blend(logits, config.anchor), _blend(distances, config.anchor)
+            # The batch's first half used the dynamic templates, and its second the first ones.
+            logits = logits[: len(places)].lerp(logits[len(places) :], config.anchor)
+            distances = distances[: len(places)].lerp(distances[len(places) :], config.anchor)
         scores, reaches = logits[:, 0].sigmoid().cpu().numpy(), distances.cpu().numpy()
         found = []
         for index, ((_, last_box), (_, region)) in enumerate(zip(places, views, strict=True)):
@@ -229,7 +225,7 @@ class Tracker:
         self, target: _Target, frame: np.ndarray, confidence: float
     ) -> None:
         """Every `update_every` frames, switch to the latest frame of above-average confidence."""
-        # A wrong template would vouch for the wrong target, and end the search for the right one.
+        # A wrong template would score the wrong target highly, and so end the re-detection.
         least = self._config.found_above if self._config.redetect else 0
         if confidence > max(target.mean_confidence, self._config.lost_below, least):
             target.confident_crops = self._dynamic_crops(frame, target.box)
@@ -267,12 +263,6 @@ class Tracker:
 
     def _on_device(self, *batch: np.ndarray) -> Tensor:
         return torch.from_numpy(np.stack(batch)).to(self._network.mean.device)
-
-
-def _blend(outputs: Tensor, anchor: float) -> Tensor:
-    """The batch's first half is from the dynamic templates, and its second from the first ones."""
-    dynamic, anchored = outputs.chunk(2)
-    return dynamic.lerp(anchored, anchor)
 
 
 def _as_box(values: Box, size: Size) -> np.ndarray:

@@ -10,19 +10,19 @@ from torch.nn import functional as F
 
 from recipes.tracking.config import LossConfig
 from toolkit import distributed
-from toolkit.distributed import sum_over_processes
 
+# Both are Manhattan distances: the first in cells, and the second in box sizes.
 _REGRESSION_RADIUS = 2
-"""In cells, by Manhattan distance."""
 _CENTRAL_RADIUS = 0.35
-"""In box sizes, by Manhattan distance."""
 
 
 class Targets(NamedTuple):
+    """The training target of each cell of the score map."""
+
     distances: Tensor
-    """`[batch, 4, rows, columns]`: signed, to the left, top, right and bottom."""
+    """The signed distances to the left, top, right and bottom, `[batch, 4, rows, columns]`."""
     inside: Tensor
-    """`[batch, rows, columns]`, like the other two masks: the cells inside the box."""
+    """The cells inside the box, as a mask of `[batch, rows, columns]`."""
     central: Tensor
     """The cells near the box's centre, relative to its size."""
     regressed: Tensor
@@ -67,7 +67,7 @@ def tracking_losses(
         "score": (_masked_mean(positive_bce, positive) + _masked_mean(negative_bce, ~positive)) / 2,
         "box": _masked_mean(1 - overlap, targets.regressed).abs(),
     }
-    if config.rival:  # The hardest negative of each sample.
+    if config.rival:  # This penalises each sample's hardest negative.
         terms["rival"] = (negative_bce * ~targets.inside).amax((1, 2)).mean()
     if "projections" in outputs:
         with_mixed, with_plain = _simsiam_similarity(outputs["predictions"], outputs["projections"])
@@ -83,7 +83,7 @@ def _masked_mean(values: Tensor, mask: Tensor) -> Tensor:
 
     It is scaled so that DDP's average over the processes is the mean over the global batch.
     """
-    count = sum_over_processes(mask.sum()).clamp(min=1)
+    count = distributed.sum_over_processes(mask.sum()).clamp(min=1)
     return torch.where(mask, values, 0).sum() * distributed.world_size() / count
 
 

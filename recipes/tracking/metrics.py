@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from recipes.tracking import boxes
 from recipes.tracking.config import Protocol
 from recipes.tracking.data.clips import Track
-from recipes.tracking.geometry import boxes
 
 
 @dataclass

@@ -6,10 +6,14 @@ from timm.models.resnet import Bottleneck
 from torch import nn
 from torch.fx.experimental.optimization import fuse
 
-from recipes.tracking.networks.backbones import ResNet50, TimmBackbone
-from recipes.tracking.networks.fbnet import ConvNorm, FBNet, InvertedResidual
-from recipes.tracking.networks.heads import Heads
-from recipes.tracking.networks.layers import MixedFiltration
+from recipes.tracking.networks.backbones import (
+    ConvNorm,
+    FBNet,
+    InvertedResidual,
+    ResNet50,
+    TimmBackbone,
+)
+from recipes.tracking.networks.heads import Heads, MixedFiltration
 from recipes.tracking.networks.siamabc import SiamABC
 from toolkit.performance import Performance
 

@@ -1,12 +1,14 @@
-"""Finding a lost target again, without being taken in by a look-alike."""
+"""Re-detection: searching the frame for a lost target, while guarding against look-alikes."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from recipes.tracking import boxes, decoding
+from recipes.tracking.boxes import Size
 from recipes.tracking.config import TrackerConfig
-from recipes.tracking.geometry import Size, boxes, decoding, sweep
 
 Found = tuple[np.ndarray, float]
 """A box and its confidence."""
@@ -15,7 +17,9 @@ Search = Callable[[np.ndarray, bool], list[Found]]
 
 # A target that is unclear for a moment is most often still where it was.
 _FRAMES_BEFORE_SWEEP = 3
-_TRIAL_FRAMES = 15
+_FRAMES_TO_CONFIRM = 15
+FRAMES_PER_SWEEP = 8
+_MIN_WINDOWS, _MAX_WINDOWS = 8, 64
 
 
 @dataclass
@@ -25,16 +29,16 @@ class Redetector:
     Args:
         config: The inference settings.
         context: The margin of a search region on each side, in box sizes.
-        sure_box: The target's last confident box.
+        confident_box: The target's last confident box.
     """
 
     config: TrackerConfig
     context: float
-    sure_box: np.ndarray
+    confident_box: np.ndarray
     frames_lost: int = 0
     former_box: np.ndarray | None = None
     """While a find is on trial: the box that it replaced, which is followed too."""
-    frames_on_trial: int = 0
+    frames_unconfirmed: int = 0
 
     def revise(self, local: Found, search: Search, frame: Size) -> Found:
         """The frame's result, given what was found around the last box."""
@@ -42,25 +46,25 @@ class Redetector:
         if confidence < self.config.lost_below:
             box, confidence = self._sweep((box, confidence), search, frame) or (box, confidence)
         if confidence >= self.config.lost_below:
-            self.sure_box, self.frames_lost = box, 0
+            self.confident_box, self.frames_lost = box, 0
             return box, confidence
         self.frames_lost += 1
         # The size that is predicted on background means nothing, so it stays.
-        box = boxes.from_centre(boxes.centre(box), self.sure_box[2:])
+        box = boxes.from_centre(boxes.centre(box), self.confident_box[2:])
         return decoding.place_in_frame(box, frame, self.config.whole_pixels), confidence
 
     def _sweep(self, guess: Found, search: Search, frame: Size) -> Found | None:
         if (sweeps := self.frames_lost - _FRAMES_BEFORE_SWEEP) < 0:
             return None
-        places = sweep.sweep_boxes(self.sure_box, frame, self.context, sweeps)
+        places = sweep_boxes(self.confident_box, frame, self.context, sweeps)
         best, _ = max(search(places, False), key=lambda found: found[1])
         # A second look, with the candidate in the centre, where the score is most reliable.
         ((box, confidence),) = search(best[None], False)
         # The likelier the guess is to be the target after all, the more a find must show.
-        bars = self.config.lost_below, self._least_for_a_find
-        if confidence < np.interp(guess[1], (0, self.config.lost_below), bars):
+        thresholds = self.config.lost_below, self._found_threshold
+        if confidence < np.interp(guess[1], (0, self.config.lost_below), thresholds):
             return None
-        self.former_box, self.frames_on_trial = guess[0], 0
+        self.former_box, self.frames_unconfirmed = guess[0], 0
         return box, confidence
 
     def _reconsider(self, local: Found, search: Search) -> Found:
@@ -68,11 +72,34 @@ class Redetector:
         if self.former_box is None:
             return local
         ((box, confidence),) = search(self.former_box[None], True)
-        is_back = confidence >= self._least_for_a_find
-        self.frames_on_trial += 1
-        self.former_box = None if is_back or self.frames_on_trial >= _TRIAL_FRAMES else box
+        is_back = confidence >= self._found_threshold
+        self.frames_unconfirmed += 1
+        is_decided = is_back or self.frames_unconfirmed >= _FRAMES_TO_CONFIRM
+        self.former_box = None if is_decided else box
         return (box, confidence) if is_back else local
 
     @property
-    def _least_for_a_find(self) -> float:
+    def _found_threshold(self) -> float:
         return max(self.config.found_above, self.config.lost_below)
+
+
+def sweep_boxes(last: np.ndarray, frame: Size, context: float, frames_lost: int) -> np.ndarray:
+    """The boxes to search around in one frame, `[count, 4]`, each of the target's last size.
+
+    Their search regions overlap by half, and cover the frame once in `FRAMES_PER_SWEEP` frames,
+    nearest first. A target so small that this needs over 64 in a frame takes longer.
+
+    Args:
+        last: The target's last confident box.
+        frame: The frame's size.
+        context: The margin of a search region on each side, in box sizes.
+        frames_lost: How many frames have been swept since the target was lost.
+    """
+    counts = np.ceil(frame / ((0.5 + context) * last[2:])).astype(int)
+    axes = [(np.arange(n) + 0.5) * side / n for n, side in zip(counts, frame, strict=True)]
+    centres = np.stack(np.meshgrid(*axes), -1).reshape(-1, 2)
+    centres = centres[np.linalg.norm(centres - boxes.centre(last), axis=1).argsort(kind="stable")]
+    per_frame = min(max(math.ceil(len(centres) / FRAMES_PER_SWEEP), _MIN_WINDOWS), _MAX_WINDOWS)
+    first = per_frame * (frames_lost % math.ceil(len(centres) / per_frame))
+    chosen = centres[first : first + per_frame]
+    return boxes.from_centre(chosen, np.broadcast_to(last[2:], chosen.shape))

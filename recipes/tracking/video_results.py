@@ -12,10 +12,10 @@ from typing import Any
 import av
 import numpy as np
 
-from recipes.tracking import visualization
+from recipes.tracking import crops, visualization
+from recipes.tracking.boxes import Size
 from recipes.tracking.data.annotations import NO_BOX, box_line
 from recipes.tracking.data.frames import Frames, open_video
-from recipes.tracking.geometry import Size, crops
 from recipes.tracking.inference import Box, Sighting, Tracker
 from toolkit import UserError, files, logger, require
 

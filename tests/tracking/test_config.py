@@ -1,9 +1,8 @@
 """Checks of the settings."""
 
 import pytest
-from recipes.tracking.preset_rules import with_released_preset
 
-from recipes.tracking.config import Config, PairConfig, TrackerConfig
+from recipes.tracking.config import Config
 from toolkit import UserError, load_config
 
 
@@ -23,8 +22,6 @@ def test_mistakes_are_named(values, message):
         load_config(Config, **values)
 
 
-def test_small_means_what_it_did_for_a_run_of_the_first_release():
-    released = with_released_preset(load_config(Config, "small", data_version=1, steps=40))
-    assert (released.pairs, released.tracker) == (PairConfig(), TrackerConfig())
-    assert (released.steps, released.validate_every) == (40, 1250)
-    assert with_released_preset(load_config(Config, "small")).tracker.redetect
+def test_the_presets_turn_on_redetection_and_the_crop_cache():
+    assert load_config(Config, "small").tracker.redetect
+    assert load_config(Config, "s_tiny").pairs.cache_crops

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from recipes.tracking import boxes, crops, decoding
 from recipes.tracking.config import TrackerConfig
-from recipes.tracking.geometry import boxes, crops, decoding
 
 PLACES, SIDES = st.floats(-300, 300), st.floats(1, 300)
 BOXES = st.tuples(PLACES, PLACES, SIDES, SIDES).map(np.array)

@@ -12,9 +12,8 @@ import torch
 from PIL import Image
 
 from recipes.cli import main
-from recipes.tracking import Tracker
+from recipes.tracking import Tracker, boxes, crops
 from recipes.tracking.config import Config
-from recipes.tracking.geometry import boxes, crops
 from recipes.tracking.loading import load_network
 from recipes.tracking.networks.siamabc import SiamABC
 from tests.tracking.footage import moving_square, write_frames, write_video

@@ -8,7 +8,7 @@ import pytest
 from got10k.experiments import ExperimentGOT10k, ExperimentOTB
 from got10k.utils.metrics import rect_iou
 
-from recipes.tracking import evaluation, metrics, results
+from recipes.tracking import evaluation, metrics
 from recipes.tracking.data.clips import Track
 
 SIZE = (200, 150)
@@ -76,7 +76,7 @@ def test_a_test_set_without_truth_gives_zips_in_the_servers_layouts():
     predicted = [[1, 2, 30, 40], [1.23456, 2, 30, 40]]
     clips = [clip_result("TEST/-a_0", predicted, [predicted[0], [np.nan] * 4], "otb")]
     assert evaluation.summarise(clips, "otb").means == {"num_tasks_evaled": 1}
-    results.write_submissions(Path("out"), clips)
+    evaluation.write_submissions(Path("out"), clips)
     lines = b"1.000,2.000,30.000,40.000\n1.235,2.000,30.000,40.000\n"
     for server, expected in {
         "got10k": {"-a_0/-a_0_001.txt": lines, "-a_0/-a_0_time.txt": b"0.02000000\n" * 2},

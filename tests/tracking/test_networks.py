@@ -7,8 +7,7 @@ from safetensors.torch import save_file
 
 from recipes.tracking.config import ModelConfig
 from recipes.tracking.networks.backbones import build_backbone, check_backbone, load_imagenet
-from recipes.tracking.networks.heads import centred, correlate
-from recipes.tracking.networks.layers import Tower
+from recipes.tracking.networks.heads import Tower, centred, correlate
 from recipes.tracking.networks.siamabc import SiamABC, crop_sides
 from toolkit import UserError
 

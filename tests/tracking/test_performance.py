@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from recipes.tracking.config import ModelConfig
-from recipes.tracking.networks.fbnet import ConvNorm
+from recipes.tracking.networks.backbones import ConvNorm
 from recipes.tracking.networks.siamabc import SiamABC
 from recipes.tracking.performance import optimize_for_inference
 from toolkit.performance import Performance

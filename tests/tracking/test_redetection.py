@@ -4,10 +4,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recipes.tracking import Tracker
+from recipes.tracking import Tracker, boxes
 from recipes.tracking.config import TrackerConfig
-from recipes.tracking.geometry import boxes, sweep
-from recipes.tracking.redetection import Redetector
+from recipes.tracking.redetection import FRAMES_PER_SWEEP, Redetector, sweep_boxes
 
 
 def scene(box=None):
@@ -96,6 +95,6 @@ def test_any_point_is_central_in_some_region_within_a_sweep(shares, sides, frame
     frame = (640, 480)
     corner, point = np.reshape(shares, (2, 2)) * frame
     last = np.array([*corner, *sides])
-    frames = range(frames_lost, frames_lost + sweep.FRAMES_PER_SWEEP)
-    places = np.concatenate([sweep.sweep_boxes(last, frame, 1.5, number) for number in frames])
+    frames = range(frames_lost, frames_lost + FRAMES_PER_SWEEP)
+    places = np.concatenate([sweep_boxes(last, frame, 1.5, number) for number in frames])
     assert (np.abs(boxes.centre(places) - point) / sides).max(axis=1).min() <= 1 + 1e-9

@@ -7,11 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from recipes.tracking import metrics
+from recipes.tracking import boxes, crops, decoding, metrics
 from recipes.tracking.config import Config, TrackerConfig
-from recipes.tracking.geometry import boxes, crops, decoding
 from recipes.tracking.losses import encode, tracking_losses
-from recipes.tracking.networks.layers import adapted_norm, adapted_statistics
+from recipes.tracking.networks.heads import adapted_norm, adapted_statistics
 from recipes.tracking.networks.siamabc import SiamABC, crop_sides
 from recipes.tracking.performance import optimize_for_inference
 from tests import references

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from recipes.cli import main
-from recipes.tracking import Tracker, open_video, track_video
-from recipes.tracking.geometry import boxes
+from recipes.tracking import Tracker, boxes, open_video, track_video
 from tests.tracking.footage import damage_frame, moving_square, write_frames, write_video
 from toolkit import UserError
 

@@ -11,9 +11,7 @@ from typing import Any
 import numpy as np
 
 from recipes.tracking.data.containers import DEFAULT_RATE
-from recipes.tracking.data.damage import fill_gaps
-from recipes.tracking.data.video import Video
-from recipes.tracking.geometry import Size
+from recipes.tracking.data.video import Video, fill_gaps
 from toolkit import SkipSample, UserError, files, logger, require
 from toolkit.data import IMAGE_SUFFIXES, read_rgb
 
@@ -21,7 +19,6 @@ VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv", ".ogv"),
     *(".ts", ".mts", ".3gp"),
 )
-_MAX_SIDE = 1 << 20
 _FRAME_FOLDERS = ("img", "imgs", "color", "frames")
 
 
@@ -91,25 +88,6 @@ def frames_in(folder: Path) -> Frames:
     images = max(found, key=len)
     require(len(images), f"{folder} holds no video and no frames")
     return images
-
-
-def folder_of(names: list[str], candidates: list[Path], table: Path) -> Path:
-    """The one of `candidates` that the image names in the file `table` start from."""
-    sample = names[:: max(len(names) // 100, 1)]
-    absent = {base: [n for n in sample if not (base / n).is_file()] for base in candidates}
-    folder = min(candidates, key=lambda base: len(absent[base]))
-    missing = absent[folder]
-    require(len(missing) < len(sample), f"{table} names images that do not exist: {names[0]}")
-    if missing:
-        logger.warning(f"{table} names some images that do not exist, such as {missing[0]}")
-    return folder
-
-
-def frame_size(width: Any, height: Any) -> Size:
-    """A size that a table states. One that no image can have raises `ValueError`."""
-    if not all(0 <= float(side) <= _MAX_SIDE for side in (width, height)):
-        raise ValueError(f"a frame of {width}×{height}")
-    return int(width), int(height)
 
 
 def _images_in(folder: Path) -> ImageSequence:

@@ -1,6 +1,5 @@
 """Finding annotated sequences in folders: the benchmarks' layouts, and users' own clips."""
 
-import functools
 import os
 import re
 from collections.abc import Iterator
@@ -9,14 +8,13 @@ from typing import Literal
 
 import numpy as np
 
+from recipes.tracking import crops
 from recipes.tracking.data import annotations
-from recipes.tracking.data.clips import Track
+from recipes.tracking.data.clips import Annotated, Track
 from recipes.tracking.data.frames import Frames, ImageSequence, frames_in
-from recipes.tracking.geometry import crops
 from toolkit import files, logger, require
 
 Split = Literal["train", "val"]
-Annotated = tuple[Track, Frames]
 
 # OTB numbers the files of a sequence that has several targets.
 _TRUTH = re.compile(r"ground_?truth(?:_rect)?(\.\d+)?\.txt", re.IGNORECASE)
@@ -25,13 +23,10 @@ _SPLIT_FOLDERS = {"train": ["train"], "val": ["val", "test"]}
 _SPLIT_LISTS = {"train": "training_set.txt", "val": "testing_set.txt"}
 _PURPOSES = {"train": "training", "val": "validation"}
 _ABSENCE_FLAGS = ("absence.label", "full_occlusion.txt", "out_of_view.txt")
-# OTB's David is annotated from its 300th frame on: (name, frames, boxes) to frames skipped.
-_LATE_STARTS = {("David", 770, 471): 299}
 
 
 def find_sequences(root: Path, split: Split) -> Iterator[Annotated]:
     """Every annotated target under `root`. A benchmark's own split and lists are respected."""
-    lists = _SplitLists(root, split)
     visited, zipped, other_split, found = set(), [], 0, False
     unreadable: list[str] = []
     walk = os.walk(root, onerror=lambda error: unreadable.append(error.filename), followlinks=True)
@@ -43,7 +38,7 @@ def find_sequences(root: Path, split: Split) -> Iterator[Annotated]:
         visited.add(folder.resolve())
         if truths := list(filter(None, map(_TRUTH.fullmatch, sorted(names)))):
             folders.clear()
-            if lists.include(folder):
+            if _is_in_split(folder, root, split):
                 found, frames = True, frames_in(folder)
                 yield from _sequence(frames, folder, truths, _relative(folder, root), split)
             else:
@@ -76,23 +71,15 @@ def find_sequences(root: Path, split: Split) -> Iterator[Annotated]:
         logger.warning(f"left out, as unreadable folders or links that lead nowhere: {left_out}")
 
 
-class _SplitLists:
-    """LaSOT's lists of sequences. Where only one of the two is there, the rest is the other."""
-
-    def __init__(self, root: Path, split: Split) -> None:
-        self._root = root
-        self._ours = _SPLIT_LISTS[split]
-        (self._other,) = set(_SPLIT_LISTS.values()) - {self._ours}
-        self._listed = functools.cache(_listed)
-
-    def include(self, sequence: Path) -> bool:
-        above = [folder for folder in sequence.parents if folder.is_relative_to(self._root)]
-        for folder in above:
-            if ours := self._listed(folder / self._ours):
-                return sequence.name in ours
-            if others := self._listed(folder / self._other):
-                return sequence.name not in others
-        return True
+def _is_in_split(sequence: Path, root: Path, split: Split) -> bool:
+    """Look a sequence up in LaSOT's lists. With only one list, the rest is the other split."""
+    other = "val" if split == "train" else "train"
+    for folder in (above for above in sequence.parents if above.is_relative_to(root)):
+        if ours := _listed(folder / _SPLIT_LISTS[split]):
+            return sequence.name in ours
+        if others := _listed(folder / _SPLIT_LISTS[other]):
+            return sequence.name not in others
+    return True
 
 
 def _has_frames(chunk: Path, folders: list[str]) -> bool:
@@ -156,9 +143,10 @@ def _annotated(name: str, sequence: str, frames: Frames, truth: Path, split: Spl
     boxes = annotations.read_boxes(truth, len(frames))
     require(len(boxes), f"{truth} holds no boxes")
     size = crops.size_of(frames[0])
-    skipped = _LATE_STARTS.get((truth.parent.name, len(frames), len(boxes)))
-    if skipped and isinstance(frames, ImageSequence):
-        frames = ImageSequence(frames.path, frames.names[skipped:])
+    is_otb_david = (truth.parent.name, len(frames), len(boxes)) == ("David", 770, 471)
+    if is_otb_david and isinstance(frames, ImageSequence):
+        # Its annotations begin at the 300th frame.
+        frames = ImageSequence(frames.path, frames.names[299:])
     count = min(len(boxes), len(frames))
     absent = _absent(truth.parent, count)
     if len(boxes) == 1 and split == "val":

@@ -5,14 +5,16 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
+from recipes.tracking import boxes
 from recipes.tracking.config import Config
 from recipes.tracking.data.augment import augment
-from recipes.tracking.data.clips import Clip, Recording, Track
-from recipes.tracking.data.patches import MIN_FRAME_PIXELS, Patched, patches_for
+from recipes.tracking.data.clips import Clip, Recording, Track, patches_for
 from recipes.tracking.data.scenes import Scene
 from recipes.tracking.data.sources import Mix
-from recipes.tracking.geometry import boxes
 from toolkit import Draw
+
+# Smaller frames decode about as fast as their cached patches would.
+_MIN_PIXELS_TO_CACHE = 500_000
 
 
 class Pairs:
@@ -20,7 +22,7 @@ class Pairs:
 
     def __init__(self, mix: Mix, config: Config) -> None:
         self._mix, self._model, self._config = mix, config.model, config.pairs
-        self._patches = patches_for(config) if config.pairs.cache_crops else None
+        self._patches = patches_for(config) if config.pairs.cache_crops else []
         self.epoch = range(sum(len(collection) for collection, _ in mix))
         """What the loader iterates over: an epoch has a sample for each track and photo."""
 
@@ -38,7 +40,7 @@ class Pairs:
             crops["dynamic_search"] = self._search(clip, between, region)
 
         side, region = self._model.search_size, self._search_region(clip.track, last, rng)
-        box = boxes.to_crop(_box(clip.track, last), region, side)
+        box = boxes.to_crop(clip.track.visible_box(last), region, side)
         is_negative = rng.random() < self._config.negatives
         if is_negative:
             clip, last, region = self._without_target(clip, last, region, rng)
@@ -53,9 +55,8 @@ class Pairs:
         weights = np.array([source.weight for _, source in self._mix])
         collection, source = self._mix[rng.choice(len(weights), p=weights / weights.sum())]
         clip = collection.clip(int(rng.integers(len(collection))), rng)
-        is_large = np.prod(clip.track.size) >= MIN_FRAME_PIXELS
-        if self._patches and is_large and isinstance(clip, Recording):
-            return Patched(clip, self._patches), source.frame_gap
+        if isinstance(clip, Recording) and np.prod(clip.track.size) >= _MIN_PIXELS_TO_CACHE:
+            clip.patches = self._patches
         return clip, source.frame_gap
 
     def _without_target(
@@ -70,13 +71,13 @@ class Pairs:
             if other.track.sequence != clip.track.sequence:
                 frame = int(rng.choice(other.track.usable))
                 return other, frame, self._search_region(other.track, frame, rng)
-        box, axis, beside = _box(clip.track, frame), rng.integers(2), region.copy()
+        box, axis, beside = clip.track.visible_box(frame), rng.integers(2), region.copy()
         has_room_after = boxes.centre(box)[axis] < clip.track.size[axis] / 2
         beside[axis] = box[axis] + (box[axis + 2] if has_room_after else -region[axis + 2])
         return clip, frame, beside
 
     def _template(self, clip: Clip, frame: int, jitter: float, rng: Generator) -> np.ndarray:
-        box = _box(clip.track, frame)
+        box = clip.track.visible_box(frame)
         shift, growth = rng.uniform(-jitter, jitter, (2, 2))
         box = boxes.from_centre(boxes.centre(box) + shift * box[2:], box[2:] * np.exp(2 * growth))
         side = self._model.template_size
@@ -86,7 +87,7 @@ class Pairs:
         return clip.crop(frame, region, (self._model.search_size, self._model.search_size))
 
     def _search_region(self, track: Track, frame: int, rng: Generator) -> np.ndarray:
-        box, config = _box(track, frame), self._config
+        box, config = track.visible_box(frame), self._config
         margin = config.context + config.context_range * rng.uniform(-0.5, 0.5)
         sides = boxes.with_context(box, margin)[2:] / 2
         shift, growth = rng.uniform(-1, 1, (2, 2)) * [[config.shift], [config.scale]]
@@ -103,7 +104,3 @@ def draw_frames(track: Track, frame_gap: int, rng: Generator) -> tuple[int, int,
     last = rng.choice(usable[(usable >= first) & (usable <= first + frame_gap)])
     between = rng.choice(usable[(usable >= first) & (usable <= last)])
     return int(first), int(between), int(last)
-
-
-def _box(track: Track, frame: int) -> np.ndarray:
-    return boxes.visible_part(track.boxes[frame], track.size)

@@ -1,29 +1,32 @@
-"""The frames of a video file, in order or by number."""
+"""The frames of a video file, in order or by number, and the cache of decoded frames."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 import av
 import numpy as np
+from PIL import Image
 
-from recipes.tracking.data.cache import cache_key, write_cached
 from recipes.tracking.data.containers import Index, decode, open_stream, read_index
-from recipes.tracking.data.damage import fill_gaps
-from toolkit import SkipSample, logger
+from toolkit import SkipSample, UserError, files, logger
 
 # Raise this when frames are numbered or turned differently, so that cached ones are not reused.
 _CACHE_VERSION = 2
+_MAX_NAMED = 5
+Frame = TypeVar("Frame")
 
 
 @dataclass
 class Video:
     """A video file as a sequence of uint8 RGB frames, turned and mirrored as a player shows them.
 
-    A damaged frame repeats the one before it. A file that is no video raises a `UserError`."""
+    A damaged frame repeats the one before it. A file that is no video raises a `UserError`.
+    """
 
     path: Path
 
@@ -57,19 +60,20 @@ class Video:
             )
         # Without timestamps, a packet is not known to be a frame: it may be one field of a frame.
         count = index.count if index.timestamps else start + 1
-        return fill_gaps(self._pixels_from(start), self.path, start, count)
+        frames = fill_gaps(self._decode_towards(start), self.path, start, count)
+        return (self._upright(frame) for frame in frames)
 
     def file_of(self, number: int, cache: Path) -> Path:
         """The frame as a JPEG in `cache`. A damaged frame raises `SkipSample`.
 
         On a miss it is decoded from the previous keyframe, and the frames between are cached too.
         """
-        folder = cache / "frames" / cache_key(self.path, _CACHE_VERSION)
+        folder = cache / "frames" / cache_key(self.path)
         wanted = folder / f"{number}.jpg"
         if not wanted.exists():
             keyframe = max(self._index.keyframes_up_to(number), default=0)
             for decoded, frame in self._decode_towards(number):
-                # Only from its keyframe on, so that the cache does not depend on the seek.
+                # Earlier frames are not cached, so that the cache does not depend on the seek.
                 if keyframe <= decoded <= number and not (folder / f"{decoded}.jpg").exists():
                     write_cached(folder / f"{decoded}.jpg", self._upright(frame))
                 if decoded >= number:
@@ -77,20 +81,6 @@ class Video:
         if not wanted.exists():
             raise SkipSample(f"{self.path} has no readable frame {number + 1}")
         return wanted
-
-    def _pixels_from(self, start: int) -> Iterator[tuple[int, np.ndarray]]:
-        """Numbered frames from `start` on, led by the one before if `start` itself is damaged."""
-        before = None
-        for number, frame in self._decode_towards(start):
-            if number < start:
-                before = number, frame
-                continue
-            if before and number > start:
-                yield before[0], self._upright(before[1])
-            before = None
-            yield number, self._upright(frame)
-        if before:
-            yield before[0], self._upright(before[1])
 
     def _decode_towards(self, number: int) -> Iterator[tuple[int, av.VideoFrame]]:
         """The readable frames with their numbers, from a keyframe at or before `number` on."""
@@ -117,3 +107,59 @@ class Video:
     @cached_property
     def _index(self) -> Index:
         return read_index(self.path)
+
+
+def fill_gaps(
+    frames: Iterable[tuple[int, Frame]], path: Path, start: int, count: int
+) -> Iterator[Frame]:
+    """Every frame from number `start` on, and a warning that names the missing ones.
+
+    Args:
+        frames: The readable frames with their numbers, in order. A missing frame repeats the one
+            before it, or the first readable one.
+        path: The video or folder, for messages.
+        start: The number of the first frame to give, from 0.
+        count: How many frames `path` is known to have.
+    """
+    missing: list[int] = []
+    expected, last = start, None
+    try:
+        for number, frame in frames:
+            for gap in range(expected, number):
+                missing.append(gap)
+                yield frame if last is None else last
+            if number >= expected:
+                expected = number + 1
+                yield frame
+            last = frame
+        if last is None:
+            raise SkipSample(f"{path} has no frame that can be read")
+        for gap in range(expected, count):
+            missing.append(gap)
+            yield last
+    finally:
+        if missing:
+            named = ", ".join(str(number + 1) for number in missing[:_MAX_NAMED])
+            more = f" and {len(missing) - _MAX_NAMED} more" * (len(missing) > _MAX_NAMED)
+            logger.warning(
+                f"{path}: frame {named}{more} cannot be read; a neighbour stands in for each",
+                extra={"all_processes": True},
+            )
+
+
+def cache_key(path: Path, *details: object) -> str:
+    """A name for what is made from the file `path`, which changes when the file does."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise SkipSample(f"{path} cannot be read: {error.strerror}") from None
+    identity = path.absolute(), status.st_size, status.st_mtime_ns
+    return files.digest([_CACHE_VERSION, *identity, *details])
+
+
+def write_cached(path: Path, pixels: np.ndarray, quality: int = 95) -> None:
+    try:
+        with files.atomic(path, durable=False) as partial:
+            Image.fromarray(pixels).save(partial, quality=quality)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}; see --cache_dir") from None

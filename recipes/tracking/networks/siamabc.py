@@ -1,5 +1,6 @@
 """SiamABC (Zaveri, Patel, Gu and Doretto, WACV 2025)."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Self
 
@@ -11,8 +12,7 @@ from torch.nn import functional as F
 
 from recipes.tracking.config import ModelConfig
 from recipes.tracking.networks.backbones import build_backbone
-from recipes.tracking.networks.heads import Heads
-from recipes.tracking.networks.layers import MixedFiltration, neck
+from recipes.tracking.networks.heads import Heads, MixedFiltration
 
 PROJECTOR_KEYS = ("classifier.", "predictor.")
 _POOLED_SIDE = 6
@@ -48,9 +48,9 @@ class SiamABC(nn.Module):
         super().__init__()
         self.config = config
         self.encoder = build_backbone(config).requires_grad_(not config.frozen)
-        self.neck = neck(self.encoder.channels, config.width)
+        self.neck = _neck(self.encoder.channels, config.width)
         self.polarized_self_attention = MixedFiltration(2 * config.width, 2)
-        self.attention_neck = neck(2 * config.width, config.width)
+        self.attention_neck = _neck(2 * config.width, config.width)
         self.connect_model = Heads(config)
         if config.projector_width:
             self.classifier, self.predictor = _projector(config), _predictor(config)
@@ -121,6 +121,11 @@ class SiamABC(nn.Module):
             outputs["projections"] = torch.stack(rows)
             outputs["predictions"] = torch.stack([self.predictor(row) for row in rows])
         return outputs
+
+
+def _neck(inputs: int, outputs: int) -> nn.Sequential:
+    layers = nn.Sequential(nn.Conv2d(inputs, outputs, 1, bias=False), nn.BatchNorm2d(outputs))
+    return nn.Sequential(OrderedDict(downsample=layers))
 
 
 def _pool(features: Tensor) -> Tensor:

@@ -25,8 +25,8 @@ from toolkit import UserError, load_config
 FRAMES, BOXES = moving_square(12)
 
 
-def clips_in(path, split="train", version=2):
-    collection = open_collection(path, split, Path("cache"), version)
+def clips_in(path, split="train"):
+    collection = open_collection(path, split, Path("cache"))
     clips = [collection.clip(index, None) for index in range(len(collection))]
     return {clip.track.name: clip for clip in clips}
 
@@ -92,7 +92,6 @@ def test_lasot_with_one_list_keeps_its_splits_apart(root):
     Path("all/lasot/testing_set.txt").write_text("cat-2\n")
     assert [name[-5:] for name in clips_in(root)] == ["cat-1"]
     assert [name[-5:] for name in clips_in(root, "val")] == ["cat-2"]
-    assert [name[-5:] for name in clips_in(root, version=1)] == ["cat-1", "cat-2"]
     shutil.rmtree("all/lasot/cat/cat-1")
     with pytest.raises(UserError, match="has no sequence for training"):
         clips_in(root)
@@ -189,14 +188,13 @@ def test_frame_shape_spares_decoding_unless_it_is_wrong(shape, decoded, monkeypa
     assert len(reads) == decoded
 
 
-def test_data_version_1_keeps_its_frames():
+def test_training_counts_frames_as_tracking_does():
     sequence("data/twins", boxes=np.repeat(BOXES, 2, axis=0), pattern="{}.jpg")
     write_frames("data/twins", FRAMES, "{}.png")
     write_video("whole.mp4", FRAMES, keyframe_every=6, sc_threshold="0")
     write_boxes("data/cut/groundtruth.txt", BOXES[2:])
     remux("whole.mp4", "data/cut/video.mkv", skip=2)
-    for version, lengths in ((1, [10, 24]), (2, [6, 12])):
-        assert [len(clip.source) for clip in clips_in("data", version=version).values()] == lengths
+    assert [len(clip.source) for clip in clips_in("data").values()] == [6, 12]
 
 
 def test_csv_cells_are_not_run():

@@ -5,13 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from recipes.tracking import boxes
 from recipes.tracking.config import Config
 from recipes.tracking.data import augment, pairs
 from recipes.tracking.data.clips import Track
-from recipes.tracking.data.photo_clips import PhotoClips
-from recipes.tracking.data.scenes import FRAME_SIZE, make_scene
+from recipes.tracking.data.scenes import FRAME_SIZE, PhotoClips, make_scene
 from recipes.tracking.data.sources import open_data
-from recipes.tracking.geometry import boxes
 from tests.tracking.footage import moving_square, write_boxes, write_clips, write_frames
 from toolkit import Draw, load_config
 from toolkit.data import built_in_photos

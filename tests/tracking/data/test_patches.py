@@ -5,7 +5,6 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from recipes.tracking.preset_rules import with_released_preset
 
 from recipes.tracking.config import Config
 from recipes.tracking.data import clips, pairs
@@ -43,9 +42,3 @@ def test_a_warm_cache_gives_the_same_bits_and_opens_no_frame(samples, monkeypatc
     np.testing.assert_equal(samples(**settings), cold)
     monkeypatch.delattr(clips, "open_image")
     np.testing.assert_equal(samples(**settings), cold)
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_only_new_runs_cache_crops(version):
-    config = with_released_preset(load_config(Config, "s_tiny", data_version=version))
-    assert config.pairs.cache_crops == (version == 2)

@@ -3,8 +3,9 @@
 import numpy as np
 from einops import rearrange
 
+from recipes.tracking import boxes
+from recipes.tracking.boxes import Size
 from recipes.tracking.config import TrackerConfig
-from recipes.tracking.geometry import Size, boxes
 
 
 def cell_boxes(distances: np.ndarray, stride: int) -> np.ndarray:

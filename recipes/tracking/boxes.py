@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from recipes.tracking.geometry import Size
-
+Size = tuple[int, int]
+"""An image's width and height."""
 MIN_SIDE = 3
 
 

@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from recipes.tracking.geometry import Size
+from recipes.tracking.boxes import Size
 
 Colour = tuple[float, ...]
 _MAX_OVERSAMPLED_SIDE = 384
