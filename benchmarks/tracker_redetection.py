@@ -25,7 +25,7 @@ Clip = tuple[list[np.ndarray], np.ndarray]
 
 
 def clips(photos: PhotoClips, pan: int, seed: int) -> Iterator[Clip]:
-    """Frames and boxes of scenes whose target is not drawn in the frames `GONE`."""
+    """Yield the frames and boxes of scenes whose target is not drawn in the frames `GONE`."""
     views = np.array([[pan if n < GONE.stop else -pan, 0, *FRAME_SIZE] for n in range(LENGTH)])
     for index in count():
         scene = photos.clip(index % len(photos), rng_for(seed, "redetection", index))
@@ -36,7 +36,7 @@ def clips(photos: PhotoClips, pan: int, seed: int) -> Iterator[Clip]:
 
 
 def follow(tracker: Tracker, chosen: list[Clip]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """By clip and frame: the confidence, the flag `lost`, and whether the box misses the target."""
+    """Return each clip's and frame's confidence, `lost` flag, and whether its box misses."""
     rows = []
     for frames, truth in chosen:
         sightings = [tracker.init(frames[0], truth[0]), *map(tracker.update, frames[1:])]

@@ -37,11 +37,11 @@ def update(
     accelerator: Accelerator,
     config: Config,
 ) -> dict[str, Tensor]:
-    """One optimiser step on a batch of crops. Returns the losses to log."""
+    """Take one optimiser step on a batch of crops, and return the losses to log."""
     losses, stride = [], config.model.stride
     for part in micro_batches(batch, accelerator, model):
         outputs = model(**{name: part[name] for name in crop_sides(config.model)})
-        # Score cross-entropy, box IoU and the SimSiam terms, each weighted. "loss" is their sum.
+        # "loss" is the weighted sum of the score cross-entropy, the box IoU and the SimSiam terms.
         terms = tracking_losses(outputs, part["box"], part["present"], stride, config.loss)
         accelerator.backward(terms["loss"])
         losses.append(terms)

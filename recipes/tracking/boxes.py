@@ -16,13 +16,13 @@ def centre(box: np.ndarray) -> np.ndarray:
 
 
 def enclosing(points: np.ndarray) -> np.ndarray:
-    """The axis-aligned box around `[..., count, 2]` points."""
+    """Return the axis-aligned box around `[..., count, 2]` points."""
     low = points.min(axis=-2)
     return np.concatenate([low, points.max(axis=-2) - low], axis=-1)
 
 
 def with_context(box: np.ndarray, margin: float) -> np.ndarray:
-    """The box with `margin` times its size added on each side."""
+    """Add `margin` times the box's size on each side."""
     sides = box[..., 2:]
     return np.concatenate([box[..., :2] - margin * sides, (1 + 2 * margin) * sides], axis=-1)
 
@@ -34,7 +34,7 @@ def to_crop(box: np.ndarray, region: np.ndarray, size: int | Size) -> np.ndarray
 
 
 def to_frame(box: np.ndarray, region: np.ndarray, size: int | Size) -> np.ndarray:
-    """The inverse of `to_crop`."""
+    """Map a box from a crop's pixels back to the frame's. It inverts `to_crop`."""
     scale = region[..., 2:] / size
     return np.concatenate([box[..., :2] * scale + region[..., :2], box[..., 2:] * scale], axis=-1)
 
@@ -50,7 +50,7 @@ def visible_part(box: np.ndarray, frame: Size) -> np.ndarray:
 
 
 def is_usable(box: np.ndarray, frame: Size) -> np.ndarray:
-    """Whether enough of a box lies in the frame to crop it. False for NaN."""
+    """Tell whether enough of a box lies in the frame to crop it. A NaN box is not usable."""
     return visible_part(box, frame)[..., 2:].min(axis=-1) >= MIN_SIDE
 
 
@@ -61,7 +61,7 @@ def slid_inside(box: np.ndarray, frame: Size) -> np.ndarray:
 
 
 def kept_usable(box: np.ndarray, frame: Size) -> np.ndarray:
-    """The part of a box inside the frame, widened if need be to `MIN_SIDE` pixels a side."""
+    """Return the part of a box inside the frame, widened to at least `MIN_SIDE` pixels a side."""
     part = visible_part(box, frame)
     sides = np.maximum(part[..., 2:], MIN_SIDE)
     return np.concatenate([np.minimum(part[..., :2], frame - sides), sides], axis=-1)

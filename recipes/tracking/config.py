@@ -18,15 +18,15 @@ class ModelConfig:
     """The network, and the size and context of its input crops."""
 
     backbone: str = "resnet10t"
-    """s_tiny, s_small, or the name of a timm model."""
+    """The backbone: s_tiny, s_small, or the name of a timm model."""
     pretrained: bool = False
     """Start the backbone from ImageNet weights, which are downloaded once."""
     pretrained_file: str | None = None
-    """The timm model's weights on this disk, in place of the download."""
+    """A local file of the timm model's weights, to use in place of the download."""
     frozen: bool = False
     """Freeze the backbone's weights and batch-norm statistics."""
     stride: int = 8
-    """Crop pixels per cell of the score map."""
+    """The number of crop pixels per cell of the score map."""
     stages: list[int] = field(default_factory=list)
     """The strides of the timm stages whose features are concatenated. By default only `stride`."""
     template_size: int = 48
@@ -38,17 +38,17 @@ class ModelConfig:
     search_context: float = 1.5
     """The margin on each side of the last box in which the target is sought, in box sizes."""
     width: int = 48
-    """Channels in the neck and the heads."""
+    """The number of channels in the neck and the heads."""
     score_layers: int = 2
     """The depth of the score tower."""
     correlation: Literal["dot", "cosine"] = "cosine"
     """`dot` is the paper's. `cosine` has no learned encoder, so it matches from the first step."""
     output_scale: float = 1.0
-    """Multiplies the heads' raw outputs."""
+    """The factor on the heads' raw outputs."""
     dynamic_search: bool = False
-    """Fuse the search crop with an earlier frame's. Nearly doubles the cost of training."""
+    """Fuse the search crop with an earlier frame's. This nearly doubles the cost of training."""
     head_filtration: bool = True
-    """Fast mixed filtration in the heads too. The earliest published files have none."""
+    """Use fast mixed filtration in the heads too. The earliest published files have none."""
     projector_width: int = 128
     """The width of the SimSiam projector. 0 drops it, and the losses that need it."""
     predictor_width: int = 32
@@ -76,7 +76,7 @@ class TrackerConfig:
     """Inference settings. None of this affects training."""
 
     smooth: bool = True
-    """Penalise jumps and changes of shape, and smooth the size. Off, the best cell wins."""
+    """Penalise jumps and changes of shape, and smooth the size. Otherwise the top score wins."""
     window_influence: float = 0.38
     """The weight of the cosine window, which favours cells near the last position."""
     penalty_k: float = 0.062
@@ -88,22 +88,24 @@ class TrackerConfig:
     whole_pixels: bool = False
     """Truncate crops, and round and slide boxes into the frame, as the original does."""
     dynamic_update: bool = True
-    """Refresh the dynamic template from the latest confident frame."""
+    """Refresh the dynamic template from the latest frame of above-average confidence."""
     update_every: int = 10
-    """Frames between such updates."""
+    """The number of frames between updates of the dynamic template."""
     adaptation: float = 0.1
     """The share of the heads' batch-norm statistics that comes from the current frame."""
     lost_below: float = 0.5
-    """A confidence under this flags the target as lost."""
+    """The confidence under which the target is flagged as lost, and the template is not updated."""
     redetect: bool = False
-    """While the target is lost, search ever more widely, up to the whole frame."""
+    """Search the whole frame for a lost target. From the fourth lost frame on, 8 to 64 regions a
+    frame are searched, nearest first. That covers the frame in eight frames, or more for a tiny
+    target. For 15 frames after a re-detection, the old place wins if the target reappears there."""
     found_above: float = 0.8
-    """With `redetect`, the confidence that a template update needs, and a find. For a find it falls
-    to `lost_below` as the confidence at the old place falls to 0."""
+    """With `redetect`, the minimum confidence to update the template or accept a re-detection. For
+    a re-detection it falls to `lost_below` as the confidence at the old place falls to 0."""
     anchor: float = 0.0
     """The share of each prediction that comes from the first template alone, which cannot drift."""
     momentum: float = 0.0
-    """The search is centred ahead of the last box, by this share of the recent velocity."""
+    """The share of the recent velocity by which the search is centred ahead of the last box."""
 
     def check(self) -> None:
         check_fractions(self, "window_influence", "size_rate", "adaptation")
@@ -114,7 +116,7 @@ class TrackerConfig:
 
 @dataclass
 class PairConfig:
-    """How the crops of a training sample are drawn."""
+    """The settings for drawing the crops of a training sample."""
 
     negatives: float = 0.15
     """The share of samples whose search crop does not hold the target."""
@@ -123,9 +125,9 @@ class PairConfig:
     context_range: float = 0.5
     """The width of the range that this margin is drawn from."""
     scale: float = 0.25
-    """Each side of the search crop then changes by up to this share."""
+    """The largest share by which each side of the search crop is then changed."""
     shift: float = 0.28
-    """Its centre moves by up to this share of its side."""
+    """The largest shift of the search crop's centre, as a share of its side."""
     dynamic_jitter: float = 0.1
     """Noise on the dynamic template's box, in box sizes. It imitates a predicted box."""
     cache_crops: bool = False
@@ -149,13 +151,13 @@ class LossConfig:
     box: float = 1.5
     """One minus the IoU, near the target's centre."""
     rival: float = 0.5
-    """Cross-entropy of the hardest negative: the top score outside the box. Not in the paper."""
+    """The cross-entropy of the top score outside the box. The paper has no such term."""
     transitive: float = 0.1
-    """Draws the mixed template and the mixed search features together."""
+    """The SimSiam term that draws the mixed template and the mixed search features together."""
     regulariser: float = 0.1
-    """Draws the mixed template and the plain search features together."""
+    """The SimSiam term that draws the mixed template and the plain search features together."""
     absent: float = 0.05
-    """Pushes the two mixed features apart in negative pairs."""
+    """The SimSiam term that pushes the two mixed features apart in negative pairs."""
     positives: Literal["box", "centre"] = "centre"
     """The cells labelled positive: all in the box, as in the paper, or its central ones."""
     signed_overlap: bool = False
@@ -199,7 +201,7 @@ class Config(RunConfig):
     extra_val_data: list[str] = field(default_factory=list)
     """More validation data, scored together with `val_data`."""
     photo_clips: int = 12
-    """How many validation clips are made from a collection of photos."""
+    """The number of validation clips that are made from a collection of photos."""
     protocol: Protocol = "otb"
     """The benchmark whose rules the success and precision curves follow."""
     weight_decay: float = 0.01

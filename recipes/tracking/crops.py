@@ -40,7 +40,7 @@ def crop(
 def crop_whole_pixels(
     frame: np.ndarray, region: np.ndarray, size: Size, fill: Colour
 ) -> np.ndarray:
-    """The original SiamABC's crop, bit for bit: pad an integer region, then resize it."""
+    """Crop as the original SiamABC does, bit for bit: pad an integer region, then resize it."""
     x, y, width, height = region.astype(int)
     padded = np.full((height, width, 3), fill, np.uint8)
     part = frame[max(y, 0) : y + height, max(x, 0) : x + width]

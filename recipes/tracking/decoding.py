@@ -9,7 +9,7 @@ from recipes.tracking.config import TrackerConfig
 
 
 def cell_boxes(distances: np.ndarray, stride: int) -> np.ndarray:
-    """Each cell's box in crop pixels, `[rows, columns, 4]`, from `[4, rows, columns]`."""
+    """Turn `[4, rows, columns]` distances into `[rows, columns, 4]` boxes in crop pixels."""
     before, after = rearrange(distances, "(side xy) h w -> side h w xy", xy=2)
     steps = stride * np.arange(len(before))
     return np.concatenate([np.stack(np.meshgrid(steps, steps), -1) - before, before + after], -1)
@@ -18,7 +18,7 @@ def cell_boxes(distances: np.ndarray, stride: int) -> np.ndarray:
 def choose_box(
     scores: np.ndarray, candidates: np.ndarray, last_sides: np.ndarray, config: TrackerConfig
 ) -> tuple[np.ndarray, float]:
-    """The best cell's box and its raw score. Sizes are in crop pixels.
+    """Return the best cell's box and its raw score. Sizes are in crop pixels.
 
     With `config.smooth`, cells are ranked after SiamRPN's scale penalty and cosine window, and the
     size moves only part of the way from `last_sides` to the predicted one.
@@ -47,7 +47,7 @@ def place_in_frame(box: np.ndarray, frame: Size, whole_pixels: bool) -> np.ndarr
 
 
 def _shape_change(sides: np.ndarray, last: np.ndarray) -> np.ndarray:
-    """The factor by which the scale differs, times that of the aspect ratio. 1 for no change."""
+    """Return the factor by which the scale changes, times that of the aspect ratio."""
 
     def shape(sides: np.ndarray) -> np.ndarray:
         scale = np.sqrt((sides + sides.mean(-1, keepdims=True)).prod(-1))

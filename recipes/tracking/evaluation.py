@@ -31,7 +31,7 @@ class ClipResult:
 
     name: str
     boxes: np.ndarray
-    """`[frames, 4]`; zeros before the target's first usable frame."""
+    """The predicted boxes, `[frames, 4]`. They are zero before the target's first usable frame."""
     seconds: np.ndarray
     """The tracker's time on each frame, without decoding it."""
     scores: metrics.Scores | None
@@ -75,7 +75,7 @@ def track_clip(tracker: Tracker, clip: Clip, protocol: Protocol, illustrate: boo
 
 
 def summarise(results: Sequence[ClipResult], protocol: Protocol, timed: bool = False) -> Evaluation:
-    """The metrics of each clip and of all together.
+    """Return the metrics of each clip and of all clips together.
 
     `timed` adds `fps`. Validation leaves it out, so that two equal runs log the same values.
     """
@@ -101,7 +101,10 @@ def log_tracks(run: Run, name: str, results: Sequence[ClipResult]) -> None:
 
 
 def write_test_files(run: Run, results: Sequence[ClipResult]) -> None:
-    """Call before `run.record_test`: the files are numbered like its entry in `results.json`."""
+    """Write a test's plots and submissions.
+
+    Call it before `run.record_test`, since the files are numbered like the entry in `results.json`.
+    """
     if not run.accelerator.is_main_process:
         return
     test = f"test-{len(read_results(run.folder)) + 1}"

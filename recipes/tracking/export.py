@@ -29,7 +29,7 @@ The method is from Zaveri, Patel, Gu and Doretto, WACV 2025 (arXiv:2411.18855).
 
 
 class _OnnxModel(nn.Module):
-    """Maps crops to each cell's score and distances, with test-time adaptation built in."""
+    """The network as exported: from crops to scores and distances, with adaptation built in."""
 
     def __init__(self, network: SiamABC, adaptation: float) -> None:
         super().__init__()

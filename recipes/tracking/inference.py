@@ -58,7 +58,7 @@ class _Target:
     dynamic_search: Tensor | None
     redetector: Redetector
     velocity: np.ndarray = field(default_factory=lambda: np.zeros(2))
-    """A running mean, in pixels a frame."""
+    """The running mean of the centre's movement, in pixels per frame."""
     mean_confidence: float = 1.0
     confident_crops: tuple[np.ndarray, np.ndarray] | None = None
 
@@ -176,7 +176,7 @@ class Tracker:
         return _Target(box, template, mixed, mixed, dynamic_search, redetector)
 
     def _expected_box(self, target: _Target) -> np.ndarray:
-        """Where its box is expected in the next frame."""
+        """Return the target's expected box in the next frame."""
         return target.box + np.pad(self._config.momentum * target.velocity, (0, 2))
 
     def _search_elsewhere(
@@ -193,7 +193,7 @@ class Tracker:
         track: Callable[..., tuple[Tensor, Tensor]],
         config: TrackerConfig,
     ) -> list[Found]:
-        """The best box and its confidence for each (target, box to search around), in one batch."""
+        """Return the best box and its confidence around each (target, box), in one batch."""
         model, side = self._network.config, self._network.config.search_size
         views = [self._crop(frame, box, model.search_context, side) for _, box in places]
         templates = [target.mixed_template for target, _ in places]
@@ -224,7 +224,7 @@ class Tracker:
     def _update_dynamic_template(
         self, target: _Target, frame: np.ndarray, confidence: float
     ) -> None:
-        """Every `update_every` frames, switch to the latest frame of above-average confidence."""
+        """Switch to the latest frame of above-average confidence, every `update_every` frames."""
         # A wrong template would score the wrong target highly, and so end the re-detection.
         least = self._config.found_above if self._config.redetect else 0
         if confidence > max(target.mean_confidence, self._config.lost_below, least):
@@ -238,7 +238,7 @@ class Tracker:
     def _dynamic_features(
         self, template: Tensor, template_crop: np.ndarray, search_crop: np.ndarray
     ) -> tuple[Tensor, Tensor | None]:
-        """The first template mixed with a later one, and that frame's embedded search crop."""
+        """Return the first template mixed with a later one, and the later search features."""
         (mixed,) = self._network.mix((template, self._embed(template_crop)))
         return mixed, self._embed(search_crop) if self._network.config.dynamic_search else None
 
@@ -251,7 +251,7 @@ class Tracker:
     def _crop(
         self, frame: np.ndarray, box: np.ndarray, context: float, side: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The square crop around `box`, and the region of the frame that it shows."""
+        """Return the square crop around `box`, and the region of the frame that it shows."""
         region = boxes.with_context(box, context)
         if self._config.whole_pixels:
             region = np.trunc(region)

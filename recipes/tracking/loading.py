@@ -12,7 +12,7 @@ from toolkit.checkpoint import SavedModel, Weights, find_model, load_weights
 
 
 def load_network(model: SavedModel | Path) -> tuple[SiamABC, Config]:
-    """A trained network in eval mode, without the projector that only training needs."""
+    """Load a trained network in eval mode, without the projector that only training needs."""
     config, weights = read_model(model)
     config.model = replace(config.model, projector_width=0)
     network = SiamABC(config.model)
@@ -21,7 +21,7 @@ def load_network(model: SavedModel | Path) -> tuple[SiamABC, Config]:
 
 
 def with_tested_model(config: Config) -> Config:
-    """In a test of the weights in `init`, take the `model` settings from them too."""
+    """Return `config` with the `model` settings of the weights that `-m test --init` tests."""
     if not (model := find_start(config).tested_model):
         return config
     tested, _ = read_model(model)

@@ -30,7 +30,7 @@ class Targets(NamedTuple):
 
 
 def encode(boxes: Tensor, present: Tensor, cells: int, stride: int) -> Targets:
-    """The targets for `[batch, 4]` boxes in crop pixels. Cell (i, j) lies at stride × (j, i)."""
+    """Encode `[batch, 4]` boxes in crop pixels as targets. Cell (i, j) lies at stride × (j, i)."""
     steps = torch.arange(cells, device=boxes.device)
     grid = torch.stack(torch.meshgrid(steps, steps, indexing="xy"))
     corner, sides = rearrange(boxes, "b (part xy) -> part b xy 1 1", xy=2)
@@ -47,7 +47,7 @@ def encode(boxes: Tensor, present: Tensor, cells: int, stride: int) -> Targets:
 def tracking_losses(
     outputs: Mapping[str, Tensor], boxes: Tensor, present: Tensor, stride: int, config: LossConfig
 ) -> dict[str, Tensor]:
-    """The weighted loss terms by name, and their sum as `loss`. All of them are logged.
+    """Return the weighted loss terms by name, and their sum as `loss`. All of them are logged.
 
     To add a term, put it in `terms`, and give `LossConfig` a weight of the same name.
 
@@ -79,7 +79,7 @@ def tracking_losses(
 
 
 def _masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """The mean over `mask`, or 0 if it is empty.
+    """Return the mean over `mask`, or 0 if the mask is empty.
 
     It is scaled so that DDP's average over the processes is the mean over the global batch.
     """
@@ -88,7 +88,7 @@ def _masked_mean(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def _iou(predicted: Tensor, target: Tensor, signed: bool) -> Tensor:
-    """Each cell's IoU of two boxes given as distances from it, smoothed by adding 1."""
+    """Return each cell's IoU of two boxes given as distances from it, smoothed by adding 1."""
 
     def sides(distances: Tensor) -> Tensor:
         return distances[:, :2] + distances[:, 2:]
@@ -102,7 +102,7 @@ def _iou(predicted: Tensor, target: Tensor, signed: bool) -> Tensor:
 
 
 def _simsiam_similarity(predictions: Tensor, projections: Tensor) -> Tensor:
-    """SimSiam's symmetric cosine between the first row and each of the others."""
+    """Return SimSiam's symmetric cosine between the first row and each of the others."""
     targets = projections.detach()
     forward = F.cosine_similarity(predictions[:1], targets[1:], dim=-1)
     return (forward + F.cosine_similarity(predictions[1:], targets[:1], dim=-1)) / 2

@@ -22,7 +22,7 @@ class Scores:
 
 
 def thresholds(protocol: Protocol) -> dict[str, np.ndarray]:
-    """The x axis of each curve."""
+    """Return the x axis of each curve."""
     count = 21 if protocol == "trackingnet" else 51
     return {
         "success": np.linspace(0, 1, 21),
@@ -32,13 +32,13 @@ def thresholds(protocol: Protocol) -> dict[str, np.ndarray]:
 
 
 def centre_errors(predicted: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distances between box centres: in pixels, and in true widths and heights."""
+    """Return the distances between box centres, in pixels and in true widths and heights."""
     offset = boxes.centre(predicted) - boxes.centre(truth)
     return np.hypot(*offset.T), np.hypot(*(offset / np.maximum(truth[:, 2:], 1)).T)
 
 
 def score(predicted: np.ndarray, track: Track, protocol: Protocol) -> Scores | None:
-    """Score a clip from its first usable frame on. None if no later frame is annotated."""
+    """Score a clip from its first usable frame on. Return None if no later frame is annotated."""
     if len(track.usable) < 2:
         return None
     start = track.usable[0]

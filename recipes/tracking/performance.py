@@ -36,12 +36,12 @@ def optimize_for_inference(model: SiamABC, performance: Performance) -> SiamABC:
     """
     model.eval()
     if not performance.plain and all(map(_is_known, model.encoder.modules())):
-        with suppress(RuntimeError, TypeError, ValueError):  # What torch.fx raises in tracing.
+        with suppress(RuntimeError, TypeError, ValueError):  # torch.fx raises these in tracing.
             model.encoder = fuse(model.encoder, inplace=True)  # type: ignore[assignment]
     return performance.place(model)
 
 
 def _is_known(module: nn.Module) -> bool:
-    """False for a subclass, a hook or a replaced `forward`, whose effect folding could lose."""
+    """Tell whether folding is safe. It could lose a subclass, a hook or a replaced `forward`."""
     is_altered = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     return type(module) in _KNOWN_LAYERS | _KNOWN_BLOCKS and not is_altered

@@ -13,7 +13,7 @@ from recipes.tracking.config import TrackerConfig
 Found = tuple[np.ndarray, float]
 """A box and its confidence."""
 Search = Callable[[np.ndarray, bool], list[Found]]
-"""Searches this frame around each of `[count, 4]` boxes. The flag favours places near them."""
+"""A search of this frame around each of `[count, 4]` boxes. The flag favours places near them."""
 
 # A target that is unclear for a moment is most often still where it was.
 _FRAMES_BEFORE_SWEEP = 3
@@ -24,7 +24,7 @@ _MIN_WINDOWS, _MAX_WINDOWS = 8, 64
 
 @dataclass
 class Redetector:
-    """One target's search, while it is lost and for some frames after it is found elsewhere.
+    """One target's re-detection state, while it is lost and until it is confirmed elsewhere.
 
     Args:
         config: The inference settings.
@@ -37,11 +37,11 @@ class Redetector:
     confident_box: np.ndarray
     frames_lost: int = 0
     former_box: np.ndarray | None = None
-    """While a find is on trial: the box that it replaced, which is followed too."""
+    """The box that an unconfirmed re-detection replaced. It is tracked too."""
     frames_unconfirmed: int = 0
 
     def revise(self, local: Found, search: Search, frame: Size) -> Found:
-        """The frame's result, given what was found around the last box."""
+        """Return the frame's box and confidence, given what was found around the last box."""
         box, confidence = self._reconsider(local, search)
         if confidence < self.config.lost_below:
             box, confidence = self._sweep((box, confidence), search, frame) or (box, confidence)
@@ -58,9 +58,9 @@ class Redetector:
             return None
         places = sweep_boxes(self.confident_box, frame, self.context, sweeps)
         best, _ = max(search(places, False), key=lambda found: found[1])
-        # A second look, with the candidate in the centre, where the score is most reliable.
+        # Search again with the candidate in the centre, where the score is most reliable.
         ((box, confidence),) = search(best[None], False)
-        # The likelier the guess is to be the target after all, the more a find must show.
+        # The more confident the local guess is, the higher a re-detection must score.
         thresholds = self.config.lost_below, self._found_threshold
         if confidence < np.interp(guess[1], (0, self.config.lost_below), thresholds):
             return None
@@ -68,7 +68,7 @@ class Redetector:
         return box, confidence
 
     def _reconsider(self, local: Found, search: Search) -> Found:
-        """If the target shows again where it was lost, then the find was a look-alike."""
+        """Go back to where the target was lost, if it reappears there before it is confirmed."""
         if self.former_box is None:
             return local
         ((box, confidence),) = search(self.former_box[None], True)
@@ -84,7 +84,7 @@ class Redetector:
 
 
 def sweep_boxes(last: np.ndarray, frame: Size, context: float, frames_lost: int) -> np.ndarray:
-    """The boxes to search around in one frame, `[count, 4]`, each of the target's last size.
+    """Return the `[count, 4]` boxes to search around in one frame, of the target's last size.
 
     Their search regions overlap by half, and cover the frame once in `FRAMES_PER_SWEEP` frames,
     nearest first. A target so small that this needs over 64 in a frame takes longer.

@@ -37,13 +37,13 @@ def track_video(
     The files appear only once all are complete.
 
     Args:
-        tracker: From `Tracker.load`.
+        tracker: A tracker from `Tracker.load`.
         video: A video file, a folder of frames, or what `open_video` returned.
         boxes: Each target's x, y, width and height in frame `start`.
         out: The folder for the boxes, the confidences, `mot.txt` and `tracked.mp4`.
         start: The first frame to track in, counted from 1.
         overwrite: Replace earlier results. The input is never replaced.
-        on_frame: Called with each frame's number and sightings. It can cancel by raising.
+        on_frame: A function that gets each frame's number and sightings. It cancels by raising.
 
     Example:
         >>> track_video(Tracker.load("model"), "match.mp4", [(120, 80, 40, 90)], "tracked")
@@ -58,7 +58,7 @@ def track_video(
     paths, lost = [out / name for name in _file_names(len(boxes))], np.zeros(len(boxes), int)
     try:
         with ExitStack() as stack:
-            # Entered first, so that every file is closed before any takes its place.
+            # These are entered first, so that every file is closed before any takes its place.
             *tables, movie = [stack.enter_context(files.atomic(path)) for path in paths]
             write_rows = stack.enter_context(_table_writer(tables, start))
             write_frame = stack.enter_context(_video_writer(movie, crops.size_of(first), video))
@@ -109,7 +109,7 @@ def _table_writer(paths: list[Path], start: int) -> Iterator[Callable[[int, list
         *tables, mot = [stack.enter_context(path.open("w")) for path in paths]
         targets = list(zip(tables[::2], tables[1::2], strict=True))
         for boxes, confidences in targets:
-            boxes.write(box_line(NO_BOX) * (start - 1))  # So that line N is frame N.
+            boxes.write(box_line(NO_BOX) * (start - 1))  # Line N must be frame N.
             confidences.write("frame,confidence,lost\n")
 
         def write(number: int, sightings: list[Sighting]) -> None:

@@ -19,7 +19,7 @@ _X_LABELS = ("overlap threshold", "centre error, pixels", "centre error, sizes")
 def draw_sightings(
     frame: np.ndarray, sightings: Sequence[Sighting], scale: float = 1.0
 ) -> np.ndarray:
-    """A copy with each box, times `scale`, and its confidence: green, or red while lost."""
+    """Return a copy with each box, times `scale`, and its confidence: green, or red while lost."""
     image, thickness = frame.copy(), max(round(max(frame.shape) / 400), 1)
     for number, sighting in enumerate(sightings, start=1):
         colour = _RED if sighting.lost else _GREEN
@@ -33,7 +33,7 @@ def draw_sightings(
 
 
 def thumbnail(frame: np.ndarray, sighting: Sighting, truth: np.ndarray) -> np.ndarray:
-    """A small copy of the frame with the predicted box, and the ground truth in white."""
+    """Return a small copy of the frame with the predicted box, and the ground truth in white."""
     scale = _THUMBNAIL_HEIGHT / len(frame)
     small = cv2.resize(frame, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
     if np.isfinite(truth).all():
@@ -42,7 +42,7 @@ def thumbnail(frame: np.ndarray, sighting: Sighting, truth: np.ndarray) -> np.nd
 
 
 def plot_curves(scores: Sequence[metrics.Scores], protocol: Protocol) -> np.ndarray:
-    """An RGB image of the overall curves, with each clip's in grey behind them."""
+    """Plot the overall curves as an RGB image, with each clip's in grey behind them."""
     overall = metrics.combine(scores, protocol)
     values, levels = metrics.summarise(overall, protocol), metrics.thresholds(protocol)
     figure = Figure(figsize=(12, 4), layout="constrained")

@@ -9,7 +9,7 @@ from toolkit.checkpoint import Weights, read_weights_file
 
 
 def read_weights(path: Path) -> Weights:
-    """From a bare state dict or a training checkpoint. Empty if they are another network's."""
+    """Read a bare state dict or a training checkpoint. Another network's gives an empty dict."""
     content = read_weights_file(path)
     state = content["state_dict"] if isinstance(content.get("state_dict"), dict) else content
     tensors = {str(key): value for key, value in state.items() if isinstance(value, Tensor)}
@@ -18,7 +18,7 @@ def read_weights(path: Path) -> Weights:
 
 
 def infer_architecture(weights: Weights, path: Path) -> tuple[str, dict[str, int]]:
-    """The preset and the `model` settings that fit these weights, which come without a config."""
+    """Return the preset and `model` settings that fit these weights, which have no config."""
     has_filtration = any("_dw.att." in key for key in weights)
     if not has_filtration:
         logger.info(f"{path} has no filtration in its heads, so model.head_filtration is false")

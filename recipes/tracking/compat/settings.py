@@ -25,7 +25,7 @@ _RENAMED = {
     "batch_size.train": "batch_size",
     "num_workers": "workers",
 }
-# Accepted with a warning: the original ignores them too, or other settings or the launcher decide.
+# These keys only get a warning. The original ignores them too, or something else decides them here.
 _UNUSED = (
     *("optimizer.*", "scheduler.*", "early_stopping", "save_top_k", "*conv_block"),
     *("*frame_offset", "*template_image_shift", "*template_image_scale", "tracker.score_size"),
@@ -95,7 +95,7 @@ def _training_mix(datasets: Any) -> dict[str, Any]:
 
 
 def _entries(key: str, value: Any, needed: str) -> list[dict[str, Any]]:
-    """A list of datasets as flat, lower-case mappings, each of which has the key `needed`."""
+    """Return a list of datasets as flat, lower-case mappings, which must have the key `needed`."""
     problem = f"{key} must be a list, each entry with a {needed}"
     require(isinstance(value, list) and all(isinstance(row, Mapping) for row in value), problem)
     entries = [{name.lower(): item for name, item in flatten(entry)} for entry in value]

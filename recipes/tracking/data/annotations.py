@@ -33,7 +33,7 @@ _MAX_FRAME_SIDE = 1 << 20
 
 
 def parse_box(text: str) -> np.ndarray:
-    """`x, y, width, height`, or the axis-aligned box around a polygon's four corners.
+    """Parse `x, y, width, height`, or four corners as the axis-aligned box around them.
 
     Commas, semicolons, tabs or spaces separate the numbers. Other text raises `ValueError`.
     """
@@ -50,7 +50,7 @@ def parse_box(text: str) -> np.ndarray:
 
 
 def parse_box_flag(text: str) -> np.ndarray:
-    """The value of `--box`."""
+    """Parse the value of `--box`."""
     try:
         return parse_box(text)
     except ValueError:
@@ -58,7 +58,7 @@ def parse_box_flag(text: str) -> np.ndarray:
 
 
 def read_boxes(path: Path, frame_count: int) -> np.ndarray:
-    """`[lines, 4]`. Blank lines stand for frames without a box only if that makes the count fit."""
+    """Read `[lines, 4]` boxes. A blank line counts as a frame only if that makes the count fit."""
     lines = files.read_text(path, _MAX_TEXT_BYTES).splitlines()
     rows: list[np.ndarray | None] = []
     for number, line in enumerate(lines, start=1):
@@ -82,7 +82,7 @@ def read_boxes(path: Path, frame_count: int) -> np.ndarray:
 
 
 def _is_title(line: str) -> bool:
-    """Whether a line is a title or an `x,y,w,h` header, which can be skipped.
+    """Tell whether a line is a title or an `x,y,w,h` header, which can be skipped.
 
     A damaged box is not. Nor is a header that names corners, or the columns in another order.
     """
@@ -92,7 +92,7 @@ def _is_title(line: str) -> bool:
 
 
 def read_flags(path: Path, count: int) -> np.ndarray:
-    """One number for each of `count` boxes, on one line or on many."""
+    """Read one number for each of `count` boxes, from one line or from many."""
     try:
         flags = np.array(re.findall(r"[^\s,;]+", files.read_text(path, _MAX_TEXT_BYTES)), float)
     except ValueError:
@@ -102,7 +102,7 @@ def read_flags(path: Path, count: int) -> np.ndarray:
 
 
 def box_line(box: Iterable[float]) -> str:
-    """A line of a result file, as the benchmarks read it."""
+    """Format a box as a line of a result file, as the benchmarks read it."""
     return ",".join(f"{value:.3f}" for value in box) + "\n"
 
 
@@ -111,7 +111,7 @@ class _Rows:
     """One track's rows, packed: TrackingNet has 14 million in all."""
 
     numbers: array = field(default_factory=lambda: array("d"))
-    """Six for each row: its frame, its box and its presence."""
+    """Six numbers for each row: its frame, its box and its presence."""
     images: bytearray = field(default_factory=bytearray)
     """Each row's image name, with a line break after it."""
     shape: Size | None = None
@@ -134,7 +134,7 @@ class _Rows:
 
 
 def read_csv(path: Path) -> Iterator[Annotated]:
-    """The tracks in `path`. Its cells are parsed, never run."""
+    """Yield the tracks of a CSV that has a row for each object in each frame."""
     tracks: dict[tuple[str, str], _Rows] = defaultdict(_Rows)
     for line, cells in _records(path):
         try:
@@ -177,7 +177,7 @@ def _shapes_are_true(tracks: list[_Rows], folder: Path, table: Path) -> bool:
 
 
 def _records(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row under the header: its line number, and its cells by column name."""
+    """Yield each row under the header as its line number and its cells by column name."""
     too_large = f"{path} is over the limit of {_MAX_CSV_GIB} GiB"
     require(path.stat().st_size <= _MAX_CSV_GIB << 30, too_large)
     try:
@@ -228,7 +228,7 @@ def _parse_shape(cell: str) -> Size | None:
 
 
 def read_coco(path: Path) -> Iterator[Annotated]:
-    """Each object that is not a crowd, as a track of one frame."""
+    """Yield each object that is not a crowd, as a track of one frame."""
     content = files.read_json(path)
     try:
         images = {image["id"]: image for image in content["images"]}
@@ -251,7 +251,7 @@ def read_coco(path: Path) -> Iterator[Annotated]:
 
 
 def _image_folder(names: list[str], candidates: list[Path], table: Path) -> Path:
-    """The one of `candidates` that the image names in the file `table` start from."""
+    """Return the one of `candidates` that the image names in the file `table` are relative to."""
     sample = names[:: max(len(names) // 100, 1)]
     absent = {base: [n for n in sample if not (base / n).is_file()] for base in candidates}
     folder = min(candidates, key=lambda base: len(absent[base]))
@@ -263,7 +263,7 @@ def _image_folder(names: list[str], candidates: list[Path], table: Path) -> Path
 
 
 def _frame_size(width: Any, height: Any) -> Size:
-    """A size that a table states. One that no image can have raises `ValueError`."""
+    """Convert a size that a table states. One that no image can have raises `ValueError`."""
     if not all(0 <= float(side) <= _MAX_FRAME_SIDE for side in (width, height)):
         raise ValueError(f"a frame of {width}×{height}")
     return int(width), int(height)

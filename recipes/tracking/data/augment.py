@@ -97,7 +97,7 @@ def _tone_curve(image: np.ndarray, rng: Generator) -> np.ndarray:
 
 
 def _kernel_side(image: np.ndarray, rng: Generator) -> int:
-    """Up to 7 pixels in crops of the paper's sizes, and less in smaller ones."""
+    """Draw a blur's side: up to 7 pixels in crops of the paper's sizes, and 5 in smaller ones."""
     return int(rng.choice([3, 5, 7] if len(image) >= 128 else [3, 5]))
 
 

@@ -34,9 +34,9 @@ class Track:
     """The video or image that it is in. Tracks that share this stay on one side of a split."""
     size: Size
     boxes: np.ndarray
-    """`[frames, 4]` as annotated, and NaN where they are not."""
+    """The annotated boxes, `[frames, 4]`. A frame without one has NaN."""
     absent: np.ndarray
-    """`[frames]`: flagged as hidden or out of view."""
+    """A mask of the frames that are flagged as hidden or out of view."""
 
     def visible_box(self, frame: int) -> np.ndarray:
         """Return the part of a frame's box that lies inside that frame."""
@@ -65,13 +65,13 @@ class Patch(NamedTuple):
     """The surroundings of a box that one kind of crop can reach. It decodes faster than a frame."""
 
     margin: float
-    """On each side, in box sizes."""
+    """The margin on each side, in box sizes."""
     box_side: float
-    """A larger box is shrunk to this many pixels: the size at which tracking sees it."""
+    """The side in pixels at which tracking sees a box. A larger box is shrunk to it."""
 
 
 def patches_for(config: Config) -> list[Patch]:
-    """From small to large: patches that hold any template, most search crops, and all of them."""
+    """Return the patches that hold any template, most search crops, and all search crops."""
     model, pairs = config.model, config.pairs
     jitter, template, search = pairs.dynamic_jitter, model.template_context, model.search_context
     template_reach = jitter + np.exp(2 * jitter) * (0.5 + template)
@@ -140,7 +140,7 @@ def _in_whole_pixels(region: np.ndarray) -> np.ndarray:
 
 
 def _read(path: Path) -> np.ndarray | None:
-    """None if the file is missing, or was left incomplete by a power cut."""
+    """Decode a cached patch. Return None if it is missing, or a power cut left it incomplete."""
     with suppress(OSError, cv2.error):
         return cv2.imdecode(np.frombuffer(path.read_bytes(), np.uint8), cv2.IMREAD_COLOR_RGB)
     return None

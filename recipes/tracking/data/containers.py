@@ -15,11 +15,11 @@ import numpy as np
 from toolkit import SkipSample
 
 DEFAULT_RATE = 30
-# The containers that FFmpeg may detect. Without this list, a playlist named like a video would
+# FFmpeg may detect only these containers. Otherwise, a playlist named like a video would
 # make it open other files and hosts.
 _FORMATS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,asf,flv,ogg,gif,h264,hevc"
 _RATES = (0.01, 1000)
-# FFmpeg's field orders "unknown" and "progressive".
+# These are FFmpeg's field orders "unknown" and "progressive".
 _NOT_INTERLACED = (0, 1)
 # A header's duration may be rounded, or count the last frame differently.
 _DURATION_SLACK_FRAMES = 2.5
@@ -45,11 +45,11 @@ class _Packet(NamedTuple):
 
 @dataclass
 class Index:
-    """What a video holds. Its frames are numbered from 0, in the order in which they are shown."""
+    """The index of a video. Its frames are numbered from 0, in the order of display."""
 
     count: int
     timestamps: list[int]
-    """Of each frame. Empty if the file has none that can be trusted."""
+    """Each frame's timestamp. The list is empty if the file's cannot be trusted."""
     keyframes: list[int]
     """The numbers of the frames that can be sought."""
     is_cut_short: bool
@@ -74,7 +74,7 @@ class Index:
 
 @contextmanager
 def open_stream(path: Path) -> Iterator[Any]:
-    """The file's video stream. A file that has none raises `SkipSample`."""
+    """Open the file's video stream. A file that has none raises `SkipSample`."""
     options = {"format_whitelist": _FORMATS}
     try:
         with av.open(f"file:{path}", container_options=options, metadata_errors="ignore") as file:
@@ -82,7 +82,7 @@ def open_stream(path: Path) -> Iterator[Any]:
             stream = next((s for s in file.streams.video if not s.disposition & cover), None)
             if stream is None or stream.codec_context is None:
                 raise SkipSample(f"{path} holds no video that can be decoded")
-            # One thread, here and in converting frames. FFmpeg's threads do not survive a fork,
+            # Decoding and conversion use one thread. FFmpeg's threads do not survive a fork,
             # and a loader worker that freed an inherited frame would wait for them for ever.
             stream.thread_count = 1
             yield stream
@@ -91,7 +91,7 @@ def open_stream(path: Path) -> Iterator[Any]:
 
 
 def decode(stream: Any) -> Iterator[av.VideoFrame | None]:
-    """The frames from the next keyframe on, with None for each packet that cannot be decoded."""
+    """Yield the frames from the next keyframe on, and None for each undecodable packet."""
     packets = (packet for packet in _packets(stream.container, stream) if packet.size)
     for packet in dropwhile(lambda packet: not packet.is_keyframe, packets):
         try:
@@ -103,7 +103,7 @@ def decode(stream: Any) -> Iterator[av.VideoFrame | None]:
 
 
 def read_index(path: Path) -> Index:
-    """Read every packet, and decode one frame."""
+    """Index a video by reading every packet and decoding one frame."""
     with open_stream(path) as stream:
         first = next(filter(None, decode(stream)), None)
         if first is None:
@@ -124,14 +124,14 @@ def read_index(path: Path) -> Index:
 
 
 def _packets(container: Any, *streams: Any) -> Iterator[Any]:
-    """The packets, as far as the file can be read."""
+    """Yield the packets, as far as the file can be read."""
     # PyAV raises IndexError for a stream that damage makes appear in the middle of a file.
     with suppress(av.FFmpegError, IndexError):
         yield from container.demux(*streams)
 
 
 def _scan(stream: Any, rate: float) -> tuple[list[_Packet], bool]:
-    """The frames' packets in decoding order, and whether the header promised more."""
+    """Return the frames' packets in decoding order, and whether the header promised more."""
     container, packets, end = stream.container, [], 0.0
     unread = len(stream.index_entries)
     for packet in _packets(container):
@@ -151,7 +151,7 @@ def _scan(stream: Any, rate: float) -> tuple[list[_Packet], bool]:
 
 
 def _has_true_timestamps(stream: Any, packets: list[_Packet]) -> bool:
-    """Whether each packet is one frame, and says when that is shown."""
+    """Tell whether each packet is one frame, stamped with the time at which it is shown."""
     name, codec = stream.container.format.name, stream.codec_context
     # A transport stream has a packet for each field of interlaced video.
     is_progressive_stream = name == "mpegts" and codec.field_order in _NOT_INTERLACED
@@ -167,7 +167,7 @@ def _has_true_timestamps(stream: Any, packets: list[_Packet]) -> bool:
 
 
 def _without_lead_in(packets: list[_Packet], first_shown: int | None) -> list[_Packet]:
-    """Drop what a clip that was cut between keyframes begins with, and no player shows."""
+    """Drop the undecodable packets at the start of a clip that was cut between keyframes."""
     from_keyframe = list(dropwhile(lambda packet: not packet.is_keyframe, packets))
     if first_shown is None:
         return from_keyframe or packets
@@ -177,7 +177,7 @@ def _without_lead_in(packets: list[_Packet], first_shown: int | None) -> list[_P
 
 
 def _orientation(frame: av.VideoFrame) -> Orientation:
-    """The display matrix, which maps (x, y) to (ax + cy, bx + dy), to the nearest quarter turn."""
+    """Round the display matrix, which maps (x, y) to (ax + cy, bx + dy), to quarter turns."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return Orientation()

@@ -27,7 +27,7 @@ class ImageSequence:
     """Frames stored as one image file each. It is read as a `Video` is."""
 
     path: Path
-    """Their folder."""
+    """The folder that `names` are relative to."""
     names: Sequence[str]
     rate = DEFAULT_RATE
     pixel_aspect = Fraction(1)
@@ -42,7 +42,7 @@ class ImageSequence:
         return read_rgb(self.path / self.names[number])
 
     def starting_at(self, start: int) -> Iterator[np.ndarray]:
-        """The frames from number `start` on. Only that one must be readable."""
+        """Yield the frames from number `start` on. Only that one must be readable."""
         return fill_gaps(self._readable(start), self.path, start, len(self))
 
     def file_of(self, number: int, cache: Path) -> Path:
@@ -61,7 +61,7 @@ Frames = ImageSequence | Video
 
 
 def open_video(path: str | Path) -> Frames:
-    """A video as a sequence of uint8 RGB frames, to iterate over or to index from 0.
+    """Open a video as a sequence of uint8 RGB frames, to iterate over or to index from 0.
 
     Args:
         path: A video file, a folder of frames, or a folder that holds one of these.
@@ -78,7 +78,7 @@ def open_video(path: str | Path) -> Frames:
 
 
 def frames_in(folder: Path) -> Frames:
-    """The one video in a folder, or else its images, or those of one of its sub-folders."""
+    """Open the one video in a folder, or else its images, or those of one of its sub-folders."""
     if videos := _names_in(folder, VIDEO_SUFFIXES):
         require(len(videos) == 1, f"{folder} should hold one video, but has {', '.join(videos)}")
         return Video(folder / videos[0])
@@ -109,7 +109,7 @@ def _images_in(folder: Path) -> ImageSequence:
 
 
 def _names_in(folder: Path, suffixes: Sequence[str]) -> list[str]:
-    """The files directly in `folder` with these suffixes, with 9.jpg before 10.jpg."""
+    """List the files directly in `folder` that have these suffixes, with 9.jpg before 10.jpg."""
 
     def by_number(name: str) -> list[Any]:
         parts = re.split(r"([0-9]+)", name.lower())

@@ -26,7 +26,7 @@ _ABSENCE_FLAGS = ("absence.label", "full_occlusion.txt", "out_of_view.txt")
 
 
 def find_sequences(root: Path, split: Split) -> Iterator[Annotated]:
-    """Every annotated target under `root`. A benchmark's own split and lists are respected."""
+    """Yield every annotated target under `root`, respecting a benchmark's own split and lists."""
     visited, zipped, other_split, found = set(), [], 0, False
     unreadable: list[str] = []
     walk = os.walk(root, onerror=lambda error: unreadable.append(error.filename), followlinks=True)
@@ -161,7 +161,7 @@ def _annotated(name: str, sequence: str, frames: Frames, truth: Path, split: Spl
 
 
 def _absent(folder: Path, count: int) -> np.ndarray:
-    """The frames that GOT-10k's or LaSOT's flag files mark as hidden or out of view."""
+    """Return a mask of the frames that GOT-10k's or LaSOT's flags mark as hidden or out of view."""
     absent = np.zeros(count, bool)
     for name in _ABSENCE_FLAGS:
         if (folder / name).is_file():

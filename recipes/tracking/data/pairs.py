@@ -24,7 +24,7 @@ class Pairs:
         self._mix, self._model, self._config = mix, config.model, config.pairs
         self._patches = patches_for(config) if config.pairs.cache_crops else []
         self.epoch = range(sum(len(collection) for collection, _ in mix))
-        """What the loader iterates over: an epoch has a sample for each track and photo."""
+        """The loader's items. An epoch has a sample for each track and photo."""
 
     def __call__(self, _: object, draw: Draw) -> dict[str, Any]:
         rng = draw.rng
@@ -62,7 +62,7 @@ class Pairs:
     def _without_target(
         self, clip: Clip, frame: int, region: np.ndarray, rng: Generator
     ) -> tuple[Clip, int, np.ndarray]:
-        """A negative search region: the target's empty place, another sequence, or beside it."""
+        """Draw a negative: the target's emptied place, another sequence, or a region beside it."""
         vanished = self._config.vanished
         if vanished and isinstance(clip, Scene) and clip.target and rng.random() < vanished:
             return clip.without_target(), frame, region
@@ -95,7 +95,7 @@ class Pairs:
 
 
 def draw_frames(track: Track, frame_gap: int, rng: Generator) -> tuple[int, int, int]:
-    """Frame numbers for the template, the dynamic crops and the search crop, in time order."""
+    """Draw the frames of the template, the dynamic crops and the search crop, in time order."""
     usable = track.usable
     corners, sides = track.boxes[usable, :2], track.boxes[usable, 2:]
     # A template should show the whole target, which a box that touches the edge may not.

@@ -36,13 +36,13 @@ def log_uniform(rng: np.random.Generator, low: float, high: float, size: Any = N
 
 
 def random_paths(rng: np.random.Generator, count: int, pace: float = 0.15) -> np.ndarray:
-    """`[frames, count]` smooth paths between −1 and 1. `pace` is in radians per frame."""
+    """Draw `[frames, count]` smooth paths between −1 and 1. `pace` is in radians per frame."""
     paces, phases = pace * rng.uniform(0.3, 1.7, (2, count)), rng.uniform(0, 2 * np.pi, (2, count))
     return np.sin(np.arange(FRAME_COUNT)[:, None, None] * paces + phases).mean(axis=1)
 
 
 def affine(scale: np.ndarray, angle: Any = 0.0, shift: Any = 0.0) -> np.ndarray:
-    """`[..., 3, 3]` matrices that scale, then turn, then shift."""
+    """Return `[..., 3, 3]` matrices that scale, then rotate, then shift."""
     matrix = np.zeros((*scale.shape[:-1], 3, 3))
     cos, sin = np.cos(angle), np.sin(angle)
     matrix[..., 0, 0], matrix[..., 0, 1] = cos * scale[..., 0], -sin * scale[..., 1]
@@ -54,7 +54,7 @@ def affine(scale: np.ndarray, angle: Any = 0.0, shift: Any = 0.0) -> np.ndarray:
 def moving_pose(
     path: np.ndarray, sides: np.ndarray, rng: np.random.Generator, agility: float = 1.0
 ) -> np.ndarray:
-    """`[frames, 3, 3]` poses along `path`, with smooth random scale, stretch and rotation."""
+    """Draw `[frames, 3, 3]` poses along `path`, with smooth random scale, stretch and rotation."""
     growth, stretch, turn = agility * random_paths(rng, 3, pace=0.1).T
     change = 0.5 * growth[:, None] + rng.uniform(0, 0.3) * stretch[:, None] * [1, -1]
     return affine(sides * np.exp(change), log_uniform(rng, 0.1, 1.5) * turn, path)
@@ -70,7 +70,7 @@ class Texture:
 
     @classmethod
     def choose(cls, image: np.ndarray, shape: np.ndarray, rng: np.random.Generator) -> "Texture":
-        """The highest-contrast of three random patches, since a flat one cannot be tracked."""
+        """Choose the highest-contrast of three random patches, as a flat one cannot be tracked."""
         size = np.array(crops.size_of(image))
         sides = shape * min(log_uniform(rng, 0.7, 2.2), (size / shape).min())
         corners = rng.random((3, 2)) * np.maximum(size - sides, 0)
@@ -80,21 +80,21 @@ class Texture:
         return cls(image, corners[best] + sides / 2, sides * [rng.choice([-1, 1]), 1])
 
     def nearby(self, rng: np.random.Generator) -> "Texture":
-        """A look-alike: an overlapping patch."""
+        """Return an overlapping patch, which serves as a look-alike."""
         offset = rng.uniform(0.25, 0.7, 2) * rng.choice([-1, 1], 2)
         return Texture(self.image, self.centre + offset * self.sides, self.sides)
 
 
 @dataclass
 class Sprite:
-    """A moving object with a texture for each part. Without outlines, a backdrop."""
+    """A moving object with a texture for each part. One without outlines is a backdrop."""
 
     textures: list[Texture]
     pose: np.ndarray
     outlines: np.ndarray | None = None
-    """`[frames, parts, corners, 2]`."""
+    """Each part's polygon, `[frames, parts, corners, 2]`."""
     drift: np.ndarray | None = None
-    """`[frames, parts, 3]`: each texture's slide in x and y, and its brightness."""
+    """Each texture's slide in x and y and its brightness, `[frames, parts, 3]`."""
 
     def boxes(self) -> np.ndarray:
         assert self.outlines is not None
@@ -123,7 +123,7 @@ class Sprite:
 def cut_out(
     textures: list[Texture], pose: np.ndarray, rng: np.random.Generator, is_rigid: bool = False
 ) -> Sprite:
-    """A blob for each texture: a body, and limbs that move about it."""
+    """Make a sprite with a blob for each texture: a body, and limbs that move about it."""
     parts, looseness = len(textures), 0.0 if is_rigid else rng.uniform(0.1, 1)
 
     def sway(*shape: int, pace: float) -> np.ndarray:
@@ -131,7 +131,7 @@ def cut_out(
 
     angles = np.linspace(0, 2 * np.pi, _CORNERS, endpoint=False)
     circle = np.stack([np.cos(angles), np.sin(angles)], axis=-1)
-    # From a diamond through an ellipse to a rectangle, with ripples along the edge.
+    # A blob ranges from a diamond through an ellipse to a rectangle, with a rippled edge.
     norms = np.linalg.norm(circle, log_uniform(rng, 1.3, 5), axis=-1, keepdims=True)
     harmonics = np.array([2, 3, 5])[:, None]
     ripples = np.cos(harmonics * angles + rng.uniform(0, 2 * np.pi, (3, 1))) / harmonics
@@ -158,7 +158,7 @@ def _transform_points(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
 def _sample(
     texture: Texture, slide: Any, from_canvas: np.ndarray, corner: np.ndarray, size: Size
 ) -> np.ndarray:
-    """The texture as seen in the canvas's rectangle of `size` at `corner`."""
+    """Render the texture as seen in the canvas's rectangle of `size` at `corner`."""
     to_image = texture.sides[:, None] * from_canvas[:2]
     # OpenCV counts from the centres of pixels, and boxes from their edges.
     first_pixel = to_image[:, :2] @ (corner + 0.5)
@@ -180,7 +180,7 @@ class Scene:
 
     track: Track
     layers: list[Sprite]
-    """From back to front."""
+    """The sprites, from back to front."""
     target: Sprite | None = None
     """The layer that is the target, unless that is a part of the backdrop."""
 
@@ -211,7 +211,7 @@ class Scene:
 def make_scene(
     name: str, image: np.ndarray, other_image: Callable[[], np.ndarray], rng: np.random.Generator
 ) -> Scene:
-    """The target comes from `image`: cut out and pasted, or followed where it stands."""
+    """Make a scene whose target is a patch of `image`, pasted or followed where it stands."""
     aspect = np.exp(rng.normal(-0.15, 0.45))
     sides = log_uniform(rng, *_TARGET_SIDES) * aspect ** np.array([0.5, -0.5])
     reach = np.minimum(rng.uniform(0.5, 3) * sides.mean(), 0.35 * np.array(FRAME_SIZE))
@@ -230,7 +230,7 @@ def make_scene(
         behind, front = [_backdrop(image if rng.random() < 0.3 else other_image(), rng)], [target]
 
     for _ in range(rng.integers(_MAX_DISTRACTORS + 1)):
-        # Distractors, some of them look-alikes, so that a pasted edge does not identify the target.
+        # Distractors, some of them look-alikes, keep a pasted edge from identifying the target.
         if rng.random() < 0.4:
             textures = [patch.nearby(rng) for patch in target.textures]
         else:
@@ -286,13 +286,13 @@ class PhotoClips:
         return len(self._photos)
 
     def clip(self, index: int, rng: np.random.Generator) -> Scene:
-        """A new scene, whose target comes from this photo."""
+        """Make a new scene, whose target comes from this photo."""
         partners = rng.integers(len(self), size=2)
         name, image = self._photos.names[index], self._pixels(index)
         return make_scene(name, image, lambda: self._pixels(int(rng.choice(partners))), rng)
 
     def hold_out(self) -> tuple["PhotoClips", "PhotoClips"]:
-        """A stable split into (training, validation)."""
+        """Split into (training, validation), whatever the seed."""
         training, validation = self._photos.hold_out(share=0.1)
         return PhotoClips(training), PhotoClips(validation)
 

@@ -48,7 +48,7 @@ class Recordings:
         return Recording(track, frames, self.cache)
 
     def hold_out(self) -> tuple["Recordings", "Recordings"]:
-        """A stable split into (training, validation), by sequence."""
+        """Split into (training, validation) by sequence, whatever the seed."""
         sequences = self.table["sequence"][:]
         distinct = list(dict.fromkeys(sequences))
         _, chosen = files.hold_out(distinct, _HELD_OUT_SHARE, _MAX_HELD_OUT)
@@ -62,7 +62,7 @@ class Recordings:
 
 
 def index_recordings(found: Iterable[Annotated], source: str, cache: Path) -> Recordings | None:
-    """Count and report what `source` holds, and leave out tracks that cannot be used."""
+    """Index and report the usable tracks of `source`. Return None if it has no tracks."""
     rows: list[dict[str, Any]] = []
     batches, identities, frame_count = [], [], 0
     unusable_counts: Counter[str] = Counter()
@@ -109,12 +109,12 @@ def _row(track: Track, frames: Frames) -> dict[str, Any]:
 
 
 def _printable(name: str) -> str:
-    """Arrow refuses a file name that is not UTF-8, as those from old archives can be."""
+    """Escape a file name that is not UTF-8, since Arrow would refuse it."""
     return name.encode(errors="backslashreplace").decode()
 
 
 def _file_sizes(frames: Frames) -> Sequence[int]:
-    """For the fingerprint. Of an image sequence only the ends count: a benchmark has millions."""
+    """Return file sizes for the fingerprint: of millions of frames, only a sequence's ends."""
     if isinstance(frames, Video):
         return [frames.path.stat().st_size]
     ends = [frames.path / name for name in (frames.names[0], frames.names[-1])]
@@ -180,7 +180,7 @@ def open_data(config: Config) -> Data:
 
 
 def open_collection(source: str, split: Split, cache: Path) -> Collection:
-    """Annotated clips in any known layout, else photos. An empty path gives the built-in ones."""
+    """Open annotated clips in any known layout, or else photos: the built-in ones for no path."""
     if not source:
         return PhotoClips(built_in_photos())
     path = files.user_path(source)

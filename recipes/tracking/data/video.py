@@ -41,7 +41,7 @@ class Video:
 
     @property
     def rate(self) -> float:
-        """Frames per second."""
+        """The number of frames per second."""
         return self._index.rate
 
     @property
@@ -50,7 +50,7 @@ class Video:
         return self._index.pixel_aspect
 
     def starting_at(self, start: int) -> Iterator[np.ndarray]:
-        """The frames from number `start` on, counted from 0."""
+        """Yield the frames from number `start` on, counted from 0."""
         index = self._index
         if index.is_cut_short:
             logger.warning(
@@ -64,7 +64,7 @@ class Video:
         return (self._upright(frame) for frame in frames)
 
     def file_of(self, number: int, cache: Path) -> Path:
-        """The frame as a JPEG in `cache`. A damaged frame raises `SkipSample`.
+        """Return the frame's JPEG file in `cache`. A damaged frame raises `SkipSample`.
 
         On a miss it is decoded from the previous keyframe, and the frames between are cached too.
         """
@@ -83,7 +83,7 @@ class Video:
         return wanted
 
     def _decode_towards(self, number: int) -> Iterator[tuple[int, av.VideoFrame]]:
-        """The readable frames with their numbers, from a keyframe at or before `number` on."""
+        """Yield the readable frames with their numbers, from a keyframe at or before `number`."""
         index = self._index
         # A seek can land late, and a keyframe can be damaged. Then try the one before.
         for keyframe in reversed(index.keyframes_up_to(number)[1:][-2:]):
@@ -112,7 +112,7 @@ class Video:
 def fill_gaps(
     frames: Iterable[tuple[int, Frame]], path: Path, start: int, count: int
 ) -> Iterator[Frame]:
-    """Every frame from number `start` on, and a warning that names the missing ones.
+    """Yield every frame from number `start` on, and warn of those that were missing.
 
     Args:
         frames: The readable frames with their numbers, in order. A missing frame repeats the one
@@ -148,7 +148,7 @@ def fill_gaps(
 
 
 def cache_key(path: Path, *details: object) -> str:
-    """A name for what is made from the file `path`, which changes when the file does."""
+    """Return a name for data derived from the file `path`. It changes when the file does."""
     try:
         status = path.stat()
     except OSError as error:

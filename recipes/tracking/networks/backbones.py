@@ -14,8 +14,8 @@ from recipes.tracking.config import PUBLISHED_BACKBONES, ModelConfig
 from toolkit import UserError, require
 from toolkit.checkpoint import read_weights_file
 
-# Each block's group and name in the published checkpoints, its kernel, stride, hidden channels and
-# output channels, and its name in timm's fbnetc_100.
+# A row holds an FBNet block's group and name in the published checkpoints, its kernel, stride,
+# hidden channels and output channels, and its name in timm's fbnetc_100.
 _BLOCKS = (
     (0, "xif1_0", 3, 1, 16, 16, "0.0"),
     (1, "xif2_0", 3, 2, 96, 24, "1.0"),
@@ -154,7 +154,7 @@ def check_backbone(config: ModelConfig) -> None:
 
 
 def build_backbone(config: ModelConfig) -> Backbone:
-    """The backbone with random weights. Nothing is downloaded."""
+    """Build the backbone with random weights. Nothing is downloaded."""
     if config.backbone == "s_tiny":
         return FBNet()
     return ResNet50() if config.backbone == "s_small" else TimmBackbone(config)
@@ -179,7 +179,7 @@ def load_imagenet(backbone: Backbone, config: ModelConfig) -> None:
 
 
 def _timm_options(config: ModelConfig) -> dict[str, Any]:
-    """The `timm.create_model` arguments that yield the chosen stages for both crop sizes."""
+    """Return the `timm.create_model` arguments that yield the chosen stages for both crop sizes."""
     name = _timm_name(config)
     require(
         timm.is_model(name),

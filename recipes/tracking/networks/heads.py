@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from recipes.tracking.config import ModelConfig
 
 _BOX_LAYERS = 4
-# Scales cosines to about the spread of the batch-normalised features concatenated with them.
+# This gives cosines about the spread of the batch-normalised features concatenated with them.
 _COSINE_GAIN = 4.0
 
 
@@ -63,15 +63,15 @@ class Tower(nn.Sequential):
 
 
 def adapted_statistics(norm: Any, x: Tensor, share: float) -> tuple[Tensor, Tensor]:
-    """Each sample's mean and variance, weighted by `share` against the running ones."""
-    # By hand, because `torch.var_mean` is ten times slower on a CPU.
+    """Blend each sample's mean and variance, by `share`, with the running ones."""
+    # This is written out because `torch.var_mean` is ten times slower on a CPU.
     mean = x.mean((2, 3), dtype=norm.running_mean.dtype)
     variance = (x - mean[..., None, None]).square().sum((2, 3)) / (x.shape[2] * x.shape[3] - 1)
     return norm.running_mean.lerp(mean, share), norm.running_var.lerp(variance, share)
 
 
 def adapted_norm(norm: Any, x: Tensor, share: float) -> Tensor:
-    """The paper's dynamic test-time adaptation. The layer's running statistics do not change."""
+    """Apply the paper's test-time adaptation. The layer's running statistics do not change."""
     mean, variance = adapted_statistics(norm, x, share)
     if type(norm) is not nn.BatchNorm2d or not norm.affine:
         # The formula below is only the plain layer's, so call this one with each sample's values.
@@ -82,7 +82,7 @@ def adapted_norm(norm: Any, x: Tensor, share: float) -> Tensor:
 
 
 def correlate(template: Tensor, search: Tensor) -> Tensor:
-    """One map for each cell of the template: its dot product with each cell of the search."""
+    """Return a map for each template cell: its dot product with each cell of the search."""
     return einsum(template.flatten(2), search, "b c t, b c h w -> b t h w")
 
 
@@ -101,7 +101,7 @@ def _encoder(width: int) -> nn.Module:
 
 
 class _Merge(nn.Module):
-    """Fuses the correlation maps with the search features."""
+    """The fusion of the correlation maps with the search features."""
 
     def __init__(self, maps: int, config: ModelConfig) -> None:
         super().__init__()
@@ -113,7 +113,7 @@ class _Merge(nn.Module):
 
 
 class Heads(nn.Module):
-    """For each cell, a logit and the distances to the box's left, top, right and bottom."""
+    """The heads, which give each cell a logit and its distances to the box's four sides."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()

@@ -19,14 +19,14 @@ _POOLED_SIDE = 6
 
 
 def crop_sides(config: ModelConfig) -> dict[str, int]:
-    """The network's inputs, in order, with the side of each."""
+    """Return the names of the network's inputs, in order, with the side of each."""
     searches = ("search", "dynamic_search") if config.dynamic_search else ("search",)
     templates = dict.fromkeys(("template", "dynamic_template"), config.template_size)
     return templates | dict.fromkeys(searches, config.search_size)
 
 
 def random_crops(config: ModelConfig, count: int, seed: int = 0) -> dict[str, Tensor]:
-    """A batch of noise for each input, to export or time the network with."""
+    """Return a batch of noise for each input, to export or time the network with."""
     generator = torch.Generator().manual_seed(seed)
     return {
         name: torch.randint(256, (count, side, side, 3), generator=generator, dtype=torch.uint8)
@@ -64,10 +64,10 @@ class SiamABC(nn.Module):
         return self
 
     def embed(self, *crops: Tensor) -> list[Tensor]:
-        """The features of each batch of crops."""
+        """Return the features of each batch of crops."""
         standardised = [(crop.float() - self.mean) / self.std for crop in crops]
-        # Contiguous, so that the weights' memory format alone decides whether convolutions run
-        # channels-last.
+        # The inputs are made contiguous, so that the weights' memory format alone decides whether
+        # convolutions run channels-last.
         maps = [self.encoder(rearrange(x, "b h w c -> b c h w").contiguous()) for x in standardised]
         return self._apply_neck(self.neck, maps)
 
@@ -87,7 +87,7 @@ class SiamABC(nn.Module):
     def track(
         self, mixed_template: Tensor, dynamic: Tensor | None, search: Tensor, adaptation: float
     ) -> tuple[Tensor, Tensor]:
-        """One frame's logits and distances, from its search crop and cached features.
+        """Return one frame's logits and distances, from its search crop and cached features.
 
         `dynamic` is the embedded dynamic search crop, if the model has one. `mixed_template` may
         have several batches, end to end, which then share the backbone's work.
@@ -106,9 +106,9 @@ class SiamABC(nn.Module):
         dynamic_search: Tensor | None = None,
         adaptation: float = 0.0,
     ) -> dict[str, Tensor]:
-        """`logits` and `distances`, and with a projector its `projections` and `predictions`.
+        """Return `logits`, `distances` and, with a projector, `projections` and `predictions`.
 
-        Those two have a row each for the mixed template, the mixed search and the plain search.
+        The last two have a row each for the mixed template, the mixed search and the plain search.
         """
         searches = [search] if dynamic_search is None else [dynamic_search, search]
         first, latest, *regions = self.embed(template, dynamic_template, *searches)
@@ -129,7 +129,7 @@ def _neck(inputs: int, outputs: int) -> nn.Sequential:
 
 
 def _pool(features: Tensor) -> Tensor:
-    """Adaptive average pooling as a product, since torch's has no repeatable gradient on a GPU."""
+    """Average-pool by a matrix product, as torch's pooling has no repeatable gradient on a GPU."""
     identity = torch.eye(features.shape[2], device=features.device)
     shares = F.adaptive_avg_pool1d(identity, _POOLED_SIDE)
     return einsum(features, shares, shares, "b c h w, h y, w x -> b c y x").flatten(1)
