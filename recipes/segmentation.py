@@ -6,18 +6,20 @@ accelerate launch recipes/segmentation.py --data Task04_Hippocampus/ -c hippocam
 
 import recipes.quick_help  # noqa: F401
 
+from functools import partial
+
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
 from recipes.volumes.config import Config
-from recipes.volumes.data.crops import Crops
+from recipes.volumes.data.crops import training_crop
 from recipes.volumes.data.splits import open_splits
 from recipes.volumes.data.targets import Targets
 from recipes.volumes.evaluation import evaluate
 from recipes.volumes.loading import build_network, load_pretrained, with_tested_model
 from recipes.volumes.losses import segmentation_losses
-from recipes.volumes.networks.layer_decay import parameter_groups
+from recipes.volumes.networks.network import parameter_groups
 from recipes.volumes.performance import optimize
 from toolkit import (
     Run,
@@ -28,8 +30,6 @@ from toolkit import (
     set_learning_rate,
     step_optimizer,
 )
-
-__all__ = ["Config", "train"]
 
 
 def build_optimizer(model: nn.Module, config: Config) -> torch.optim.Optimizer:
@@ -43,7 +43,7 @@ def update(
     accelerator: Accelerator,
     config: Config,
 ) -> dict[str, Tensor]:
-    """One optimiser step on the Dice and cross-entropy losses. Returns their means."""
+    """Take one optimiser step on the Dice and cross-entropy losses, and return their means."""
     targets, losses = Targets(config), []
     for micro_batch in micro_batches(batch, accelerator, model):
         logits = model(micro_batch["image"], **micro_batch["noise"])
@@ -77,7 +77,7 @@ def train(config: Config) -> None:
             logger.info(f"peak learning rate: {config.schedule.lr:g}")
 
         step = run.performance.graph(update, optimizer)
-        for batch in run.batches(data.training, Crops(config)):
+        for batch in run.batches(data.training, partial(training_crop, config)):
             lr = config.schedule(clock.step, run.schedule_steps)
             group_lrs = [lr * group["rate_scale"] for group in optimizer.param_groups]
             set_learning_rate(optimizer, *group_lrs)

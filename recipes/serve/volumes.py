@@ -7,18 +7,18 @@ import gradio as gr
 import matplotlib
 import nibabel
 import numpy as np
-from PIL import Image
 
 from recipes.serve.page import Page, Updates, argument
 from recipes.volumes import Segmenter
-from recipes.volumes.data.nifti import NIFTI_SUFFIXES, Scan
-from recipes.volumes.data.phantoms import phantom
+from recipes.volumes.data.scans import NIFTI_SUFFIXES, Scan
+from recipes.volumes.data.sources import phantom
+from recipes.volumes.visualization import to_grey, to_scale
 from toolkit import require
 
 _PLANES = ("Sagittal", "Coronal", "Axial")
 _VIEW_SIDE = 384
 _COLOURS = ("blue", "orange", "green", "red", "purple", "brown", "pink", "gray", "olive", "cyan")
-# The demo trains and validates on the first 30.
+# The demo trains and validates on the first 30 phantoms.
 _UNSEEN_PHANTOM = 100
 
 
@@ -64,19 +64,14 @@ def build(page: Page, config: str | None = None) -> None:
         updates = show(shown, *slices) | {study: shown}
         for slider, side, index in zip(sliders, shown.grey.shape, slices, strict=True):
             updates[slider] = gr.Slider(maximum=max(side - 1, 1), value=index)
-        flags = ["-c", config] if config else []
-        return updates | page.command_line(
-            "segment", argument(shown.path), "-o", "labels.nii.gz", *flags
-        )
+        return updates | page.command_line("segment", argument(shown.path), "-o", "labels.nii.gz")
 
     def open_file(path: str | Path) -> Updates:
         # The other formats' headers can name any file on this machine as their voxels.
         is_nifti = str(path).lower().endswith(NIFTI_SUFFIXES)
         require(is_nifti, f"{path} is not NIfTI. For other formats, use `steadyloop segment`")
         scan = Scan.open(Path(path))
-        voxels = scan.intensities()[0]
-        low, high = np.percentile(voxels, [0.5, 99.5])
-        grey = (255 * np.clip((voxels - low) / (high - low or 1), 0, 1)).astype(np.uint8)
+        grey = (255 * to_grey(scan.intensities()[0])).astype(np.uint8)
         return show_at(Study(Path(path), grey, scan.spacing), [n // 2 for n in scan.shape]) | {
             table: [],
             download: gr.DownloadButton(value=None, interactive=False),
@@ -88,10 +83,9 @@ def build(page: Page, config: str | None = None) -> None:
         out = page.new_path("labels.nii.gz")
         segmenter(shown.path).to_filename(out)
         labels = Scan.open(out).labels()
-        millilitres = segmenter.volumes(out)
         rows = [
             [name, colours.get(structures.get(name, 0), ""), f"{volume:,.2f}"]
-            for name, volume in millilitres.items()
+            for name, volume in segmenter.volumes(out).items()
         ]
         # In each plane, go to the slice that has the most labels.
         slices = [int((labels > 0).sum(others).argmax()) for others in ((1, 2), (0, 2), (0, 1))]
@@ -107,14 +101,12 @@ def build(page: Page, config: str | None = None) -> None:
     page.on([segment_button.click], segment, [study], views)
 
 
-def _view(study: Study, axis: int, index: int, colours: dict[int, str]) -> Image.Image:
-    """One slice to scale, with superior or anterior up, and anterior or right to the right."""
-    rgb = study.grey.take(int(index), axis, mode="clip")[..., None].repeat(3, -1)
+def _view(study: Study, axis: int, index: int, colours: dict[int, str]) -> np.ndarray:
+    """Draw one slice to scale, with superior or anterior up, and anterior or right to the right."""
+    rgb = study.grey.take(int(index), axis, mode="clip")[..., None].repeat(3, -1) / 255
     if study.labels is not None:
         labels = study.labels.take(int(index), axis, mode="clip")
         for value, colour in colours.items():
-            tint = np.multiply(matplotlib.colors.to_rgb(f"tab:{colour}"), 255)
+            tint = matplotlib.colors.to_rgb(f"tab:{colour}")
             rgb[labels == value] = (rgb[labels == value] + tint) / 2
-    extent = np.multiply(rgb.shape[:2], np.delete(study.spacing, axis))
-    width, height = np.ceil(extent * _VIEW_SIDE / extent.max()).astype(int).tolist()
-    return Image.fromarray(np.rot90(rgb)).resize((width, height), Image.Resampling.NEAREST)
+    return to_scale(rgb, np.delete(study.spacing, axis).tolist(), _VIEW_SIDE)

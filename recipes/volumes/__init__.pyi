@@ -1,3 +1,3 @@
 from .config import Config as Config
-from .data.nifti import save_image as save_image
+from .data.scans import save_image as save_image
 from .inference import Segmenter as Segmenter

@@ -1,13 +1,9 @@
-"""`steadyloop segment`."""
+"""The flags of `steadyloop segment`. They are parsed before torch is imported."""
 
 import argparse
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-from toolkit import UserError, files, logger, require
+from toolkit import files
 from toolkit.config import MODEL_HELP
 
 
@@ -32,54 +28,6 @@ def add_commands(commands: Any) -> None:
 
 
 def _segment(arguments: argparse.Namespace) -> None:
-    from recipes.volumes.data.nifti import save_image
-    from recipes.volumes.inference import Segmenter
-    from recipes.volumes.jobs import check_outputs, plan_jobs, write_volumes
+    from recipes.volumes.jobs import segment
 
-    table = arguments.volumes
-    require(not table or table.suffix.lower() == ".csv", f"--volumes {table} must end in .csv")
-    segmenter = Segmenter.load(
-        arguments.model,
-        arguments.config,
-        compile=arguments.compile,
-        flips=arguments.flips,
-        largest_component=arguments.largest_component,
-    )
-    jobs = plan_jobs(arguments.scan, arguments.out, segmenter.config)
-    outputs = [job.out for job in jobs] + [table] * bool(table)
-    for job in jobs:
-        segmenter.require_fit(job.scan, probabilities=arguments.probabilities)
-        outputs += [job.probabilities] * arguments.probabilities
-    check_outputs(outputs, jobs, arguments.overwrite)
-    for path in {path.parent: path for path in outputs}.values():
-        # Fail on an unwritable folder before inference, not after.
-        with _writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=path.parent).close()
-
-    volumes = {}
-    for job in jobs:
-        if arguments.probabilities:
-            labels, probabilities = segmenter.with_probabilities(job.scan)
-            with _writing(job.probabilities):
-                save_image(probabilities, job.probabilities)
-        else:
-            labels = segmenter(job.scan)
-        with _writing(job.out):
-            save_image(labels, job.out)
-        logger.info(f"wrote {job.out}")
-        if table:
-            volumes[job.name] = segmenter.volumes(labels)
-    if table:
-        with _writing(table):
-            write_volumes(table, volumes)
-        logger.info(f"wrote {table}")
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    files.require_no_dangling_link(path.parent)
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from None
+    segment(arguments)

@@ -21,9 +21,9 @@ class ModelConfig:
     window: tuple[int, int, int] = (32, 32, 32)
     """The network's input in voxels, along the right, anterior and superior axes."""
     width: int = 48
-    """Channels per token."""
+    """The channels per token."""
     depth: int = 4
-    """Transformer blocks in the encoder."""
+    """The number of transformer blocks in the encoder."""
     heads: int = 4
     drop_path: float = 0.0
     """The stochastic depth rate of the last block. It rises linearly from 0 at the first."""
@@ -38,12 +38,12 @@ class ModelConfig:
     share_scorer: bool = False
     """Use one score network for all stages."""
     completion_width: int = 48
-    """Channels per token in the completion network, which restores the full token grid."""
+    """The channels per token in the completion network, which restores the full token grid."""
     completion_depth: int = 1
     completion_heads: int = 4
     decoder: Literal["patch4", "patch8", "patch8_pooled", "patch16"] = "patch8"
-    """Also sets the patch size. `patch8_pooled` adds a level at half the token grid's size, and so
-    does `patch4`, which has none at full resolution."""
+    """The decoder, which also sets the patch size. `patch8_pooled` adds a level at half the token
+    grid's size. So does `patch4`, which is not in the paper and has none at full resolution."""
     features: int = 8
     """The channels of the decoder's finest level."""
 
@@ -99,7 +99,7 @@ class ModelConfig:
 
     @property
     def decoder_levels(self) -> int:
-        """How many token maps the decoder takes."""
+        """The number of token maps that the decoder takes."""
         return {"patch4": 2, "patch8": 3}.get(self.decoder, 4)
 
     @property
@@ -108,8 +108,8 @@ class ModelConfig:
 
     @property
     def token_counts(self) -> list[int]:
-        """The patch tokens at the start, and after each pruning stage."""
-        # An exact fraction, because 1000 × (1 − 0.9) is just under 100 in floating point.
+        """The number of patch tokens at the start, and after each pruning stage."""
+        # The fraction is exact, because 1000 × (1 − 0.9) is just under 100 in floating point.
         share = 1 - Fraction(str(self.prune_ratio))
         counts = [math.prod(self.grid)]
         for _ in self.prune_after if self.is_sparse else ():
@@ -119,14 +119,16 @@ class ModelConfig:
 
 @dataclass
 class Preprocessing:
-    """What is done to every scan, in training and in inference."""
+    """The preprocessing of every scan, in training and in inference."""
 
     spacing: tuple[float, float, float] | None = None
-    """Scans are resampled to this voxel size in millimetres. By default the data's median."""
+    """The voxel size in millimetres to resample scans to. The default is the data's median."""
     normalise: Literal["zscore", "nonzero", "range"] = "zscore"
-    """Per scan and channel: standardise all voxels, or the non-zero ones, or rescale a range."""
+    """How each channel of a scan is normalised. `zscore` (MRI) standardises all voxels, `nonzero`
+    (skull-stripped MRI) the non-zero ones, and `range` (CT) rescales `input_range`. Padding is
+    the darkest value, 0, or the lower end of `output_range`."""
     input_range: tuple[float, float] = (-175.0, 250.0)
-    """For `range`: intensities are clipped to this, and mapped to `output_range`."""
+    """With `range`, intensities are clipped to this and mapped to `output_range`."""
     output_range: tuple[float, float] = (0.0, 1.0)
     crop: bool = False
     """Leave out empty borders: voxels that are 0 or, for `range`, at its lower end."""
@@ -145,7 +147,7 @@ class Augmentation:
     foreground: float = 0.5
     """The probability that a crop is centred on a labelled voxel."""
     flip_axes: tuple[int, ...] = (0, 1, 2)
-    """0 is left to right. Leave it out if the labels tell left from right."""
+    """The axes to flip. Leave out 0, left to right, if the labels tell left from right."""
     flip: float = 0.5
     """The probability of a flip along each of `flip_axes`."""
     quarter_turn: float = 0.0
@@ -179,7 +181,7 @@ class Inference:
     mirror_axes: tuple[int, ...] = ()
     """Test-time augmentation: average over flips along these axes. Each doubles the time."""
     batch_size: int = 4
-    """Windows per forward pass."""
+    """The number of windows per forward pass."""
 
     def check(self) -> None:
         check_at_least(1, self, "batch_size")
@@ -207,7 +209,7 @@ class Config(RunConfig):
     save_every: int = 100
     validate_every: int = 100
     channels: int = 1
-    """Modalities per scan. Training reads this from the data."""
+    """The number of modalities per scan. Training reads this from the data."""
     labels: dict[str, int] = field(default_factory=lambda: {"organ": 1, "lesion": 2})
     """Each structure's name and label value; 0 is background. Training reads them from the data."""
     regions: dict[str, tuple[int, ...]] = field(default_factory=dict)
@@ -217,7 +219,7 @@ class Config(RunConfig):
     fold: int | None = None
     """Validate on this fifth (0 to 4) of the training list."""
     fold_seed: int = 12345
-    """Shuffles the training list before it is split into folds."""
+    """The seed that shuffles the training list before it is split into folds."""
     init_encoder: str | None = None
     """Start the encoder alone from these weights."""
     model: ModelConfig = field(default_factory=ModelConfig)

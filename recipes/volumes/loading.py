@@ -10,15 +10,9 @@ from recipes.volumes.config import Config
 from recipes.volumes.data.targets import Targets
 from recipes.volumes.networks.network import Network
 from toolkit import UserError, find_start, load_config, logger, require
-from toolkit.checkpoint import (
-    SavedModel,
-    Weights,
-    find_model,
-    load_weights,
-    with_prefix,
-)
+from toolkit.checkpoint import SavedModel, Weights, find_model, load_weights, with_prefix
 
-# The settings that decide a model's predictions, beside its weights.
+# Beside its weights, these settings decide a model's predictions.
 _MODEL_KEYS = ("channels", "labels", "regions", "model", "preprocessing")
 
 
@@ -30,14 +24,24 @@ def is_original_checkpoint(path: Path) -> bool:
     return path.is_file() and checkpoints.is_segmenter(checkpoints.read_original(path))
 
 
-def load_network(model: SavedModel | Path, config: Config | None = None) -> tuple[Network, Config]:
-    """A trained network and its settings. Only the original's checkpoints use `config`."""
+def load_network(
+    model: SavedModel | Path, preset: str | Path | None = None
+) -> tuple[Network, Config]:
+    """Load a trained network and its settings.
+
+    Args:
+        model: A model of this recipe, or a checkpoint file of the original project.
+        preset: The preset or YAML file that the original's checkpoint was trained with.
+    """
     if isinstance(model, SavedModel):
         config, weights, source = model.config(Config), model.weights("model"), model.folder
+        advice = "a config is only for the original's checkpoints"
+        require(not preset, f"{source} has its own settings; {advice}")
     else:
         weights, source = checkpoints.read_original(model), model
         require(checkpoints.is_segmenter(weights), f"{model} is not a segmentation model")
-        config = checkpoints.with_original_regions(config or matching_preset(weights, model))
+        config = load_config(Config, preset) if preset else matching_preset(weights, model)
+        config = checkpoints.with_original_regions(config)
         weights = checkpoints.without_unused(weights, config.model.share_scorer)
     network = build_network(config)
     load_weights(network, weights, source)
@@ -45,7 +49,7 @@ def load_network(model: SavedModel | Path, config: Config | None = None) -> tupl
 
 
 def matching_preset(weights: Weights, path: Path) -> Config:
-    """The preset of the paper's model that has exactly the shapes of the checkpoint at `path`."""
+    """Find the paper's preset whose network has exactly the shapes of the checkpoint `path`."""
     used = checkpoints.without_unused(weights, share_scorer=False)
     shapes = {key: tensor.shape for key, tensor in used.items()}
     for name in ("btcv", "btcv_dense", "brats", "brats_dense"):
@@ -89,7 +93,7 @@ def load_pretrained(network: Network, config: Config) -> None:
 def _read(name: str, config: Config) -> Weights:
     model = find_model(name)
     if isinstance(model, SavedModel):
-        model.config(Config)  # Raises for a model of another recipe.
+        model.config(Config)  # This refuses a model of another recipe.
         return model.weights("model")
     return checkpoints.without_unused(checkpoints.read_original(model), config.model.share_scorer)
 

@@ -10,9 +10,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from recipes.volumes.networks.decoder import Decoder
-from recipes.volumes.networks.encoder import Scorer
+from recipes.volumes.networks.encoder import Block, Scorer
 from recipes.volumes.networks.network import Network
-from recipes.volumes.networks.transformer import Block
 from toolkit.distributed import has_fast_bf16
 from toolkit.performance import Performance
 
@@ -20,20 +19,20 @@ Predict = Callable[[Tensor], Tensor]
 
 
 def optimize(model: Network, performance: Performance) -> Network:
-    """For training: move the model to its device, and compile its repeated parts if asked."""
+    """Move the model to its device for training, and compile its repeated parts if asked."""
     performance.compile_regions(performance.place(model), Block, Scorer, Decoder)
     return model
 
 
 def predictor(model: nn.Module, performance: Performance) -> Predict:
-    """A function from windows to logits. The model must be on its device and in eval mode."""
+    """Return a function from windows to logits. The model must be placed, and in eval mode."""
     forward, uses_onednn = performance.compile(model.__call__), _suits_onednn(model, performance)
     return performance.graph(_Predictor(forward, performance, uses_onednn))
 
 
 @dataclass(frozen=True)
 class _Predictor:
-    """Those of one model are equal, so all of a run's validations share one CUDA graph."""
+    """A predictor. Those for the same model compare equal, so validations share a CUDA graph."""
 
     forward: Predict
     performance: Performance
@@ -45,12 +44,11 @@ class _Predictor:
             if not self.uses_onednn:
                 return self.forward(windows)
             with _OneDnnKernels():
-                logits = [self.forward(window) for window in windows.split(1)]
-            return logits[0] if len(logits) == 1 else torch.cat(logits)
+                return torch.cat([self.forward(window) for window in windows.split(1)])
 
 
 def _suits_onednn(model: nn.Module, performance: Performance) -> bool:
-    """True for eager CPU inference of a model that has no subclass of `nn.Conv3d`."""
+    """Tell whether this is eager CPU inference of a model with no subclass of `nn.Conv3d`."""
     if performance.device.type != "cpu" or performance.plain or performance.compiles:
         return False
     kinds = {type(module) for module in model.modules() if isinstance(module, nn.Conv3d)}

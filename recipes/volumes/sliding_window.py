@@ -5,22 +5,21 @@ touches are final, and are turned into labels at the scan's resolution straight 
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from monai.data.utils import compute_importance_map
 from torch import Tensor
 
 from recipes.volumes.config import Inference
-from recipes.volumes.data.grid import Grid, cut, sample_axis
-from recipes.volumes.data.preprocessing import Volume
+from recipes.volumes.data.preprocessing import Grid, Volume, cut, sample_axis
 from recipes.volumes.performance import Predict
 
 _PLANES_PER_CHUNK = 8
 
 
 def window_starts(side: int, window: int, overlap: float) -> list[int]:
-    """Window offsets along one axis. The last ends at the edge, and a short axis is centred."""
+    """Return the offsets along one axis. The last ends at the edge. A short axis is centred."""
     if side <= window:
         return [-((window - side) // 2)]
     return [*range(0, side - window, max(int(window * (1 - overlap)), 1)), side - window]
@@ -29,7 +28,7 @@ def window_starts(side: int, window: int, overlap: float) -> list[int]:
 def logit_slabs(
     predict: Predict, volume: Volume, window: Sequence[int], config: Inference, device: torch.device
 ) -> Iterator[Tensor]:
-    """The averaged logits `[outputs, planes, y, z]`, in consecutive slabs."""
+    """Yield the averaged logits `[outputs, planes, y, z]`, in consecutive slabs."""
     shape = volume.image.shape[1:]
     axes = list(zip(shape, window, strict=True))
     rows, *others = (window_starts(side, length, config.overlap) for side, length in axes)
@@ -38,7 +37,7 @@ def logit_slabs(
     padded = [max(side, length) for side, length in axes]
     corners = list(itertools.product(*others))
     top, left = corners[0]
-    # The weighted logits, with the sum of the weights as a last channel.
+    # This holds the weighted logits, with the sum of the weights as a last channel.
     total: Tensor | None = None
 
     for row, next_row in zip(rows, [*rows[1:], shape[0]], strict=True):
@@ -61,7 +60,7 @@ def logit_slabs(
 
 
 def _mirrored(predict: Predict, windows: Tensor, axes: Sequence[int]) -> Tensor:
-    """The mean logits over every combination of flips along `axes`."""
+    """Return the mean logits over every combination of flips along `axes`."""
     choices = itertools.product(*([[], [axis + 2]] for axis in set(axes)))
     flips = [list(itertools.chain(*choice)) for choice in choices]
     total = predict(windows).float()
@@ -70,25 +69,20 @@ def _mirrored(predict: Predict, windows: Tensor, axes: Sequence[int]) -> Tensor:
     return total / len(flips)
 
 
-def classes_on_scan(
-    slabs: Iterator[Tensor], decode: Callable[[Tensor], Tensor], volume: Volume, grid: Grid
-) -> Tensor:
-    """Interpolate the logits back to the scan's grid, and decode them. Cropped borders get 0."""
-    box, positions = _uncropped_part(volume, grid)
-    classes = torch.zeros(grid.scan_shape, dtype=torch.uint8)
-    classes[box] = torch.cat([decode(logits).cpu() for logits in _interpolated(slabs, positions)])
-    return classes
-
-
 def planes_on_scan(
     slabs: Iterator[Tensor], background: Tensor, volume: Volume, grid: Grid
 ) -> Iterator[Tensor]:
-    """The logits `[outputs, y, z]` of each of the scan's planes, with `background` where cropped.
+    """Yield the logits `[outputs, y, z]` of each plane of the scan, with `background` if cropped.
 
-    Models with different spacings and windows meet on this grid, one plane at a time.
+    Models with different spacings and windows meet on the scan's grid, one plane at a time.
     """
-    (rows, *across), positions = _uncropped_part(volume, grid)
-    inner = (plane for logits in _interpolated(slabs, positions) for plane in logits.unbind(1))
+    # These are the box of the scan that `volume` covers, and its voxels' coordinates in `volume`.
+    box, positions = [], []
+    for axis, span in enumerate(volume.box):
+        wanted, last = grid.scan_positions(axis) - span.start, span.stop - span.start - 1
+        box.append(slice(int((wanted < -0.5).sum()), int((wanted <= last + 0.5).sum())))
+        positions.append(wanted[box[-1]].clamp(0, last))
+    (rows, *across), inner = box, _interpolated(slabs, positions)
     for row in range(grid.scan_shape[0]):
         plane = background.view(-1, 1, 1).repeat(1, *grid.scan_shape[1:])
         if rows.start <= row < rows.stop:
@@ -96,18 +90,8 @@ def planes_on_scan(
         yield plane
 
 
-def _uncropped_part(volume: Volume, grid: Grid) -> tuple[tuple[slice, ...], list[Tensor]]:
-    """The box of the scan that `volume` covers, and its voxels' coordinates in `volume`."""
-    box, positions = [], []
-    for axis, span in enumerate(volume.box):
-        wanted, last = grid.scan_positions(axis) - span.start, span.stop - span.start - 1
-        box.append(slice(int((wanted < -0.5).sum()), int((wanted <= last + 0.5).sum())))
-        positions.append(wanted[box[-1]].clamp(0, last))
-    return tuple(box), positions
-
-
 def _interpolated(slabs: Iterator[Tensor], positions: Sequence[Tensor]) -> Iterator[Tensor]:
-    """The logits at `positions` along each axis, a few planes at a time."""
+    """Interpolate the logits at `positions` along each axis, and yield them plane by plane."""
     end, previous = 0, None
     remaining, *across = positions
     for slab in slabs:
@@ -119,5 +103,5 @@ def _interpolated(slabs: Iterator[Tensor], positions: Sequence[Tensor]) -> Itera
             logits = sample_axis(slab, 1, chunk - (end - slab.shape[1]))
             for dim, along in enumerate(across, 2):
                 logits = sample_axis(logits, dim, along)
-            yield logits
+            yield from logits.unbind(1)
         previous = slab[:, -1:].clone()

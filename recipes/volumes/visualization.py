@@ -8,9 +8,8 @@ import torch
 from PIL import Image
 
 from recipes.volumes.config import Config
-from recipes.volumes.data.grid import cut
-from recipes.volumes.data.nifti import Scan
-from recipes.volumes.data.preprocessing import Volume
+from recipes.volumes.data.preprocessing import Volume, cut
+from recipes.volumes.data.scans import Scan
 from recipes.volumes.data.targets import Targets
 from recipes.volumes.networks.network import Network
 from toolkit.data import contact_sheet
@@ -22,13 +21,13 @@ _CELL_PIXELS = 192
 def prediction_image(
     scan: Scan, truth: np.ndarray, predicted: np.ndarray, config: Config
 ) -> np.ndarray:
-    """Rows of scan, truth and prediction, through the labelled part of the scan."""
+    """Draw rows of scan, truth and prediction, through the labelled part of the scan."""
     labelled = np.flatnonzero(truth.any((0, 1)))
     planes = _planes(labelled if len(labelled) else np.arange(truth.shape[2]))
     image, values = scan.intensities()[0][..., planes], Targets(config).values
     if config.preprocessing.normalise == "range":
         image = image.clip(*config.preprocessing.input_range)
-    grey = _grey(image)
+    grey = to_grey(image)[..., None].repeat(3, -1)
     palette = np.resize(matplotlib.colormaps["tab10"](range(10))[:, :3], (len(values), 3))
     rows = [grey]
     for labels in (truth[..., planes], predicted[..., planes]):
@@ -38,7 +37,7 @@ def prediction_image(
 
 
 def pruning_image(network: Network, volume: Volume, config: Config) -> np.ndarray:
-    """The scan's central window, and its patches tinted by the stage that pruned them."""
+    """Draw the scan's central window, with its patches tinted by the stage that pruned them."""
     model, spacing = config.model, config.preprocessing.spacing or (1, 1, 1)
     sides = zip(volume.image.shape[1:], model.window, strict=True)
     start = [int((side - length) / 2) for side, length in sides]
@@ -47,7 +46,7 @@ def pruning_image(network: Network, volume: Volume, config: Config) -> np.ndarra
     voxels = torch.kron(stages, stages.new_ones([model.patch] * 3)).numpy()
 
     planes = _planes(np.arange(model.window[2]))
-    grey = _grey(window[0].numpy()[..., planes])
+    grey = to_grey(window[0].numpy()[..., planes])[..., None].repeat(3, -1)
     colours = matplotlib.colormaps["viridis"](voxels[..., planes] / len(model.prune_after))
     blocks = ", ".join(map(str, model.prune_after))
     legend = f"from dark to bright: pruned after block {blocks}; yellow: kept to the end"
@@ -58,21 +57,24 @@ def _planes(candidates: np.ndarray) -> list[int]:
     return [int(candidates[int(position * len(candidates))]) for position in _SLICE_POSITIONS]
 
 
-def _grey(image: np.ndarray) -> np.ndarray:
+def to_grey(image: np.ndarray) -> np.ndarray:
+    """Rescale intensities to between 0 and 1, ignoring the extremes."""
     low, high = np.percentile(image, [0.5, 99.5])
-    return np.clip((image - low) / (high - low or 1), 0, 1)[..., None].repeat(3, -1)
+    return np.clip((image - low) / (high - low or 1), 0, 1)
+
+
+def to_scale(plane: np.ndarray, spacing: Sequence[float], side: int) -> np.ndarray:
+    """Draw `[x, y, rgb]` in 0 to 1 as uint8 with y up, to scale, and `side` pixels at most."""
+    extent = np.multiply(plane.shape[:2], spacing)
+    width, height = np.ceil(extent * side / extent.max()).astype(int).tolist()
+    upright = Image.fromarray(np.rot90(plane * 255).astype(np.uint8))
+    return np.array(upright.resize((width, height), Image.Resampling.NEAREST))
 
 
 def _sheet(
     rows: Sequence[np.ndarray], planes: list[int], spacing: Sequence[float], captions: list[str]
 ) -> np.ndarray:
     """Tile `[x, y, plane, rgb]` stacks to scale, in neurological orientation (anterior up)."""
-    extent = np.multiply(rows[0].shape[:2], spacing[:2])
-    width, height = np.ceil(extent * _CELL_PIXELS / extent.max()).astype(int).tolist()
-
-    def cell(plane: np.ndarray) -> np.ndarray:
-        upright = Image.fromarray(np.rot90(plane * 255).astype(np.uint8))
-        return np.array(upright.resize((width, height), Image.Resampling.NEAREST))
-
-    cells = [[cell(plane) for plane in np.moveaxis(row, 2, 0)] for row in rows]
+    stacks = (np.moveaxis(row, 2, 0) for row in rows)
+    cells = [[to_scale(plane, spacing[:2], _CELL_PIXELS) for plane in stack] for stack in stacks]
     return contact_sheet(cells, [f"slice {plane}" for plane in planes], captions)

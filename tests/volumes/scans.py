@@ -9,7 +9,7 @@ import numpy as np
 import SimpleITK as sitk
 from nibabel import eulerangles, orientations
 
-from recipes.volumes.data.phantoms import phantom
+from recipes.volumes.data.sources import phantom
 
 OBLIQUE = nibabel.affines.from_matvec(
     eulerangles.euler2mat(0.3, 0.1, -0.2) * (1, 1.5, 2), [9, -4, 3]

@@ -12,10 +12,9 @@ import torch
 
 from recipes.cli import main
 from recipes.volumes import Config, Segmenter
-from recipes.volumes.data.targets import Targets
+from recipes.volumes.data.targets import Targets, keep_largest_components
 from recipes.volumes.export import export_network
 from recipes.volumes.loading import build_network
-from recipes.volumes.postprocessing import keep_largest_components
 from tests.volumes.scans import OBLIQUE, TINY, convert, in_ras, save, small_phantom, write_dicom
 from toolkit import UserError, load_config
 

@@ -12,11 +12,10 @@ from monai.inferers import sliding_window_inference
 
 from recipes.volumes import Config
 from recipes.volumes.config import Inference
-from recipes.volumes.data.grid import Grid, cut, sample_axis
-from recipes.volumes.data.preprocessing import Volume
+from recipes.volumes.data.preprocessing import Grid, Volume, cut, sample_axis
 from recipes.volumes.data.targets import Targets
-from recipes.volumes.metrics import score_case
-from recipes.volumes.sliding_window import classes_on_scan, logit_slabs
+from recipes.volumes.evaluation import score_case
+from recipes.volumes.sliding_window import logit_slabs, planes_on_scan
 from tests import references
 from toolkit import load_config
 
@@ -29,6 +28,12 @@ def triples(values):
 
 def volume_of(image, background=0.0, start=(0, 0, 0)):
     return Volume(image, torch.full([len(image)], background), torch.tensor(start))
+
+
+def classes_on_scan(slabs, volume, grid):
+    targets = Targets(Config())
+    planes = planes_on_scan(slabs, targets.background_logits(CPU), volume, grid)
+    return torch.stack([targets.decode(plane) for plane in planes])
 
 
 def random_volume(*shape):
@@ -107,14 +112,14 @@ def test_the_slabs_thickness_does_not_change_the_labels(shape, steps, thickness)
     for axis in range(3):
         expected = sample_axis(expected, axis + 1, grid.scan_positions(axis))
     slabs = iter(logits.split(thickness, 1))
-    classes = classes_on_scan(slabs, Targets(Config()).decode, volume_of(logits), grid)
+    classes = classes_on_scan(slabs, volume_of(logits), grid)
     assert torch.equal(classes.long(), expected.argmax(0))
 
 
 def test_cropped_borders_come_back_as_background():
     logits = torch.tensor([0.0, 1, 0]).view(3, 1, 1, 1).expand(3, 2, 3, 4)
     volume, grid = volume_of(logits, start=(1, 2, 0)), Grid((5, 6, 7), (1, 1, 2))
-    classes = classes_on_scan(iter([logits]), Targets(Config()).decode, volume, grid)
+    classes = classes_on_scan(iter([logits]), volume, grid)
     expected = torch.zeros(5, 6, 7, dtype=torch.uint8)
     expected[1:3, 2:5] = 1
     assert torch.equal(classes, expected)

@@ -13,9 +13,7 @@ from recipes.volumes import Config
 from recipes.volumes.compat.checkpoints import renamed, without_unused
 from recipes.volumes.config import ModelConfig
 from recipes.volumes.losses import segmentation_losses
-from recipes.volumes.networks.completion import sincos_table
-from recipes.volumes.networks.layer_decay import parameter_groups
-from recipes.volumes.networks.network import Network, draw_noise
+from recipes.volumes.networks.network import Network, draw_noise, parameter_groups, sincos_table
 from recipes.volumes.performance import predictor
 from tests import references
 from toolkit import load_config

@@ -27,14 +27,14 @@ _RENAMES = {
 
 
 def renamed(key: str) -> str:
-    """This recipe's state-dict key for one of the original's."""
+    """Return this recipe's state-dict key for one of the original's."""
     for old, new in _RENAMES.items():
         key = re.sub(old, new, key)
     return key
 
 
 def read_original(path: Path) -> Weights:
-    """A checkpoint's weights, under this recipe's state-dict keys."""
+    """Read a checkpoint's weights, under this recipe's state-dict keys."""
     require(path.is_file(), f"{path} is neither a run, an exported model nor a checkpoint file")
     content = read_weights_file(path)
     state = content.get("state_dict", content.get("model", content))

@@ -50,6 +50,7 @@ _DECODERS = {
     "UNETRx8_decoderv2": "patch8_pooled",
     "UNETR_decoder": "patch16",
 }
+_PERTURBATIONS = {"gumbel": True, "none": False}
 _IS_SPARSE = {
     "proj_name": {"AdaSeg3D": True, "UNETR3D": False},
     "enc_arch": {"VisionTransformerTokenPruningV1": True, "ViTBackbone": False},
@@ -58,6 +59,7 @@ _IS_SPARSE = {
 _PRESETS = {"btcv": "btcv", "msd_brats": "brats"}
 _TRAINING_CASES = {"btcv": 18, "brats": 387}
 _LABEL_KEYS = ("channels", "labels", "regions", "key_labels", "fold", "cross_entropy")
+_UNSET = ("", "null", "~", None)
 _GROUPS = ("model", "preprocessing", "augmentation", "inference", "schedule")
 
 
@@ -67,9 +69,7 @@ def translate_original_keys(values: Mapping[str, Any], base: Any) -> dict[str, A
     pending = {key.lower(): value for key, value in values.items()}
     is_whole_file = not pending.keys().isdisjoint(_IS_SPARSE)
     if is_whole_file:
-        pending = {
-            key: value for key, value in pending.items() if value not in ("", "null", "~", None)
-        }
+        pending = {key: value for key, value in pending.items() if value not in _UNSET}
 
     result: dict[str, Any] = {}
     if "dataset" in pending:
@@ -80,16 +80,17 @@ def translate_original_keys(values: Mapping[str, Any], base: Any) -> dict[str, A
     for new, old_keys in _LIST_SETTINGS.items():
         if not pending.keys().isdisjoint(old_keys):
             defaults = current[new] or [1] * len(old_keys)
-            result[new] = [
-                pending.pop(old, value) for old, value in zip(old_keys, defaults, strict=True)
-            ]
+            result[new] = list(map(pending.pop, old_keys, defaults))
     if "data_path" in pending or "json_list" in pending:
         data = Path(base.data or "")
         folder, name = (data.parent, data.name) if data.suffix == ".json" else (data, "")
         result["data"] = str(Path(pending.pop("data_path", folder), pending.pop("json_list", name)))
     result |= _architecture(pending, base)
-    if "epochs" in pending and not (is_whole_file or _are_original_epochs(pending, base)):
-        result["epochs"] = pending.pop("epochs")
+    if "epochs" in pending and not is_whole_file:
+        # The original's epochs come with its batch size and dataset. Others are the shared setting.
+        is_original = "batch_size" in pending and _training_cases(base)
+        if pending["epochs"] in _UNSET or not is_original:
+            result["epochs"] = pending.pop("epochs")
     result |= _budget(pending, base)
 
     if is_whole_file:
@@ -101,18 +102,15 @@ def translate_original_keys(values: Mapping[str, Any], base: Any) -> dict[str, A
 
 
 def _architecture(pending: dict[str, Any], base: Any) -> dict[str, Any]:
+    """Translate the keys that choose the networks."""
     result: dict[str, Any] = {}
-    is_sparse = [
-        _choose(pending, key, kinds) for key, kinds in _IS_SPARSE.items() if key in pending
-    ]
-    if not all(is_sparse):
+    are_sparse = [_choose(pending, key, _IS_SPARSE[key]) for key in _IS_SPARSE if key in pending]
+    if not all(are_sparse):
         result["model.prune_ratio"] = 0
     if "tp_loc" in pending:
         result["model.prune_after"] = str(pending.pop("tp_loc")).split("-")
     if "perturbation" in pending:
-        result["model.gumbel_noise"] = _choose(
-            pending, "perturbation", {"gumbel": True, "none": False}
-        )
+        result["model.gumbel_noise"] = _choose(pending, "perturbation", _PERTURBATIONS)
     if "dec_arch" in pending:
         result["model.decoder"] = _choose(pending, "dec_arch", _DECODERS)
     if "patch_size" in pending:
@@ -127,23 +125,15 @@ def _architecture(pending: dict[str, Any], base: Any) -> dict[str, Any]:
 
 
 def _training_cases(base: Any) -> int | None:
-    """The length of the original's epoch. Its two datasets are recognised by their labels."""
+    """Return the cases in the original's epoch. Its datasets are recognised by their labels."""
     for name, count in _TRAINING_CASES.items():
         if apply_layers(type(base)(), name, {}).labels == base.labels:
             return count
     return None
 
 
-def _are_original_epochs(pending: dict[str, Any], base: Any) -> bool:
-    """The original's come with its batch size and dataset. Others are the shared setting."""
-    is_saved_config = {"schedule_steps", "model"} <= pending.keys()
-    if is_saved_config or pending["epochs"] in ("", "null", "~", None):
-        return False
-    return "batch_size" in pending and bool(_training_cases(base))
-
-
 def _budget(pending: dict[str, Any], base: Any) -> dict[str, Any]:
-    """The original counts its batch in volumes, scales `lr` by it, and counts time in epochs."""
+    """Translate the batch, which the original counts in volumes, and its `lr` and epochs."""
     if pending.keys().isdisjoint(("lr", "num_samples", *_IN_EPOCHS)):
         return {}
     require(
@@ -166,6 +156,7 @@ def _budget(pending: dict[str, Any], base: Any) -> dict[str, Any]:
 
 
 def _choose(pending: dict[str, Any], key: str, meanings: Mapping[str, Any]) -> Any:
+    """Pop `key`, and return the meaning of its value, in any letter case."""
     value = pending.pop(key)
     for name, meaning in meanings.items():
         if name.lower() == str(value).lower():

@@ -6,18 +6,66 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import nibabel
+import numpy as np
 import torch
 from monai.transforms import generate_spatial_bounding_box
 from torch import Tensor
 
 from recipes.volumes.config import Config, Preprocessing
-from recipes.volumes.data.folders import modalities_beside
-from recipes.volumes.data.grid import Grid
-from recipes.volumes.data.nifti import MAX_VOXELS, Scan
+from recipes.volumes.data.scans import MAX_VOXELS, Scan, modalities_beside
 from toolkit import files, require
 
+Voxels = Sequence[int] | np.ndarray
 ImageOrPath = str | Path | nibabel.Nifti1Image
 ScanSource = Scan | ImageOrPath | Sequence[ImageOrPath]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A scan's voxels at another spacing. The first voxel stays where it is."""
+
+    scan_shape: tuple[int, ...]
+    steps: tuple[float, ...]
+    """Along each axis, the new spacing divided by the scan's."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        sides = zip(self.scan_shape, self.steps, strict=True)
+        return tuple(round((side - 1) / step + 1) for side, step in sides)
+
+    def resample(self, volume: Tensor) -> Tensor:
+        """Resample `[channels, x, y, z]`: trilinear for floats, nearest-neighbour for integers."""
+        for axis in range(3):
+            if self.steps[axis] != 1:
+                positions = torch.arange(self.shape[axis], dtype=torch.float64) * self.steps[axis]
+                volume = sample_axis(volume, axis + 1, positions)
+        return volume
+
+    def scan_positions(self, axis: int) -> Tensor:
+        """Return the coordinates of the scan's voxels on this grid, along one axis."""
+        positions = torch.arange(self.scan_shape[axis], dtype=torch.float64) / self.steps[axis]
+        return positions.clamp(max=self.shape[axis] - 1)
+
+
+def sample_axis(volume: Tensor, dim: int, positions: Tensor) -> Tensor:
+    """Interpolate `volume` at `positions` along one dimension, clamping them to its ends."""
+    positions = positions.clamp(0, volume.shape[dim] - 1)
+
+    def at(whole_positions: Tensor) -> Tensor:
+        return volume.index_select(dim, whole_positions.long().to(volume.device))
+
+    if not volume.is_floating_point():
+        return at(positions.round())
+    weights = positions.frac().to(volume).view(-1, *[1] * (volume.ndim - dim - 1))
+    return at(positions.floor()).lerp_(at(positions.ceil()), weights)
+
+
+def cut(volume: Tensor, start: Voxels, size: Voxels, fill: Tensor) -> Tensor:
+    """Cut a box from `[channels, x, y, z]`. Outside it, channel `c` is padded with `fill[c]`."""
+    box = fill.to(volume).view(-1, 1, 1, 1).repeat(1, *size)
+    low, high = np.clip([start, np.add(start, size)], 0, volume.shape[1:])
+    box[:, *map(slice, low - start, high - start)] = volume[:, *map(slice, low, high)]
+    return box
 
 
 @dataclass(frozen=True)
@@ -29,7 +77,7 @@ class Volume:
     background: Tensor
     """Each channel's value for empty space, to pad with."""
     start: Tensor
-    """Where the image's first voxel lies on the uncropped grid."""
+    """The position of the image's first voxel on the uncropped grid."""
 
     @property
     def box(self) -> tuple[slice, ...]:
@@ -38,7 +86,7 @@ class Volume:
 
 
 def grid_for(scan: Scan, settings: Preprocessing) -> Grid:
-    """The grid that the scan is resampled to. Refuses one over the size limit."""
+    """Return the grid that the scan is resampled to, or refuse one over the size limit."""
     spacings = zip(scan.spacing, settings.spacing or scan.spacing, strict=True)
     grid = Grid(scan.shape, tuple(new / old for old, new in spacings))
     require(
@@ -73,7 +121,7 @@ def as_scan(source: ScanSource) -> Scan:
 
 
 def open_for_model(source: ScanSource, config: Config) -> Scan:
-    """A scan that fits the model. A file with too few channels brings its other modalities."""
+    """Open a scan and check that it fits. A file with too few channels brings its modalities."""
     scan = as_scan(source)
     if isinstance(source, str | Path) and scan.channels < config.channels:
         scan = Scan.open(*modalities_beside(Path(scan.name)))
@@ -82,6 +130,7 @@ def open_for_model(source: ScanSource, config: Config) -> Scan:
 
 
 def preprocess(scan: Scan, settings: Preprocessing) -> Volume:
+    """Read, resample, crop and normalise a scan."""
     image = grid_for(scan, settings).resample(torch.from_numpy(scan.intensities()))
     start = [0, 0, 0]
     if settings.crop:
@@ -94,7 +143,7 @@ def preprocess(scan: Scan, settings: Preprocessing) -> Volume:
 
 
 def _normalise(channel: Tensor, settings: Preprocessing) -> float:
-    """Normalise in place, and return what empty space becomes."""
+    """Normalise in place, and return the value that empty space becomes."""
     if settings.normalise == "range":
         (low, high), (new_low, new_high) = settings.input_range, settings.output_range
         channel.clamp_(low, high).sub_(low).mul_((new_high - new_low) / (high - low)).add_(new_low)
@@ -108,6 +157,6 @@ def _normalise(channel: Tensor, settings: Preprocessing) -> float:
 
 
 def _standardised(values: Tensor) -> Tensor:
-    # NumPy, because torch's sums depend on the thread count, and the cache must not.
+    # NumPy is used because torch's sums depend on the thread count, and the cache must not.
     mean, std = values.numpy().mean(dtype=float), values.numpy().std(dtype=float)
     return (values - mean) / (std or 1)

@@ -1,18 +1,31 @@
-"""Finding the labelled cases in a Decathlon or nnU-Net folder, or in two folders."""
+"""Where labelled cases come from: a Decathlon or nnU-Net folder, two folders, or phantoms."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from recipes.volumes.data import nifti
-from recipes.volumes.data.folders import group_modalities, list_scans, split_modality, stored_files
+import nibabel
+import numpy as np
+
+from recipes.volumes.data.scans import (
+    MAX_LABEL,
+    Scan,
+    is_nifti,
+    list_scans,
+    split_modality,
+    stem,
+    stored_files,
+)
 from toolkit import UserError, files, logger, require
+from toolkit.data import rng_for
 
 _MANIFEST = "dataset.json"
 _IMAGE_WORDS = ("images", "image", "img", "scans", "volumes", "volume")
 _LABEL_WORDS = ("labels", "label", "masks", "mask", "segmentations", "segmentation", "seg")
+_PHANTOMS, _TRAINING_PHANTOMS = 30, 24
 
 
 @dataclass(frozen=True)
@@ -26,15 +39,15 @@ class Pair:
 
     @property
     def name(self) -> str:
-        return split_modality(self.image)[0] if self.modalities else nifti.stem(self.image)
+        return split_modality(self.image)[0] if self.modalities else stem(self.image)
 
     @property
     def files(self) -> list[Path]:
         scans = (self.image, *self.modalities, self.label)
         return [path for scan in scans for path in stored_files(scan)]
 
-    def open_scan(self) -> nifti.Scan:
-        return nifti.Scan.open(self.image, *self.modalities)
+    def open_scan(self) -> Scan:
+        return Scan.open(self.image, *self.modalities)
 
 
 @dataclass(frozen=True)
@@ -49,17 +62,15 @@ class Source:
 
 
 def open_source(source: str) -> Source:
-    """A folder with a `dataset.json` or that file, a folder of two folders, or `IMAGES,LABELS`."""
+    """Open a `dataset.json` or its folder, a folder of two folders, or `IMAGES,LABELS`."""
     path = files.user_path(source).absolute()
     if not path.exists() and source.count(",") == 1:
         return Source(_pair_up(*(files.user_path(part.strip()) for part in source.split(","))))
     files.require_no_dangling_link(path)
     require(path.exists(), f"{source} does not exist")
     if path.is_file():
-        require(
-            path.suffix.lower() == ".json",
-            f"{source} is one file; name a folder of labelled scans, or its {_MANIFEST}",
-        )
+        refusal = f"{source} is one file; name a folder of labelled scans, or its {_MANIFEST}"
+        require(path.suffix.lower() == ".json", refusal)
         return _from_manifest(path)
     if manifest := _children(path).get(_MANIFEST):
         return _from_manifest(manifest)
@@ -97,7 +108,7 @@ def _from_manifest(path: Path) -> Source:
 
 
 def _nnunet_pairs(path: Path, manifest: dict[str, Any]) -> list[Pair]:
-    """The cases of nnU-Net v2: those under `dataset`, or else in `imagesTr` and `labelsTr`."""
+    """List nnU-Net v2's cases: those under `dataset`, or else in `imagesTr` and `labelsTr`."""
     listed, stated, channels = map(manifest.get, ("dataset", "labels", "channel_names"))
     require(
         not (isinstance(stated, dict) and "ignore" in stated),
@@ -122,6 +133,7 @@ def _lowered(mapping: dict[str, Any]) -> dict[str, Any]:
 
 
 def _pairs(path: Path, key: str, entries: Any) -> list[Pair]:
+    """Parse the `entries` that the manifest at `path` has under `key`."""
     require(isinstance(entries, list), f"{path}: `{key}` must be a list")
     pairs = []
     for entry in entries:
@@ -139,7 +151,7 @@ def _pairs(path: Path, key: str, entries: Any) -> list[Pair]:
 
 
 def _structures(path: Path, stated: Any) -> tuple[dict[str, int], dict[str, tuple[int, ...]]]:
-    """The labels, and any regions.
+    """Parse a manifest's `labels` into labels and regions.
 
     The Decathlon's JSON maps values to names. nnU-Net's maps names to values, or to lists of them,
     and one such list makes every name a region.
@@ -152,7 +164,7 @@ def _structures(path: Path, stated: Any) -> tuple[dict[str, int], dict[str, tupl
         items = value if isinstance(value, list) else [value]
         texts = [str(item).strip().removesuffix(".0") for item in items]
         require(
-            all(re.fullmatch(r"\d{1,9}", text) and int(text) <= nifti.MAX_LABEL for text in texts),
+            all(re.fullmatch(r"\d{1,9}", text) and int(text) <= MAX_LABEL for text in texts),
             f"{path}: `labels` must map whole numbers to names, unlike {left!r}: {right!r}",
         )
         if values := tuple(sorted({int(text) for text in texts} - {0})):
@@ -165,15 +177,17 @@ def _structures(path: Path, stated: Any) -> tuple[dict[str, int], dict[str, tupl
 
 
 def _pair_up(images: Path, labels: Path) -> list[Pair]:
+    """Pair the scans of two folders by name, and refuse any that has no partner."""
     image_paths = _scans_in(images)
-    maps = _by_case(labels, ((nifti.stem(path), [path]) for path in _scans_in(labels)))
-    scans = _by_case(images, ((nifti.stem(path), [path]) for path in image_paths))
+    maps = _by_case(labels, ((stem(path), [path]) for path in _scans_in(labels)))
+    scans = _by_case(images, ((stem(path), [path]) for path in image_paths))
     # `img_0001` may be a case's number, so it is a modality only if the names do not pair without.
-    if scans.keys() != maps.keys() and all(
-        split_modality(path)[1] is not None for path in image_paths
-    ):
-        groups = group_modalities(image_paths).items()
-        grouped = _by_case(images, ((case.name, paths) for case, paths in groups))
+    are_numbered = all(split_modality(path)[1] is not None for path in image_paths)
+    if are_numbered and scans.keys() != maps.keys():
+        groups = defaultdict(list)
+        for path in sorted(image_paths, key=lambda path: (path.parent, stem(path))):
+            groups[path.parent, split_modality(path)[0]].append(path)
+        grouped = _by_case(images, ((case, paths) for (_, case), paths in groups.items()))
         scans = grouped if grouped.keys() & maps.keys() else scans
     for cases, partners, folder in ((scans, maps, labels), (maps, scans, images)):
         if alone := [paths[0] for case, paths in cases.items() if case not in partners]:
@@ -189,29 +203,67 @@ def _pair_up(images: Path, labels: Path) -> list[Pair]:
 
 
 def _scans_in(folder: Path) -> list[Path]:
-    """Its NIfTI files if it has any, as others are then usually their sources. Else all scans."""
+    """List a folder's scans. Beside NIfTI files, others are left out as their likely sources."""
     files.require_no_dangling_link(folder)
     require(folder.is_dir(), f"the folder {folder} does not exist")
     scans = list_scans(folder.absolute())
     require(scans, f"the folder {folder} holds no NIfTI, NRRD, MetaImage or DICOM files")
-    niftis = [path for path in scans if nifti.is_nifti(path)]
-    if niftis and (others := [path.name for path in scans if not nifti.is_nifti(path)]):
+    niftis = [path for path in scans if is_nifti(path)]
+    if niftis and (others := [path.name for path in scans if not is_nifti(path)]):
         logger.warning(f"left out of {folder}, beside NIfTI files: {files.count_and_name(others)}")
     return niftis or scans
 
 
-def _by_case(
-    folder: Path, named: Iterable[tuple[str, list[Path]]]
-) -> dict[Sequence[str], list[Path]]:
-    """Each scan's files, keyed by the words of its name other than `img`, `label` and so on."""
-    found: dict[Sequence[str], list[Path]] = {}
+def _by_case(folder: Path, named: Iterable[tuple[str, list[Path]]]) -> dict[tuple, list[Path]]:
+    """Key each scan's files by the words of its name, apart from `img`, `label` and the like."""
+    found: dict[tuple, list[Path]] = {}
     for name, paths in named:
         subfolders = paths[0].relative_to(folder.absolute()).parent
         # nnU-Net ends a first modality's name with _0000.
         text = f"{subfolders}/{re.sub(r'(?<=[0-9])_0000$', '', name)}"
         words = re.findall(r"\d+|[^\W\d_]+", text.lower())
         case = tuple(word for word in words if word not in (*_IMAGE_WORDS, *_LABEL_WORDS))
-        if case in found:
-            raise UserError(f"{found[case][0]} and {paths[0]} name the same case")
-        found[case] = paths
+        first = found.setdefault(case, paths)
+        require(first is paths, f"{first[0]} and {paths[0]} name the same case")
     return found
+
+
+def phantom(number: int) -> tuple[np.ndarray, np.ndarray]:
+    """Generate an image and its labels: a bright organ with a dark lesion, among look-alikes."""
+    rng = rng_for(0, "phantom", number)
+    shape = rng.integers(30, 45, 3)
+    points = np.moveaxis(np.indices(shape.tolist()), 0, -1)
+
+    def ellipsoid(centre: np.ndarray, radii: np.ndarray | float) -> np.ndarray:
+        return np.linalg.norm((points - centre) / radii, axis=-1) < 1
+
+    centre, radii = shape * rng.uniform(0.35, 0.65, 3), rng.uniform(8, 12, 3)
+    organ = ellipsoid(centre, radii)
+    lesion = organ & ellipsoid(centre + radii * rng.uniform(-0.3, 0.3, 3), rng.uniform(3, 5, 3))
+    image = 1 + 0.01 * (points - centre) @ rng.normal(size=3)
+    for brightness in rng.choice([0.3, 2.0], 6):
+        image[ellipsoid(shape * rng.random(3), rng.uniform(2, 3.5))] = brightness
+    image[organ], image[lesion] = 2.0, 0.3
+    image = (image + rng.normal(0, 0.3, shape)) * rng.uniform(50, 500)
+    return image.astype(np.float32), organ.astype(np.uint8) + lesion
+
+
+def phantom_folder(cache: Path) -> Path:
+    """Return the demo's Decathlon folder of phantoms, and write it on first use."""
+    folder = cache / "segmentation" / "phantoms"
+    if (folder / _MANIFEST).is_file():
+        return folder
+    entries = []
+    for number in range(_PHANTOMS):
+        entry = {role: f"{role}s/phantom_{number:02d}.nii" for role in ("image", "label")}
+        for name, voxels in zip(entry.values(), phantom(number), strict=True):
+            with files.atomic(folder / name, durable=False) as partial:
+                nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), partial.absolute())
+        entries.append(entry)
+    manifest = {
+        "labels": {"0": "background", "1": "organ", "2": "lesion"},
+        "training": entries[:_TRAINING_PHANTOMS],
+        "validation": entries[_TRAINING_PHANTOMS:],
+    }
+    files.write_json(folder / _MANIFEST, manifest)
+    return folder

@@ -10,26 +10,24 @@ from torch import Tensor, nn
 
 from recipes.volumes.config import ModelConfig
 
-_BLOCK_OPTIONS: dict[str, Any] = {"kernel_size": 3, "norm_name": "instance"}
+_BLOCK: dict[str, Any] = {"kernel_size": 3, "norm_name": "instance"}
 
 
 def _residual(inputs: int, outputs: int) -> nn.Module:
-    return UnetResBlock(3, inputs, outputs, stride=1, **_BLOCK_OPTIONS)
+    return UnetResBlock(3, inputs, outputs, stride=1, **_BLOCK)
 
 
 def _upsampling_skip(inputs: int, outputs: int, doublings: int) -> nn.Module:
-    options = {"upsample_kernel_size": 2, "conv_block": True, "res_block": True, **_BLOCK_OPTIONS}
+    options = {"upsample_kernel_size": 2, "conv_block": True, "res_block": True, **_BLOCK}
     return UnetrPrUpBlock(3, inputs, outputs, doublings - 1, stride=1, **options)
 
 
 def _up(inputs: int, outputs: int) -> nn.Module:
-    return UnetrUpBlock(
-        3, inputs, outputs, upsample_kernel_size=2, res_block=True, **_BLOCK_OPTIONS
-    )
+    return UnetrUpBlock(3, inputs, outputs, upsample_kernel_size=2, res_block=True, **_BLOCK)
 
 
 def _halve(grid: Tensor) -> Tensor:
-    """The same as `avg_pool3d(grid, 3, 2, 1)`, but deterministic on a GPU, and with CPU bf16."""
+    """Compute `avg_pool3d(grid, 3, 2, 1)`, but deterministically on a GPU, and in CPU bf16."""
     grid = F.pad(grid, [1] * 6)
     for axis in (2, 3, 4):
         grid = grid.unfold(axis, 3, 2).mean(-1)

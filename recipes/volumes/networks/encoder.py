@@ -8,7 +8,42 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from recipes.volumes.config import ModelConfig
-from recipes.volumes.networks.transformer import NORM_EPSILON, Block
+
+NORM_EPSILON = 1e-6
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.proj = nn.Linear(width, width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        qkv = rearrange(self.qkv(tokens), "b n (qkv h d) -> qkv b h n d", qkv=3, h=self.heads)
+        attended = F.scaled_dot_product_attention(*qkv.unbind())
+        return self.proj(rearrange(attended, "b h n d -> b n (h d)"))
+
+
+class Block(nn.Module):
+    """A pre-norm transformer block."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.norm1 = nn.LayerNorm(width, NORM_EPSILON)
+        self.attn = Attention(width, heads)
+        self.norm2 = nn.LayerNorm(width, NORM_EPSILON)
+        hidden = 4 * width
+        self.mlp = nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width))
+
+    def forward(self, tokens: Tensor, branch_scales: Tensor | None = None) -> Tensor:
+        """Apply the block. `branch_scales`, `[batch, 2]`, scales its branches for drop path."""
+        for number, (norm, branch) in enumerate([(self.norm1, self.attn), (self.norm2, self.mlp)]):
+            change = branch(norm(tokens))
+            if branch_scales is not None:
+                change = change * branch_scales[:, number, None, None]
+            tokens = tokens + change
+        return tokens
 
 
 class Group(NamedTuple):
@@ -17,7 +52,7 @@ class Group(NamedTuple):
     tokens: Tensor
     """`[batch, count, width]`. In the last group the class token comes first."""
     patches: Tensor
-    """`[batch, count]`: where in the flattened grid each patch token belongs."""
+    """`[batch, count]`: each patch token's position in the flattened grid."""
 
 
 class _Encoder(nn.Module):
@@ -40,7 +75,7 @@ class _Encoder(nn.Module):
 
 
 class DenseEncoder(_Encoder):
-    """Returns the patch tokens at evenly spaced depths, one set for each decoder level."""
+    """An encoder that returns the tokens at evenly spaced depths, one set per decoder level."""
 
     def __init__(self, config: ModelConfig, channels: int) -> None:
         super().__init__(config, channels)
@@ -61,7 +96,10 @@ class DenseEncoder(_Encoder):
 
 
 class Scorer(nn.Module):
-    """The log-probability of keeping each token, from its features and the mean over all tokens."""
+    """A network that gives each token's log-probability of being kept.
+
+    It sees the token's own features, and their mean over all tokens.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -80,7 +118,7 @@ class Scorer(nn.Module):
 
 
 class SparseEncoder(_Encoder):
-    """Returns one group for the tokens pruned at each stage, and a last one for the survivors.
+    """An encoder that returns a group for each pruning stage, and a last one for the survivors.
 
     The number of tokens that a stage prunes is fixed, so every shape is static.
     """
@@ -101,7 +139,7 @@ class SparseEncoder(_Encoder):
     def forward(
         self, image: Tensor, branch_scales: Tensor | None = None, gumbel: Tensor | None = None
     ) -> list[Group]:
-        """`gumbel`, `[batch, stage, patch]`, is added to the scores."""
+        """Encode `image`. The noise `gumbel`, `[batch, stage, patch]`, is added to the scores."""
         tokens = self.embed(image)
         patches = torch.arange(tokens.shape[1] - 1, device=image.device).expand(image.shape[0], -1)
         gates = torch.ones_like(patches, dtype=tokens.dtype)
@@ -125,7 +163,7 @@ class SparseEncoder(_Encoder):
         return [*groups, Group(self.norm(tokens), patches)]
 
     def _straight_through(self, ranked_scores: Tensor, keep: int) -> Tensor:
-        """Gates of value 1, with the softmax's gradient: positive if kept, negative if pruned."""
+        """Return gates of 1 with the softmax's gradient: positive if kept, negative if pruned."""
         soft = (ranked_scores / self.config.temperature).softmax(1)
         zeros = soft - soft.detach()
         return torch.cat([1 + zeros[:, :keep], 1 - zeros[:, keep:]], 1)

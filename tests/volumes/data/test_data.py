@@ -13,12 +13,11 @@ from hypothesis import strategies as st
 
 from recipes.volumes import Config
 from recipes.volumes.config import Preprocessing
-from recipes.volumes.data import cases
-from recipes.volumes.data.crops import Crops
-from recipes.volumes.data.nifti import Scan
+from recipes.volumes.data.crops import training_crop
 from recipes.volumes.data.preprocessing import Volume, preprocess
+from recipes.volumes.data.scans import Scan
 from recipes.volumes.data.sources import open_source
-from recipes.volumes.data.splits import open_splits
+from recipes.volumes.data.splits import Case, _prepare, open_splits
 from tests.volumes.scans import TINY, decathlon, save, small_phantom, two_folders
 from toolkit import Draw, UserError, load_config
 
@@ -34,7 +33,7 @@ def names(cases):
 
 
 def crop(config, case, seed):
-    return Crops(config)(case, Draw(0, 0, 0, np.random.default_rng(seed)))
+    return training_crop(config, case, Draw(0, 0, 0, np.random.default_rng(seed)))
 
 
 def test_a_validation_list_is_used_and_without_one_a_stable_part_is_held_out():
@@ -161,8 +160,10 @@ def test_empty_borders_are_cropped_and_become_the_padding(normalise, empty, expe
 
 
 def test_the_cache_is_reused_until_a_file_or_a_setting_changes(monkeypatch):
-    prepared, prepare = [], cases._prepare
-    monkeypatch.setattr(cases, "_prepare", lambda *args: prepared.append(1) or prepare(*args))
+    prepared = []
+    monkeypatch.setattr(
+        "recipes.volumes.data.splits._prepare", lambda *args: prepared.append(1) or _prepare(*args)
+    )
     decathlon("data", training=3)
     before = sorted(Path("data").rglob("*"))
     for changes in ({}, {"seed": 1}):
@@ -179,7 +180,7 @@ def test_the_cache_is_reused_until_a_file_or_a_setting_changes(monkeypatch):
 def case_of(classes):
     """A case whose image is its labels, on a background of −1."""
     volume = Volume(classes.float(), torch.tensor([-1.0]), torch.zeros(3))
-    return cases.Case(None, volume, classes, classes[0].nonzero(), (classes[0] == 0).nonzero())
+    return Case(None, volume, classes, classes[0].nonzero(), (classes[0] == 0).nonzero())
 
 
 @given(st.tuples(*[st.integers(2, 30)] * 3), st.integers(0, 999))

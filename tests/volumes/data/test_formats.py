@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recipes.volumes import save_image
-from recipes.volumes.data.nifti import Scan
+from recipes.volumes.data.scans import Scan
 from tests.volumes.scans import OBLIQUE, convert, save, write_dicom
 from toolkit import UserError
 

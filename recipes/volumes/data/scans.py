@@ -1,8 +1,9 @@
-"""Scans as NIfTI images in any orientation, seen with axes that point right, front and up."""
+"""Finding, reading and writing scans. Their arrays are in RAS order, however they are stored."""
 
 import itertools
 import math
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,31 +19,23 @@ from nibabel.filebasedimages import ImageFileError
 from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
 
-from recipes.volumes.data import dicom, itk
-from toolkit import UserError, files, require
+from recipes.volumes.data import itk
+from toolkit import UserError, files, logger, require
 
 NIFTI_SUFFIXES = (".nii", ".nii.gz")
 SUFFIXES = (*NIFTI_SUFFIXES, *itk.IMAGE_IOS)
 WRITTEN_SUFFIXES = (*NIFTI_SUFFIXES, ".nrrd", ".mha")
 MAX_VOXELS = 1 << 30
 MAX_LABEL = 65535
-# Far above what rounding does to an affine, and below the half voxel of a real misalignment.
+# This is far more than an affine's rounding error, and less than a real half-voxel misalignment.
 _GRID_TOLERANCE_VOXELS = 0.25
 _MILLIMETRES_BY_UNIT_CODE = {1: 1e3, 3: 1e-3}
 _RAS = orientations.axcodes2ornt("RAS")
-_READ_ERRORS = (
-    OSError,
-    EOFError,
-    ValueError,
-    OverflowError,
-    zlib.error,
-    ImageFileError,
-    HeaderDataError,
-)
+_READ_ERRORS = (OSError, EOFError, ValueError, OverflowError, zlib.error)
 
 
 def stem(path: str | Path) -> str:
-    """The file name without .nii.gz or another of the `SUFFIXES`."""
+    """Return the file name without .nii.gz or another of the `SUFFIXES`."""
     name = Path(path).name
     return next((name[: -len(end)] for end in SUFFIXES if name.lower().endswith(end)), name)
 
@@ -57,13 +50,13 @@ def _reading(name: object) -> Iterator[None]:
         yield
     except MemoryError:
         raise UserError(f"{name} does not fit in the memory that is free") from None
-    except _READ_ERRORS as error:
+    except (*_READ_ERRORS, ImageFileError, HeaderDataError) as error:
         cause = str(error).partition("\n")[0]
         raise UserError(f"{name} cannot be read: {cause}") from None
 
 
 def _holds_all_voxels(proxy: ArrayProxy) -> bool:
-    """Found without allocating the memory that the header asks for, as nibabel would."""
+    """Tell whether a file is as long as its header says, without allocating that much memory."""
     size = proxy.offset + math.prod(proxy.shape) * proxy.dtype.itemsize
     if proxy.file_like.lower().endswith(".gz"):
         # A whole gzip file ends with its unpacked size, which spares unpacking it here.
@@ -96,12 +89,12 @@ class Scan:
         require(path.exists(), f"{path} does not exist")
         with _reading(path):
             if is_nifti(path):
-                # Absolute, or nibabel would take `~old scans` for a user's home.
+                # Given a relative path, nibabel would take `~old scans` for a user's home.
                 nifti = nibabel.load(path.absolute(), mmap=False)
             elif image_io := itk.IMAGE_IOS.get(path.suffix.lower()):
-                nifti = itk.open_image(path, image_io)
-            elif path.is_dir() or dicom.is_dicom(path):
-                nifti = dicom.open_series(path)
+                nifti = itk.open_image(itk.read_header(path, image_io))
+            elif path.is_dir() or itk.is_dicom(path):
+                nifti = itk.open_series(path)
             else:
                 raise UserError(f"{path} is not a NIfTI, NRRD, MetaImage or DICOM file")
         if not isinstance(nifti, nibabel.Nifti1Image):
@@ -110,9 +103,8 @@ class Scan:
 
     def __post_init__(self) -> None:
         shape, affine = self.nifti.shape, self.nifti.affine
-        require(
-            len(shape) >= 3 and min(shape) > 0, f"{self.name} is no volume: its shape is {shape}"
-        )
+        is_volume = len(shape) >= 3 and min(shape) > 0
+        require(is_volume, f"{self.name} is no volume: its shape is {shape}")
         require(
             math.prod(shape) <= MAX_VOXELS,
             f"{self.name} is over the limit of {MAX_VOXELS:,} voxels: its shape is {shape}",
@@ -139,13 +131,13 @@ class Scan:
 
     @property
     def affine_mm(self) -> np.ndarray:
-        """From the file's own voxel indices to millimetres, whatever unit its header names."""
+        """The affine from the file's voxel indices to millimetres, whatever the header's unit."""
         unit = _MILLIMETRES_BY_UNIT_CODE.get(int(self.nifti.header["xyzt_units"]) & 7, 1.0)
         return np.diag([unit, unit, unit, 1]) @ self.nifti.affine
 
     @cached_property
     def _affine(self) -> np.ndarray:
-        """From RAS voxel indices to millimetres."""
+        """The affine from RAS voxel indices to millimetres."""
         return self.affine_mm @ orientations.inv_ornt_aff(self._orientation, self.nifti.shape[:3])
 
     @property
@@ -166,7 +158,7 @@ class Scan:
         return np.moveaxis(orientations.apply_orientation(voxels, self._orientation), -1, 0)
 
     def intensities(self) -> np.ndarray:
-        """float32 `[channels, x, y, z]`. Voxels that are not finite become the darkest value."""
+        """Read float32 `[channels, x, y, z]`. Non-finite voxels become the darkest value."""
         voxels = np.array(self._voxels(), np.float32, order="C")
         for channel in voxels:
             finite = np.isfinite(channel)
@@ -177,7 +169,7 @@ class Scan:
         return np.concatenate([voxels, *others]) if others else voxels
 
     def labels(self) -> np.ndarray:
-        """uint16 `[x, y, z]`."""
+        """Read a label map as uint16 `[x, y, z]`."""
         require(self.channels == 1, f"{self.name} has {self.channels} channels; a label map has 1")
         (voxels,) = self._voxels()
         whole = voxels.round()
@@ -190,6 +182,7 @@ class Scan:
         return np.ascontiguousarray(whole, np.uint16)
 
     def require_same_grid(self, other: "Scan") -> None:
+        """Refuse a scan whose voxels lie elsewhere. Its orientation may differ."""
         pair = f"{self.name} and {other.name} are on different grids"
         require(
             self.shape == other.shape,
@@ -204,7 +197,7 @@ class Scan:
         )
 
     def image_on_grid(self, voxels: np.ndarray, intent: str = "none") -> nibabel.Nifti1Image:
-        """RAS `[x, y, z, ...]` as an image with this scan's own axes, shape and affine."""
+        """Turn RAS `[x, y, z, ...]` into an image with this scan's axes, shape and affine."""
         back = orientations.ornt_transform(_RAS, self._orientation)
         voxels = orientations.apply_orientation(voxels, back)
         image = type(self.nifti)(voxels, self.nifti.affine, self.nifti.header, dtype=voxels.dtype)
@@ -213,15 +206,12 @@ class Scan:
         image.header.extensions.clear()
         return image
 
-    def label_image(self, labels: np.ndarray) -> nibabel.Nifti1Image:
-        return self.image_on_grid(labels, "label")
-
 
 def save_image(image: nibabel.Nifti1Image, path: str | Path) -> None:
     """Write a label map or probabilities. An earlier file is replaced only by a whole one.
 
     Args:
-        image: As `Segmenter` returns it.
+        image: An image that `Segmenter` returned.
         path: A name that ends in .nii, .nii.gz, .nrrd or .mha.
     """
     path = files.user_path(path)
@@ -232,3 +222,41 @@ def save_image(image: nibabel.Nifti1Image, path: str | Path) -> None:
             image.to_filename(partial.absolute())
         else:
             itk.write_image(np.asanyarray(image.dataobj), Scan(image, name).affine_mm, partial)
+
+
+def list_scans(folder: Path) -> list[Path]:
+    """List a tree's scan files and DICOM folders. Other files are named in a warning."""
+    others: list[str] = []
+    scans = [folder / name for name in files.list_files(folder, SUFFIXES, others)]
+    series = dict.fromkeys((folder / name).parent for name in others if itk.is_dicom(folder / name))
+    used = {path for scan in (*scans, *series) for path in stored_files(scan)}
+    if unused := [name for name in others if folder / name not in used]:
+        logger.warning(f"left out of {folder}, as not scans: {files.count_and_name(unused)}")
+    return [*scans, *series]
+
+
+def stored_files(scan: Path) -> list[Path]:
+    """List the files that hold a scan, such as a series' slices, or a header and its voxels."""
+    if scan.is_dir():
+        return [path for path in sorted(scan.iterdir()) if itk.is_dicom(path)]
+    if scan.suffix.lower() in (".nhdr", ".mhd"):
+        voxels = (scan.with_suffix(suffix) for suffix in (".raw", ".zraw", ".raw.gz"))
+        return [scan, *filter(Path.is_file, voxels)]
+    return [scan]
+
+
+def split_modality(path: Path) -> tuple[str, int | None]:
+    """Split nnU-Net's `CASE_0001.nii.gz` into case and channel. Other names have no channel."""
+    match = re.fullmatch(r"(.+)_([0-9]{4})", stem(path))
+    return (match[1], int(match[2])) if match else (stem(path), None)
+
+
+def modalities_beside(path: Path) -> list[Path]:
+    """List `CASE_0000`, `CASE_0001` and so on if `path` is one of them, and else `path` alone."""
+    case, channel = split_modality(path)
+    if channel is None:
+        return [path]
+    ending, found = path.name.removeprefix(stem(path)), list[Path]()
+    while (following := path.with_name(f"{case}_{len(found):04d}{ending}")).exists():
+        found.append(following)
+    return found if path in found else [path]
