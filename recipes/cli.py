@@ -1,40 +1,84 @@
-"""The `steadyloop` command: use and export trained models, compare runs, and check scripts.
+"""The `steadyloop` command: use, serve and export models, compare runs, and check scripts.
 
 Each domain's `commands.py` adds its own sub-commands, and imports no torch until one of them runs.
 """
 
 import argparse
-import importlib
+import pkgutil
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from recipes.domains import DOMAINS, find_domain
 from recipes.inpainting.commands import add_generator_flag
+from recipes.inpainting.compat.downloads import fetch_if_published
 from recipes.rl.commands import add_encoder_flag
-from recipes.serve.commands import add_serve
+from recipes.serve import server
 from toolkit import UserError, exit_on_user_error, files, logger, require
 from toolkit.check import DEFAULT_STEPS, check_script
 from toolkit.config import MODEL_HELP, Parser
 from toolkit.logs import compare_runs, describe_runs
 
+# Each recipe whose models can be used has a domain, which is a package under `recipes`.
+_DOMAINS = {"ftr": "inpainting", "tracker": "tracking", "policy": "rl", "segmentation": "volumes"}
+# These flags of `export` and `serve` apply only to the models of one domain.
+_DOMAIN_OF_FLAG = {
+    "generator_factory": "inpainting",
+    "env": "rl",
+    "network.encoder": "rl",
+    "config": "volumes",
+}
+
+
+def _find_model(arguments: argparse.Namespace) -> tuple[Any, str, dict[str, str]]:
+    """Return the model that the command names, its domain, and the flags for that domain."""
+    from toolkit.checkpoint import find_model
+
+    model = find_model(fetch_if_published(arguments.model))
+    domain = _domain_of_original(model) if isinstance(model, Path) else _DOMAINS.get(model.recipe)
+    if not domain:
+        raise UserError(f"{arguments.model} is not a model that can be exported or served")
+    options = {name: value for name in _DOMAIN_OF_FLAG if (value := vars(arguments).get(name))}
+    for name in options:
+        refusal = f"{arguments.model} is a model that takes no --{name.replace('_', '.')}"
+        require(_DOMAIN_OF_FLAG[name] == domain, refusal)
+    return model, domain, options
+
+
+def _domain_of_original(path: Path) -> str | None:
+    """Return the domain that reads an original project's checkpoint. None reads AllenAct's."""
+    from toolkit.checkpoint import read_weights_file
+
+    for domain in ("inpainting", "tracking", "volumes"):
+        # Another domain's file may be refused, and so may a domain whose extra is not installed.
+        with suppress(UserError):
+            if pkgutil.resolve_name(f"recipes.{domain}.loading:is_original_checkpoint")(path):
+                return domain
+    if path.is_file():
+        read_weights_file(path)  # If it is damaged, this says how.
+    return None
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    server.check(arguments.host, arguments.port)
+    from toolkit.performance import keep_freed_memory
+
+    keep_freed_memory()
+    _, domain, options = _find_model(arguments)
+    server.serve(arguments.model, domain, arguments.host, arguments.port, **options)
+
 
 def _export(arguments: argparse.Namespace) -> None:
-    model, domain = find_domain(arguments.model)
-    source = model if isinstance(model, Path) else model.folder
-    code = [arguments.generator_factory] if arguments.generator_factory else []
-    require(domain == "inpainting" or not code, f"{arguments.model} has no generator factory")
-    if encoder := getattr(arguments, "network.encoder"):
-        require(domain == "rl", f"{arguments.model} is no policy, so it takes no --network.encoder")
-        code = [encoder]
-    export = importlib.import_module(f"recipes.{domain}.export").export
-    out = arguments.out.expanduser()
+    model, domain, options = _find_model(arguments)
+    export, out = pkgutil.resolve_name(f"recipes.{domain}.export:export"), arguments.out
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        export(model, out, *code)
+        export(model, out, *options.values())
     else:
+        source, target = model if isinstance(model, Path) else model.folder, out.resolve()
         require(
-            not source.resolve().is_relative_to(out.resolve()),
+            not source.resolve().is_relative_to(target),
             f"{out} already exists, and holds the model itself; choose another -o",
         )
         require(
@@ -42,12 +86,18 @@ def _export(arguments: argparse.Namespace) -> None:
             f"{out} already exists, and is not just an earlier export; choose another -o",
         )
         require(arguments.overwrite, f"{out} exists; add --overwrite to replace it")
-        _replace(out, lambda staged: export(model, staged, *code))
+        # The new export is made beside the old one, and replaces it only when it is complete.
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
+            staged = Path(scratch, out.name or target.name)
+            export(model, staged, *options.values())
+            if target.is_dir():  # A rename cannot replace a folder that has files.
+                target.rename(f"{staged}.old")
+            staged.replace(target)
     logger.info(f"wrote {out}")
 
 
 def _is_export(path: Path) -> bool:
-    """Whether it is an ONNX file, or an exported folder to which nobody has added files."""
+    """Tell whether `path` is an ONNX file, or an exported folder with no files added to it."""
     if path.suffix.lower() == ".onnx":
         return path.is_file()
     manifest = path / "manifest.json"
@@ -59,28 +109,10 @@ def _is_export(path: Path) -> bool:
     return all(child.name in written for child in path.iterdir())
 
 
-def _replace(out: Path, write: Callable[[Path], None]) -> None:
-    """Have `write` make the new export beside `out`, and swap it in once it is complete."""
-    target = out.resolve()
-    try:
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
-            staged = Path(scratch, out.name or target.name)
-            write(staged)
-            if target.is_dir():  # A rename cannot replace a folder that has files.
-                target.rename(f"{staged}.old")
-            staged.replace(target)
-    except OSError as error:
-        raise UserError(f"cannot replace {out}: {error.strerror}") from None
-
-
 def _runs(arguments: argparse.Namespace) -> None:
-    folder = (arguments.folder or Path("runs")).expanduser()
+    folder = arguments.folder or Path("runs")
     is_new = arguments.folder is None and not folder.exists()
     print("there are no runs here yet" if is_new else describe_runs(folder))
-
-
-def _compare(arguments: argparse.Namespace) -> None:
-    print(compare_runs(arguments.runs, arguments.out))
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -88,40 +120,39 @@ def _check(arguments: argparse.Namespace) -> None:
         sys.exit(1)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser(
-        prog="steadyloop",
-        description="Use models, compare runs, and check scripts.",
-    )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for domain in DOMAINS.values():
-        importlib.import_module(f"recipes.{domain}.commands").add_commands(commands)
+def build_parser() -> Parser:
+    """Return the parser of all commands. Each sets `run` to the function that carries it out."""
+    parser = Parser(prog="steadyloop", description="Use models, compare runs, and check scripts.")
+    commands, path = parser.add_subparsers(required=True, metavar="COMMAND"), files.user_path
+    for domain in _DOMAINS.values():
+        pkgutil.resolve_name(f"recipes.{domain}.commands:add_commands")(commands)
 
-    add_serve(commands)
+    serve = commands.add_parser("serve", help="try a model on a local web page")
+    serve.add_argument("--host", default="127.0.0.1", help="(default: 127.0.0.1, this machine)")
+    serve.add_argument("--port", type=int, help="(default: the first free one from 7860)")
+    serve.add_argument("--env", help="a policy's environment, as for `play`")
+    serve.add_argument("-c", "--config", help="an original segmenter's settings, as for `segment`")
+    serve.set_defaults(run=_serve)
 
     export = commands.add_parser("export", help="write a model folder or an ONNX file")
-    export.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    export.add_argument("-o", "--out", type=Path, required=True, help="a new folder, or NAME.onnx")
+    export.add_argument("-o", "--out", type=path, required=True, help="a new folder, or NAME.onnx")
     export.add_argument("--overwrite", action="store_true", help="replace an earlier export")
-    add_generator_flag(export)
-    add_encoder_flag(export)
     export.set_defaults(run=_export)
 
+    for command in (serve, export):
+        command.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+        add_generator_flag(command)
+        add_encoder_flag(command)
+
     runs = commands.add_parser("runs", help="list runs, with their progress and best scores")
-    runs.add_argument("folder", metavar="FOLDER", type=Path, nargs="?", help="(default: runs)")
+    runs.add_argument("folder", metavar="FOLDER", type=path, nargs="?", help="(default: runs)")
     runs.set_defaults(run=_runs)
 
     compare = commands.add_parser("compare", help="show how runs differ, and plot their curves")
-    compare.add_argument(
-        "runs", metavar="RUN", type=Path, nargs="+", help="a run, or a folder of runs"
-    )
-    compare.add_argument(
-        *("-o", "--out"),
-        type=Path,
-        default=Path("runs", "compare.png"),
-        help="the plot (default: %(default)s)",
-    )
-    compare.set_defaults(run=_compare)
+    add, plot = compare.add_argument, Path("runs", "compare.png")
+    add("runs", metavar="RUN", type=Path, nargs="+", help="a run, or a folder of runs")
+    add("-o", "--out", type=Path, default=plot, help="the plot (default: %(default)s)")
+    compare.set_defaults(run=lambda arguments: print(compare_runs(arguments.runs, arguments.out)))
 
     check = commands.add_parser(
         "check",
@@ -129,15 +160,18 @@ def main(argv: Sequence[str] | None = None) -> None:
         description="Train a few steps in temporary folders: straight through, killed and resumed, "
         "on two processes, and with --plain. The status is 1 if a promise is broken.",
     )
-    check.add_argument(
-        "--steps", type=int, default=DEFAULT_STEPS, help="for each launch (default: %(default)s)"
-    )
-    check.add_argument("script", metavar="SCRIPT", help="a Python file that trains inside a Run")
-    check.add_argument("flags", metavar="FLAG", nargs=argparse.REMAINDER, help="the script's flags")
+    add = check.add_argument
+    add("--steps", type=int, default=DEFAULT_STEPS, help="for each launch (default: %(default)s)")
+    add("script", metavar="SCRIPT", help="a Python file that trains inside a Run")
+    add("flags", metavar="FLAG", nargs=argparse.REMAINDER, help="the script's flags")
     check.set_defaults(run=_check)
+    return parser
 
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run the command that `argv` gives, which by default is the program's command line."""
     with exit_on_user_error():
-        arguments = parser.parse_args(sys.argv[1:] if argv is None else argv)
+        arguments = build_parser().parse_args(argv)
         arguments.run(arguments)
 
 

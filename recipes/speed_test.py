@@ -10,8 +10,8 @@ import recipes.quick_help  # noqa: F401
 import argparse
 import dataclasses
 import importlib
+import os
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from recipes.workloads import RECIPES, Workload
+from recipes.workloads import IN_USE, RECIPES, Workload
 from toolkit import (
     Run,
     RunConfig,
@@ -51,21 +51,20 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
-    """The speed test's own flags, and the rest, which are the recipe's."""
+    """Parse the speed test's own flags, and return the rest, which are the recipe's."""
     parser = Parser(
         description="Time a recipe's model or training step, with random weights and no data.",
         epilog="Any setting of the recipe is a flag too: --batch_size, --precision, --threads ...",
     )
-    parser.add_argument("recipe", metavar="RECIPE", choices=RECIPES, help=", ".join(RECIPES))
-    parser.add_argument("-c", "--config", help="a preset of the recipe, or a YAML file")
-    parser.add_argument("--train", action="store_true", help="time the update step")
-    parser.add_argument("--parts", action="store_true", help="also time each part alone")
-    parser.add_argument(
-        "--sweep", metavar="KEY=A,B,C", action="append", default=[], help="compare these values"
-    )
-    parser.add_argument("--repeats", type=int, help="timed runs (default: 5 to 100, in about 2 s)")
-    parser.add_argument("--json", metavar="FILE", type=Path, help="save the results")
-    parser.add_argument("--plot", metavar="FILE", type=Path, help="where a sweep's plot goes")
+    add = parser.add_argument
+    add("recipe", metavar="RECIPE", choices=RECIPES, help=", ".join(RECIPES))
+    add("-c", "--config", help="a preset of the recipe, or a YAML file")
+    add("--train", action="store_true", help="time the update step")
+    add("--parts", action="store_true", help="also time each part alone")
+    add("--sweep", metavar="KEY=A,B,C", action="append", default=[], help="compare these values")
+    add("--repeats", type=int, help="timed runs (default: 5 to 100, in about 2 s)")
+    add("--json", metavar="FILE", type=Path, help="save the results")
+    add("--plot", metavar="FILE", type=Path, help="where a sweep's plot goes")
     add_launch_flags(parser)
     arguments, rest = parser.parse_known_args(argv)
     require(arguments.repeats is None or arguments.repeats > 0, "--repeats must be at least 1")
@@ -80,12 +79,12 @@ def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]
 
 
 def configure(kind: type[RunConfig], flags: dict[str, Any], trains: bool) -> tuple[RunConfig, int]:
-    """The config, and this process's share of the batch. By default inference takes 1 each."""
+    """Return the config and this process's share of the batch. Inference defaults to 1 each."""
     count = launched_processes()
     if trains:
         config = batching = load_config(kind, **flags)
     else:
-        # Kept out of the recipe's config, which may refuse a batch too small to train on.
+        # The batch is kept out of the recipe's config, which may refuse one too small to train on.
         batching = load_config(RunConfig, batch_size=flags.pop("batch_size", count))
         config = load_config(kind, **flags)
     check_batch_size(batching.batch_size, batching.accumulate, count)
@@ -96,7 +95,7 @@ def configure(kind: type[RunConfig], flags: dict[str, Any], trains: bool) -> tup
 def measure(
     recipe: ModuleType, config: RunConfig, share: int, arguments: argparse.Namespace
 ) -> tuple[Speed, dict[str, Any]]:
-    """One setting's figures, and the conditions that they hold under."""
+    """Measure one setting, and return its figures with the conditions that they hold under."""
     with prepared(recipe, config, share, arguments.train) as (workload, performance):
         speed = measure_step(
             workload.step,
@@ -119,11 +118,11 @@ def measure(
 def prepared(
     recipe: ModuleType, config: RunConfig, share: int, trains: bool
 ) -> Iterator[tuple[Workload, Performance]]:
-    """A workload whose step is ready to call: as in a long run, or as users of the model get it."""
-    in_use = {} if trains else getattr(recipe, "IN_USE", {})
+    """Yield a workload that is set up as in a long run, or as users of the model get it."""
+    in_use = {} if trains else getattr(recipe, "IN_USE", IN_USE)
     unset = {key: value for key, value in in_use.items() if getattr(config, key) in (None, "auto")}
     run = Run(dataclasses.replace(config, schedule_steps=MIN_STEPS_TO_COMPILE, **unset))
-    # Not those of the run that the config's folder may hold.
+    # A run in the config's folder may have recorded a graph failure, which must not apply here.
     run.performance = dataclasses.replace(run.performance, graph_failure=GraphFailure())
     seed_globals(config.seed, "speed test", device=run.device)
     with ExitStack() as stack:
@@ -136,23 +135,19 @@ def prepared(
         yield workload, run.performance
 
 
-def check_writable(path: Path) -> None:
-    require(not path.is_dir(), f"{path} is a folder; name a file")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from None
-
-
 def speed_test(argv: Sequence[str]) -> None:
+    """Measure each setting that the command line `argv` asks for, and report the results."""
     arguments, rest = parse_arguments(argv)
     recipe = importlib.import_module(f"recipes.workloads.{arguments.recipe}")
     flags = {"config": arguments.config, **parse_flags(recipe.Config, rest)}
     sweep = parse_sweeps(arguments.sweep)
     configs = [configure(recipe.Config, flags | setting, arguments.train) for setting in sweep]
     for path in filter(None, (arguments.json, arguments.plot)):
-        check_writable(path)
+        require(not path.is_dir(), f"{path} is a folder; name a file")
+        files.require_no_dangling_link(path.parent)
+        folder = next(parent for parent in path.parents if parent.exists())
+        is_writable = folder.is_dir() and os.access(folder, os.W_OK)
+        require(is_writable, f"cannot write {path}: {folder} is not a writable folder")
     use_launch_flags(*split_launch_flags(argv))
 
     mode, speeds, results = "training" if arguments.train else "inference", {}, []
@@ -162,9 +157,8 @@ def speed_test(argv: Sequence[str]) -> None:
             speeds[name], conditions = measure(recipe, config, share, arguments)
         except torch.OutOfMemoryError:
             raise UserError(f"{name} ran out of memory; try a smaller --batch_size") from None
-        logger.info(
-            "{}: {sample} per sample, {precision}, {threads} threads".format(name, **conditions)
-        )
+        summary = "{sample} per sample, {precision}, {threads} threads".format(**conditions)
+        logger.info(f"{name}: {summary}")
         results.append({"setting": setting, **dataclasses.asdict(speeds[name]), **conditions})
     if distributed.rank():
         return

@@ -16,7 +16,7 @@ from toolkit.data import open_image, to_rgb
 
 _CANVAS_SIDE = 1024
 _PAINT = (255, 0, 128)
-# On the canvas, in the strip of the wall that the demo does not train on.
+# This box on the canvas lies in the strip of the wall that the demo does not train on.
 _EXAMPLE_HOLE = (560, 790, 800, 910)
 
 
@@ -29,7 +29,7 @@ class Version:
     preview: Image.Image
     result_name: str
     mask: Path | None = None
-    """Everything that was filled up to this version."""
+    """The mask of all the fills up to this version."""
 
     @classmethod
     def open(cls, photo: Path, mask: Path | None = None) -> "Version":
@@ -42,9 +42,8 @@ class Version:
 
 def build(page: Page, generator_factory: str | None = None) -> None:
     inpainter = Inpainter.load(page.model, generator_factory=generator_factory)
-    code = ["--generator.factory", generator_factory] if generator_factory else []
     example = page.new_path("bricks.png")
-    brick_wall().open().reduce(2).save(example)  # At the scale at which the demo learns it.
+    brick_wall().open().reduce(2).save(example)  # The demo learns it at this scale.
 
     gr.Markdown("# Inpainting\nPaint over what should go, and press **Fill**.")
     history = gr.State([])
@@ -88,9 +87,7 @@ def build(page: Page, generator_factory: str | None = None) -> None:
             mask_download: gr.DownloadButton(value=mask, interactive=bool(mask)),
             undo_button: gr.Button(interactive=bool(mask)),
             page.message: message,
-        } | page.command_line(
-            "inpaint", argument(first.photo), "mask.png", "-o", first.result_name, *code
-        )
+        } | page.command_line("inpaint", argument(first.photo), "mask.png", "-o", first.result_name)
 
     def open_example() -> Updates:
         version = Version.open(example)
@@ -126,7 +123,7 @@ def build(page: Page, generator_factory: str | None = None) -> None:
 
 
 def _painted(layers: list[Image.Image], size: tuple[int, int]) -> np.ndarray:
-    """Where the canvas has paint, at the photo's size."""
+    """Return the mask of the canvas's paint, at the photo's size."""
     hole = np.zeros(size[::-1], bool)
     for layer in layers:
         hole |= np.asarray(layer.getchannel("A").resize(size, Image.Resampling.BILINEAR)) > 63
@@ -134,6 +131,6 @@ def _painted(layers: list[Image.Image], size: tuple[int, int]) -> np.ndarray:
 
 
 def _result_name(photo: Path, image: Image.Image) -> str:
-    """In a lossless format, so that pixels outside the mask stay as they are."""
+    """Name the result in a lossless format, so that pixels outside the mask stay as they are."""
     needs_tiff = image.format == "TIFF" or image.mode in ("CMYK", "F")
     return f"{photo.stem.lstrip('-')}-filled.{'tif' if needs_tiff else 'png'}"

@@ -10,9 +10,21 @@ from typing import Any
 
 import gradio as gr
 
-from recipes.serve.server import MAX_UPLOAD_MIB
 from toolkit import UserError, logger
 
+MAX_UPLOAD_MIB = 1024
+# Gradio's own refusal of a large file would show its name as HTML, so this one comes first.
+REFUSE_LARGE_FILES = f"""<script>
+for (const kind of ["change", "drop"]) document.addEventListener(kind, (event) => {{
+  const file = (event.dataTransfer ?? event.target).files?.[0];
+  if (!(file?.size > {MAX_UPLOAD_MIB << 20})) return;
+  event.preventDefault();
+  event.stopPropagation();
+  const message = document.querySelector("#message textarea");
+  message.value = `Error: ${{file.name}} is over the limit of {MAX_UPLOAD_MIB:,} MiB`;
+  message.dispatchEvent(new Event("input"));
+}}, true);
+</script>"""
 Updates = dict[Any, Any]
 """New values by component. Components that are left out stay as they are."""
 
@@ -23,34 +35,34 @@ class Page:
     Whatever differs between tabs must be kept in a `gr.State`, never on this object.
     """
 
-    def __init__(self, blocks: gr.Blocks, model: str, folder: Path) -> None:
+    def __init__(
+        self, blocks: gr.Blocks, model: str, options: dict[str, str], folder: Path
+    ) -> None:
         self.blocks, self.model, self._folder = blocks, model, folder
-        # Text boxes, because Gradio's pop-ups and Markdown would read a file's name as HTML.
-        self.message = gr.Textbox(show_label=False, lines=2, interactive=False, elem_id="message")
-        self.command = gr.Textbox(
-            label="The same from the command line",
-            interactive=False,
-            lines=2,
-            buttons=["copy"],
-            elem_id="command",
-        )
-        for box in (self.message, self.command):
-            box.unrender()
+        self._flags = [f"--{name.replace('_', '.')}={value}" for name, value in options.items()]
+        # Gradio's pop-ups and Markdown would read a file's name as HTML, so these are text boxes.
+        box = functools.partial(gr.Textbox, lines=2, interactive=False)
+        self.message = box(show_label=False, elem_id="message")
+        label = "The same from the command line"
+        self.command = box(label=label, buttons=["copy"], elem_id="command")
+        self.message.unrender()
+        self.command.unrender()
 
     def upload(self, what: str) -> gr.File:
-        """A place to drop a file. Unlike Gradio's image and video inputs, it changes no byte."""
+        """Add a place to drop a file. Unlike Gradio's image and video inputs, it alters no byte."""
         label = f"{what}, of up to {MAX_UPLOAD_MIB:,} MiB"
         return gr.File(label=label, height=130, elem_id="upload")
 
     def new_path(self, name: str) -> Path:
-        """A path in a new folder, whose address no other tab can guess."""
+        """Return a path in a new folder, whose address no other tab can guess."""
         folder = self._folder / secrets.token_hex(16)
         folder.mkdir()
         return folder / name
 
     def command_line(self, command: str, *words: object) -> Updates:
         """Show the `steadyloop` command that does the same, quoted for a shell."""
-        return {self.command: shlex.join(["steadyloop", command, self.model, *map(str, words)])}
+        line = ["steadyloop", command, self.model, *map(str, words), *self._flags]
+        return {self.command: shlex.join(line)}
 
     def on(
         self,
@@ -91,5 +103,5 @@ class Page:
 
 
 def argument(path: Path) -> str:
-    """An upload's name on a command line, where a leading dash would make it a flag."""
+    """Spell an upload's name for a command line, where a leading dash would make it a flag."""
     return f"./{path.name}" if path.name.startswith("-") else path.name

@@ -28,8 +28,7 @@ def build(page: Page, **overrides: str) -> None:
         out = page.new_path("episode.gif")
         record = write_gif(network, config, int(task or 0), out).record
         outcome = f"Seed {task}: a return of {record['reward']:.4g} in {record['ep_length']} steps."
-        flags = [f"--{name}={value}" for name, value in overrides.items()]
-        command = page.command_line("play", "--seed", task, "-o", out.name, *flags)
+        command = page.command_line("play", "--seed", task, "-o", out.name)
         return {episode: str(out), page.message: outcome} | command
 
     page.on([page.blocks.load, play_button.click, seed.submit], play, [seed], episode)

@@ -11,7 +11,7 @@ import numpy as np
 from recipes.serve.page import Page, Updates, argument
 from recipes.tracking import Tracker, open_video, track_video
 from recipes.tracking.data.annotations import parse_box_flag
-from recipes.tracking.data.photo_clips import PhotoClips
+from recipes.tracking.data.scenes import PhotoClips
 from toolkit import require
 from toolkit.data import built_in_photos, rng_for
 
@@ -52,9 +52,8 @@ def build(page: Page) -> None:
             cv2.circle(image, first_corner, 2 * thickness, _MARK, -1)
         flags = [f"--box={line.replace(' ', '')}" for line in text.splitlines() if line.strip()]
         words = [argument(path), *flags, "--start", int(number), "-o", "tracked"]
-        return {frame: image, boxes: text, corner: first_corner} | page.command_line(
-            "track", *words
-        )
+        command = page.command_line("track", *words)
+        return {frame: image, boxes: text, corner: first_corner} | command
 
     def open_file(path: str | Path, text: str = "") -> Updates:
         count = len(open_video(Path(path)))

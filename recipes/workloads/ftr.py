@@ -1,4 +1,4 @@
-"""LaMa or ZITS. Inference is the whole fill, with ZITS's edge and line finding on the host."""
+"""The workloads of LaMa and ZITS. Inference is a whole fill, with ZITS's edge and line finding."""
 
 from functools import partial
 
@@ -12,7 +12,7 @@ from recipes.inpainting.networks.discriminator import Discriminator
 from recipes.inpainting.performance import (
     optimize,
     optimize_for_inference,
-    optimize_update,
+    remove_autocast,
     training_performance,
 )
 from recipes.inpainting.structure.guidance import training_inputs
@@ -21,19 +21,14 @@ from recipes.workloads.photos import generated_holes, loaded, no_lines, samples_
 from toolkit import Draw, Run
 from toolkit.data import Photo
 
-__all__ = ["Config", "inference", "training"]
-IN_USE = {"precision": "fp32", "compile": False}  # As `Inpainter` runs.
-
 
 def inference(run: Run[Config], batch_size: int) -> Workload:
     model = optimize_for_inference(InpaintingModel.build(run.config), run.performance)
     side = run.config.val_size
 
     def with_hole(photo: Photo, draw: Draw) -> dict:
-        return {
-            "rgb": resized_image(photo, side).copy(),
-            "hole": generated_holes(run)(side, draw.rng),
-        }
+        hole = generated_holes(run)(side, draw.rng)
+        return {"rgb": resized_image(photo, side).copy(), "hole": hole}
 
     rgbs, holes = (tensor.numpy() for tensor in samples_of(with_hole, batch_size).values())
     parts = model.networks()
@@ -45,11 +40,13 @@ def training(run: Run[Config], batch_size: int) -> Workload:
     config, model = run.config, InpaintingModel.build(run.config)
     discriminator = Discriminator(config.discriminator) if config.trains_discriminator else None
     g_loss, d_loss = GeneratorLoss(config, pretrained=False), DiscriminatorLoss(config)
-    optimize(model, discriminator, g_loss, d_loss, run)
+    optimize(model.generator, model.restorer, discriminator, g_loss, d_loss, run)
+    optimizers = build_optimizers(model.generator, discriminator, config)
     generator, prepared = run.prepare(model.generator, discriminator)
-    g_optimizer, d_optimizer = run.prepare(*build_optimizers(model, discriminator, config))
+    g_optimizer, d_optimizer = run.prepare(*optimizers)
     bound = partial(update, generator, prepared, g_optimizer, d_optimizer, g_loss, d_loss)
-    step = optimize_update(bound, run)
+    remove_autocast(run, generator, prepared)
+    step = training_performance(run).graph(bound, g_optimizer, d_optimizer)
 
     samples = InpaintingSamples(config, generated_holes(run), None if config.lama else no_lines)
     batch, performance = loaded(samples, batch_size, run), training_performance(run)

@@ -27,7 +27,7 @@ def samples_of(transform: Transform, count: int) -> dict[str, Tensor]:
 
 
 def loaded(transform: Transform, count: int, run: Run) -> dict[str, Tensor]:
-    """As the loader hands it to the recipe's loop."""
+    """Return a batch as the loader hands it to the recipe's loop."""
     return send_to_device(samples_of(transform, count), run.device)
 
 

@@ -1,4 +1,4 @@
-"""ZITS's structure upsampler, doubling one map."""
+"""The workloads of ZITS's structure upsampler, which doubles one map."""
 
 from functools import partial
 
@@ -6,12 +6,9 @@ from recipes.inpainting.data.samples import UpsamplerSamples
 from recipes.inpainting.networks.upsampler import StructureUpsampler
 from recipes.inpainting.performance import optimize_upsampler
 from recipes.ssu import Config, build_optimizer, update
-from recipes.workloads import Workload
+from recipes.workloads import Workload, prepared_update
 from recipes.workloads.photos import batch_of, no_lines
 from toolkit import Run
-
-__all__ = ["Config", "inference", "training"]
-IN_USE = {"precision": "fp32", "compile": False}  # As `Inpainter` runs it.
 
 
 def inference(run: Run[Config], batch_size: int) -> Workload:
@@ -24,11 +21,9 @@ def inference(run: Run[Config], batch_size: int) -> Workload:
 def training(run: Run[Config], batch_size: int) -> Workload:
     network = StructureUpsampler(run.config.upsampler)
     optimize_upsampler(network, run.performance)
-    model, optimizer = run.prepare(network, build_optimizer(network))
+    optimizer = build_optimizer(network)
     batch = batch_of(UpsamplerSamples(run.config, no_lines), batch_size, run)
-    step = partial(
-        run.performance.graph(update, optimizer), model, optimizer, batch, run.accelerator
-    )
+    step = prepared_update(run, update, network, optimizer, batch)
     return Workload(step, network, dict(network.named_children()), _sample(run.config), [optimizer])
 
 

@@ -1,4 +1,4 @@
-"""Speed workloads of the tracker. Inference is one frame's work, the template being known."""
+"""The tracker's workloads. Inference is the work for one frame, once the template is known."""
 
 import dataclasses
 from functools import partial
@@ -10,11 +10,8 @@ from torch import nn
 from recipes.tracker import Config, build_optimizer, update
 from recipes.tracking.networks.siamabc import SiamABC, random_crops
 from recipes.tracking.performance import optimize, optimize_for_inference
-from recipes.workloads import Workload
+from recipes.workloads import Workload, prepared_update
 from toolkit import Run, evaluating
-
-__all__ = ["Config", "inference", "training"]
-IN_USE = {"precision": "fp32", "compile": False}  # As `Tracker` runs.
 
 
 def inference(run: Run[Config], batch_size: int) -> Workload:
@@ -31,12 +28,11 @@ def inference(run: Run[Config], batch_size: int) -> Workload:
 
 def training(run: Run[Config], batch_size: int) -> Workload:
     config, network = run.config, optimize(SiamABC(run.config.model), run.performance)
-    model, optimizer = run.prepare(network, build_optimizer(network, config))
     box = config.model.search_size * torch.tensor([0.4, 0.4, 0.2, 0.2])
     targets = {"box": box.repeat(batch_size, 1), "present": torch.ones(batch_size).bool()}
-    batch = send_to_device(random_crops(config.model, batch_size) | targets, run.device)
-    graphed = run.performance.graph(update, optimizer)
-    step = partial(graphed, model, optimizer, batch, run.accelerator, config)
+    batch = random_crops(config.model, batch_size) | targets
+    optimizer = build_optimizer(network, config)
+    step = prepared_update(run, update, network, optimizer, batch, config)
     return Workload(step, network, _parts(network), "a set of crops", [optimizer])
 
 

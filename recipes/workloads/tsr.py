@@ -1,4 +1,4 @@
-"""ZITS's structure transformer. Inference is three rounds, as ZITS's training takes on average."""
+"""The workloads of ZITS's transformer. Inference takes three rounds, the average in training."""
 
 from functools import partial
 
@@ -8,11 +8,11 @@ from recipes.inpainting.data.samples import TransformerSamples
 from recipes.inpainting.networks.transformer import StructureTransformer, complete_structure
 from recipes.inpainting.performance import optimize_sampling, optimize_transformer
 from recipes.tsr import Config, build_optimizer, update
-from recipes.workloads import Workload
+from recipes.workloads import Workload, prepared_update
 from recipes.workloads.photos import batch_of, generated_holes, no_lines
 from toolkit import Run
 
-__all__ = ["Config", "inference", "training"]
+IN_USE: dict = {}  # It runs inside ZITS's training, and so in the training's precision.
 _ROUNDS = 3
 
 
@@ -20,20 +20,16 @@ def inference(run: Run[Config], batch_size: int) -> Workload:
     network = run.performance.place(StructureTransformer(run.config.transformer))
     optimize_sampling(network, run.performance)
     batch = _batch(run, batch_size)
-    step = partial(
-        complete_structure, network, batch["image"], batch["mask"], batch["structure"], _ROUNDS
-    )
+    inputs = batch["image"], batch["mask"], batch["structure"]
+    step = partial(complete_structure, network, *inputs, _ROUNDS)
     return Workload(step, network, {"attention blocks": network.blocks}, _sample(run.config))
 
 
 def training(run: Run[Config], batch_size: int) -> Workload:
     network = StructureTransformer(run.config.transformer)
     optimize_transformer(network, run.performance)
-    model, optimizer = run.prepare(network, build_optimizer(network))
-    batch = _batch(run, batch_size)
-    step = partial(
-        run.performance.graph(update, optimizer), model, optimizer, batch, run.accelerator
-    )
+    optimizer = build_optimizer(network)
+    step = prepared_update(run, update, network, optimizer, _batch(run, batch_size))
     parts = {"attention blocks": network.blocks}
     return Workload(step, network, parts, _sample(run.config), [optimizer])
 
