@@ -20,10 +20,9 @@ from recipes.rl.data.demonstrations import Demonstrations, open_collectors
 from recipes.rl.data.episodes import episode_pool
 from recipes.rl.data.rollouts import Rollout, estimate_advantages, minibatches
 from recipes.rl.envs.probing import with_spaces
-from recipes.rl.evaluation import evaluate, run_test
+from recipes.rl.evaluation import Scores, evaluate, run_test
 from recipes.rl.loading import load_initial_weights, saved_spaces
 from recipes.rl.losses import Prediction, check_losses, policy_losses
-from recipes.rl.metrics import Scores
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.rl.networks.encoders import Pixels
 from toolkit import (
@@ -48,7 +47,9 @@ def build(config: Config, run: Run) -> tuple[nn.Module, torch.optim.Optimizer]:
         load_initial_weights(model, config.init)
     if config.compile:  # It is not the default, because even a long run makes few updates.
         run.performance.compile_regions(model, Pixels)
-    return run.prepare(model, torch.optim.Adam(model.parameters(), eps=1e-5))
+    model, optimizer = run.prepare(model, torch.optim.Adam(model.parameters(), eps=1e-5))
+    # Only fp16 needs Accelerate's wrapper, which takes longer than a small policy's Adam step.
+    return model, optimizer if run.accelerator.scaler else optimizer.optimizer
 
 
 def update(
@@ -68,7 +69,7 @@ def update(
             # By default: PPO's clipped objective, the value error and the entropy bonus.
             terms = policy_losses(Prediction(dist_params, values, clip, *auxiliary), batch, config)
             accelerator.backward(terms["loss"])
-            losses.append(terms)
+            losses.append({name: term.detach() for name, term in terms.items()})
         norm = step_optimizer(optimizer, accelerator, config.clip_norm or math.inf)
     assert norm is not None
     if accelerator.scaler:  # In fp16 a gradient may overflow, and then its step is only skipped.

@@ -72,7 +72,7 @@ def _is_gif(path: Path) -> bool:
 
 
 def _is_recording(folder: Path) -> bool:
-    """Whether a folder holds a dataset of episodes and nothing else."""
+    """Tell whether a folder holds a dataset of episodes and nothing else."""
     others = {path.name for path in folder.glob("*") if path.suffix != ".arrow"}
     if others != {"dataset_info.json", "state.json"}:
         return False

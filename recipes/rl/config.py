@@ -46,10 +46,10 @@ class Network:
 
 @dataclass
 class Stop:
-    """Ends a stage early."""
+    """The target that ends a stage early."""
 
     on: Literal["val", "train"] = "val"
-    """Watch each validation, or the last 100 training episodes."""
+    """Whether to watch each validation, or the last 100 training episodes."""
     metric: Literal["reward", "success", "ep_length"] = "reward"
     at_least: float | None = None
     """Stop once the metric is this high."""
@@ -100,11 +100,11 @@ class Config(RunConfig):
     data: str | None = None
     """Demonstrations, as `steadyloop record` writes them."""
     val_data: str | None = None
-    """Not used: a policy is validated and tested in its environment."""
+    """This is refused, because a policy is validated and tested in its environment."""
     steps: int = 100_000
-    """Environment steps over all processes, the unit of every interval. Rounded up to a rollout."""
+    """Environment steps over all processes, rounded up to a rollout. Intervals count these too."""
     batch_size: int = 256
-    """Steps in a minibatch, over all processes. With memory, rounded to whole environments."""
+    """Steps in a minibatch, over all processes. With memory it holds whole environments."""
     workers: int | None = None
     """Subprocesses that share each process's environments. By default they step in-process."""
     save_every: int = 20_000
@@ -122,7 +122,7 @@ class Config(RunConfig):
     native: bool = False
     """Use the environment's own batched implementation. A factory is then given `num_envs`."""
     observe: list[str] = field(default_factory=list)
-    """The keys of a Dict observation that the policy sees. By default all."""
+    """The keys of a Dict observation that the policy sees. By default it sees all."""
     actions: int | None = None
     """Use only this many discrete actions, from the first."""
     image_size: int = 84
@@ -169,9 +169,9 @@ class Config(RunConfig):
     """The largest gradient norm. 0 turns clipping off."""
 
     tasks: int = 100
-    """How many test episodes."""
+    """The number of test episodes."""
     val_tasks: int = 16
-    """How many validation episodes. None of them is a test or training episode."""
+    """The number of validation episodes. None of them is a test or training episode."""
     greedy: bool = False
     """Validate and test with the likeliest action instead of a sampled one."""
     test_every: int = 0
@@ -179,7 +179,7 @@ class Config(RunConfig):
     test_expert: bool = False
     """In test mode, test the expert instead of a checkpoint."""
     pictures: int = 2
-    """How many test episodes to draw, up to 8."""
+    """The number of test episodes to draw, up to 8."""
 
     spaces: Spaces = field(default_factory=Spaces)
 
@@ -242,7 +242,7 @@ class Config(RunConfig):
         return bool(self.losses.get("imitation")) or any(self.teacher_forcing)
 
     def progress(self, step: int) -> float:
-        """How far `step` is through the stage's schedules, from 0 to 1."""
+        """Return how far `step` is through the stage's schedules, from 0 to 1."""
         return min(step / max(self.schedule_steps or self.steps, 1), 1.0)
 
     def clip_range(self, step: int) -> float:
@@ -250,7 +250,7 @@ class Config(RunConfig):
         return self.clip * (1 - self.progress(step)) if self.clip_decay else self.clip
 
     def teacher_probability(self, step: int) -> float:
-        """The probability that the expert's action replaces the policy's at `step`."""
+        """Return the probability that the expert's action replaces the policy's at `step`."""
         points = self.teacher_forcing or [0.0]
         return float(np.interp(self.progress(step), np.linspace(0, 1, len(points)), points))
 

@@ -1,14 +1,20 @@
-"""Validating and testing a policy, or an expert, on fixed episodes."""
+"""Scoring a policy or an expert, on fixed episodes and on recent training episodes."""
+
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from recipes.rl.config import Config
 from recipes.rl.data.episodes import GROUP, play
 from recipes.rl.envs.pools import Pool
-from recipes.rl.envs.sampler import Records
-from recipes.rl.envs.seeds import Split, task_seeds
-from recipes.rl.metrics import score
+from recipes.rl.envs.sampler import Records, Split, task_seeds
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.rl.visualization import draw_test_episodes
-from toolkit import Evaluation, Run, distributed
+from toolkit import Evaluation, Means, Run, distributed
+
+RECENT_EPISODES = 100
+_EPISODE_METRICS = ("reward", "success", "ep_length")
 
 
 def evaluate(model: ActorCritic | None, split: Split, pool: Pool, config: Config) -> Evaluation:
@@ -40,3 +46,60 @@ def run_test(model: ActorCritic | None, pool: Pool, run: Run[Config]) -> None:
             run.log_image(f"test/{name}" if model else f"test/expert_{name}", image)
 
     distributed.on_main_process(draw)
+
+
+def score(records: Records) -> Evaluation:
+    """Merge all processes' records, leaving out episodes that report `success: None`."""
+    scored = {
+        task: record
+        for task, record in records.items()
+        if record.keys() - {"task_info"} and record.get("success", 0) is not None
+    }
+    return Evaluation.gather(scored)
+
+
+class Scores:
+    """Recent training episodes and the latest validation, which decide early stopping."""
+
+    def __init__(self, config: Config) -> None:
+        self._stop = config.stop
+        self._episodes: deque[dict[str, float]] = deque(maxlen=RECENT_EPISODES)
+        self.training: dict[str, float] = {}
+        self.validation: dict[str, float] = {}
+
+    def add(self, episodes: Sequence[Mapping[str, Any]]) -> None:
+        if not episodes:
+            return
+        self._episodes += (
+            {key: value for key, value in record.items() if _is_number(value)}
+            for record in episodes
+        )
+        means = Means()
+        for record in self._episodes:
+            means.add(record)
+        self.training = {
+            key if key in _EPISODE_METRICS else f"info/{key}": mean
+            for key, mean in means.local().items()
+        }
+
+    @property
+    def is_good_enough(self) -> bool:
+        """Whether the stage has met the target of `config.stop`."""
+        stop = self._stop
+        if not stop.is_set or (stop.on == "train" and len(self._episodes) < RECENT_EPISODES):
+            return False
+        means = self.training if stop.on == "train" else self.validation
+        value = means.get(stop.metric, math.nan)
+        is_high = stop.at_least is None or value >= stop.at_least
+        return is_high and (stop.at_most is None or value <= stop.at_most)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"episodes": list(self._episodes), "validation": self.validation}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.add(state["episodes"])
+        self.validation = state["validation"]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)

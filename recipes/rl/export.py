@@ -24,11 +24,8 @@ class _SingleStep(nn.Module):
         observations = {name: x[None] for name, x in zip(self.names, inputs, strict=False)}
         starts = inputs[0].new_zeros((1, inputs[0].shape[0]), dtype=torch.bool)
         dist_params, values, state = self.network(observations, inputs[-1], starts)
-        return (
-            (dist_params[0], values[0], state)
-            if self.network.memory
-            else (dist_params[0], values[0])
-        )
+        outputs = dist_params[0], values[0]
+        return (*outputs, state) if self.network.memory else outputs
 
 
 def export(model: SavedModel, out: Path, encoder: str | None = None) -> None:
@@ -40,13 +37,14 @@ def export(model: SavedModel, out: Path, encoder: str | None = None) -> None:
         return
     examples = [_example(network, config, count) for count in (2, 1, 5)]
     module = _SingleStep(network, list(config.spaces.blank(1)))
-    # The documented output names. "choices" holds the action distribution's parameters.
+    # The output "choices" holds the action distribution's parameters.
     outputs = ["choices", "value", "next_memory"][: 3 if network.memory else 2]
     batch = {0: torch.export.Dim.DYNAMIC}
     export_onnx(out, module, examples, outputs, {"inputs": (batch,) * len(examples[0])})
 
 
 def _example(network: ActorCritic, config: Config, count: int) -> dict[str, Tensor]:
+    """Return a batch of `count` random inputs, each within its space."""
     rng, example = rng_for(0, "example", count), config.spaces.blank(count)
     for name, source in config.spaces.inputs.items():
         ranges: dict[str, Any] = {"codes": source.sizes, "pixels": 256}

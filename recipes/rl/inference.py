@@ -16,7 +16,13 @@ from toolkit.data import rng_for
 class Policy:
     """A trained policy that acts in one environment at a time.
 
-    `Policy(model, ...)` is the same as `Policy.load(model, ...)`.
+    `Policy(model, ...)` is the same as `Policy.load(model, ...)`. Neither opens an environment.
+
+    Args:
+        model: A run folder, a checkpoint, an exported folder or a Hub id.
+        greedy: Take the likeliest action instead of sampling. The default is as in validation.
+        device: Where the network runs. Without image inputs the CPU is usually fastest.
+        encoder: The `module:function` of a policy that was trained with `--network.encoder`.
 
     Example:
         >>> policy = Policy.load("runs/policy/demo-CartPole-v1", greedy=True)
@@ -41,29 +47,15 @@ class Policy:
         self.reset()
 
     @classmethod
-    def load(
-        cls,
-        model: str | Path,
-        *,
-        greedy: bool | None = None,
-        device: str = "cpu",
-        encoder: str | None = None,
-    ) -> Self:
-        """Load a trained policy. No environment is opened.
-
-        Args:
-            model: A run folder, a checkpoint, an exported folder or a Hub id.
-            greedy: Take the likeliest action instead of sampling. By default, as in validation.
-            device: Where the network runs. Without image inputs the CPU is usually fastest.
-            encoder: `module:function`, for a policy trained with `--network.encoder`.
-        """
-        return cls(model, greedy=greedy, device=device, encoder=encoder)
+    def load(cls, model: str | Path, **options: Any) -> Self:
+        """Load a trained policy. The options are the class's `greedy`, `device` and `encoder`."""
+        return cls(model, **options)
 
     def reset(self, seed: int | None = None) -> None:
         """Clear the recurrent state. Call it before each episode.
 
         Args:
-            seed: Fixes the sampled actions. Seed n repeats those of test task n.
+            seed: The seed of the sampled actions. Seed n repeats those of test task n.
         """
         self._state = self._network.blank_state(1)
         self._last_action: Any = None
@@ -76,10 +68,10 @@ class Policy:
         """Choose an action, in the form that `env.step` takes.
 
         Args:
-            observation: As `env.reset` or `env.step` returned it.
-            info: The `info` that came with it. Needed only if it holds the `action_mask`.
-            reward: The reward that came with it. Needed only with `network.last_reward`, and
-                ignored at an episode's first step.
+            observation: What `env.reset` or `env.step` returned.
+            info: The `info` that came with it. It is needed only if it holds the `action_mask`.
+            reward: The reward that came with it. It is needed only with `network.last_reward`,
+                and is ignored at an episode's first step.
         """
         spaces, distribution = self._spaces, distribution_for(self._spaces)
         is_first = self._last_action is None

@@ -13,6 +13,8 @@ from toolkit import UserError, find_start, require, unwrapped
 from toolkit.checkpoint import SavedModel, Weights, find_model, load_weights
 from toolkit.config import check_settings, override
 
+_AUXILIARY = "auxiliary."
+
 
 def find_policy(model: str | Path) -> SavedModel:
     found = find_model(model)
@@ -26,27 +28,26 @@ def find_policy(model: str | Path) -> SavedModel:
 
 
 def saved_spaces(config: Config) -> Spaces | None:
-    """The spaces of the run that this launch resumes, or of the model that it starts from."""
+    """Return the spaces of the run that this launch resumes, or of the model it starts from."""
     if saved := find_start(config).saved:
         return saved.config.spaces
     return find_policy(config.init).config(Config).spaces if config.init else None
 
 
 def _policy_weights(weights: Weights) -> Weights:
-    """Without an auxiliary loss's, which acting does not need."""
-    return {key: tensor for key, tensor in weights.items() if not key.startswith("auxiliary.")}
+    """Leave out the weights of an auxiliary loss, which acting does not need."""
+    return {key: tensor for key, tensor in weights.items() if not key.startswith(_AUXILIARY)}
 
 
 def load_initial_weights(network: nn.Module, model: str | Path) -> None:
-    """Start from `model`. An auxiliary loss that only one of the two has is no obstacle."""
+    """Load the weights of `model`. Either side may have an auxiliary loss that the other lacks."""
     saved, initial = find_policy(model).weights("model"), unwrapped(network).state_dict()
-    available = initial | saved
-    auxiliary = {key: available[key] for key in initial if key.startswith("auxiliary.")}
+    auxiliary = {key: saved.get(key, initial[key]) for key in initial if key.startswith(_AUXILIARY)}
     load_weights(network, _policy_weights(saved) | auxiliary, model)
 
 
 def load_network(saved: SavedModel, encoder: str | None = None) -> tuple[ActorCritic, Config]:
-    """The network in eval mode. Opens no environment, and imports no code but `encoder`."""
+    """Load the network in eval mode. This opens no environment, and imports only `encoder`."""
     config = saved.config(Config)
     require(
         encoder or not config.network.encoder,
@@ -60,7 +61,7 @@ def load_network(saved: SavedModel, encoder: str | None = None) -> tuple[ActorCr
 
 
 def load_with_env(model: str, values: dict[str, Any]) -> tuple[ActorCritic, Config]:
-    """A trained network and its config, overridden by `values`. The environment must fit it."""
+    """Load a network, and its config overridden by `values`. The environment must fit it."""
     network, saved = load_network(find_policy(model), values.get("network.encoder"))
     require(
         "env" in values or ":" not in saved.env,

@@ -22,7 +22,7 @@ class Prediction(NamedTuple):
     """The network's outputs for a minibatch, and how far they may move from the rollout's."""
 
     dist_params: Tensor
-    """Normalised logits, and/or a Gaussian's means followed by its log standard deviations."""
+    """Any normalised logits, and then any Gaussian's means and log standard deviations."""
     values: Tensor
     clip: float
     """PPO's clip range at this step, after any decay."""
@@ -31,18 +31,18 @@ class Prediction(NamedTuple):
 
 
 def ppo_loss(prediction: Prediction, batch: Rollout, config: Config) -> Tensor:
-    """The clipped surrogate objective, negated. Steps that the expert took do not count."""
+    """Return the negated clipped objective. Steps that the expert took do not count."""
     log_probs = distribution_for(config.spaces).log_prob(prediction.dist_params, batch.actions)
     # An expert's action may be so unlikely that its ratio overflows, and 0 × inf is NaN.
     ratios = (log_probs - batch.log_probs).clamp(max=20).exp()
     costs, clip = -batch.standardised * batch.on_policy, prediction.clip
-    # The pessimistic bound. Where the clipped term is the larger loss, it has no gradient.
+    # PPO takes the larger loss. Where that is the clipped one, there is no gradient.
     unclipped, clipped = ratios * costs, ratios.detach().clamp(1 - clip, 1 + clip) * costs
     return unclipped.where(unclipped >= clipped, clipped).sum()
 
 
 def a2c_loss(prediction: Prediction, batch: Rollout, config: Config) -> Tensor:
-    """The plain policy gradient. Steps that the expert took do not count."""
+    """Return the plain policy-gradient loss. Steps that the expert took do not count."""
     log_probs = distribution_for(config.spaces).log_prob(prediction.dist_params, batch.actions)
     return (log_probs * (-batch.advantages * batch.on_policy)).sum()
 
@@ -50,7 +50,7 @@ def a2c_loss(prediction: Prediction, batch: Rollout, config: Config) -> Tensor:
 def value_loss(
     prediction: Prediction, batch: Rollout, config: Config, clips: bool = True
 ) -> Tensor:
-    """Half the squared error of the values, with PPO's value clipping if the config asks."""
+    """Return half the values' squared error, with PPO's value clipping if the config asks."""
     errors = F.mse_loss(prediction.values, batch.returns, reduction="none")
     if clips and config.clip_values:
         low, high = batch.values - prediction.clip, batch.values + prediction.clip
@@ -60,7 +60,7 @@ def value_loss(
 
 
 def imitation_loss(prediction: Prediction, batch: Rollout, config: Config) -> Tensor:
-    """Cross-entropy to the expert's labels."""
+    """Return the cross-entropy to the expert's labels."""
     errors = distribution_for(config.spaces).cross_entropy(prediction.dist_params, batch.labels)
     return (errors * batch.labelled).sum()
 
@@ -89,7 +89,7 @@ def check_losses(config: Config) -> None:
 
 
 def policy_losses(prediction: Prediction, batch: Rollout, config: Config) -> dict[str, Tensor]:
-    """The weighted sum as "loss", and each term before its weight."""
+    """Return the weighted sum as "loss", and each term before its weight."""
     terms, totals = {}, []
     for name, weight in config.live_losses.items():
         total = terms[name] = LOSSES[name](prediction, batch, config)

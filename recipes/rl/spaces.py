@@ -1,7 +1,13 @@
-"""What a policy sees and does, in a form that is saved with it and needs no environment."""
+"""What a policy sees and does, in a form that is saved with it and needs no environment.
+
+A composite action is a `MultiDiscrete`, a `MultiBinary`, or a `Tuple` or `Dict` of any actions.
+The policy sees one as a single vector: a one-hot code for each discrete choice, and then all the
+continuous values. A label has the same layout, with probabilities in place of the codes.
+"""
 
 import functools
 import itertools
+import math
 import re
 import zlib
 from collections.abc import Mapping, Sequence
@@ -11,22 +17,24 @@ from typing import Any, Literal
 import cv2
 import numpy as np
 
-from recipes.rl import actions as composite
-from recipes.rl.actions import ActionPart, DType, as_dtype, find
-
 MASK = "action_mask"
 TEXT_BUCKETS = 512
 MISFITS = (LookupError, TypeError, ValueError, OverflowError, RuntimeError, cv2.error)
-"""What reading a value of the wrong type, shape or nesting raises."""
+"""The errors that reading a value of the wrong type, shape or nesting raises."""
+
+DType = Literal[
+    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
+    "float16", "float32", "float64",
+]  # fmt: skip
 
 Observation = dict[str, Any]
-"""One environment's inputs by name: arrays, and text as it came."""
+"""One environment's inputs by name. They are arrays, except that text is still a string."""
 Observations = dict[str, np.ndarray]
 """Several environments' inputs, stacked."""
 
 
 class EnvError(Exception):
-    """An environment broke its contract. The message completes "the environment NAME ..."."""
+    """A broken contract of an environment. The message completes "the environment NAME ..."."""
 
 
 @dataclass
@@ -37,11 +45,11 @@ class Input:
     path: list[str] = field(default_factory=list)
     """The keys that lead to it in a nested observation."""
     shape: list[int] = field(default_factory=list)
-    """As the network takes it. Pixels are `[height, width, channels]`, after any frames."""
+    """Its shape for the network. Pixels are `[height, width, channels]`, after any frames."""
     sizes: list[int] = field(default_factory=list)
-    """How many codes each place on the last axis has."""
+    """The number of codes for each place on the last axis."""
     starts: list[int] = field(default_factory=list)
-    """The lowest code of each."""
+    """The lowest code for each of those places."""
     channels_first: bool = False
 
     @property
@@ -58,7 +66,7 @@ class Input:
     def read(self, value: Any) -> Any:
         if self.kind == "text":
             return str(value)
-        # A copy, because environments may write their next observation into the same array.
+        # This copies, because environments may write their next observation into the same array.
         array: np.ndarray = np.asarray(value).astype(self.dtype)
         if self.kind == "pixels":
             array = self._resized(np.moveaxis(array, -3, -1) if self.channels_first else array)
@@ -79,41 +87,63 @@ def _shrink(frame: np.ndarray, height: int, width: int) -> np.ndarray:
 
 
 @dataclass
+class ActionPart:
+    """One array in a composite action."""
+
+    path: list[str] = field(default_factory=list)
+    """The keys that lead to it in the nested action."""
+    containers: list[Literal["dict", "tuple"]] = field(default_factory=list)
+    """The kind of container that each of those keys indexes."""
+    shape: list[int] = field(default_factory=list)
+    dtype: DType = "int64"
+    sizes: list[int] = field(default_factory=list)
+    """The number of options of each element. It is empty for a `Box`."""
+    starts: list[int] = field(default_factory=list)
+    """The lowest option of each element."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass
 class Spaces:
     """An environment's observations and actions."""
 
     inputs: dict[str, Input] = field(default_factory=dict)
-    """Like all of `spaces`, filled in from the environment."""
+    """The policy's inputs by name. All of `spaces` is filled in from the environment."""
     actions: int = 0
-    """How many discrete options and continuous dimensions an action has in all."""
+    """The total number of an action's discrete options and continuous dimensions."""
     first_action: int = 0
     action_shape: list[int] = field(default_factory=list)
     low: list[float] = field(default_factory=list)
     high: list[float] = field(default_factory=list)
     masked: bool = False
     action_dtype: DType | None = None
-    """Where it is not float32 for a `Box`, or int64 for `Discrete`."""
+    """The action's dtype, unless it is float32 for a `Box` or int64 for `Discrete`."""
     action_parts: list[ActionPart] = field(default_factory=list)
-    """For any action but one `Discrete` or one `Box`."""
+    """The parts of a composite action. It is empty for a single `Discrete` or `Box`."""
 
     @property
-    def is_continuous(self) -> bool:
-        """Whether an action is one `Box`."""
-        return bool(self.low) and not self.action_parts
+    def parts(self) -> list[ActionPart]:
+        """`action_parts`, or else the single `Discrete` or `Box` as one part."""
+        sizes, starts = ([], []) if self.low else ([self.actions], [self.first_action])
+        return self.action_parts or [
+            ActionPart(shape=self.action_shape, sizes=sizes, starts=starts)
+        ]
 
     @property
     def options(self) -> int:
-        """How many of `actions` are discrete. They come first."""
+        """The number of discrete options, which come first among `actions`."""
         return self.actions - len(self.low)
 
     @property
     def option_counts(self) -> list[int]:
-        """The options of each discrete choice."""
-        counts = [size for part in self.action_parts for size in part.sizes]
-        return counts or [self.options] * bool(self.options)
+        """The number of options of each discrete choice."""
+        return [size for part in self.parts for size in part.sizes]
 
     def read(self, observation: Any, info: Mapping[str, Any]) -> Observation:
-        """What the policy sees of one environment's observation."""
+        """Return what the policy sees of one environment's observation."""
         seen = {}
         for name, source in self.inputs.items():
             try:
@@ -124,7 +154,7 @@ class Spaces:
         return seen | {MASK: self._mask(find_mask(observation, info))} if self.masked else seen
 
     def read_batch(self, observation: Any, info: Mapping[str, Any]) -> Observations:
-        """The same for a vector environment's observation."""
+        """Return what the policy sees of a vector environment's observations."""
         seen: Observations = {}
         for name, source in self.inputs.items():
             try:
@@ -139,7 +169,8 @@ class Spaces:
         if self.masked:
             masks = find_mask(observation, info)
             if self.action_parts or masks is None:
-                seen[MASK] = np.array([self._mask(row) for row in _rows(masks)])
+                rows = range(len(next(iter(seen.values()))))
+                seen[MASK] = np.array([self._mask(row_of(masks, row)) for row in rows])
             else:
                 seen[MASK] = np.array(masks, bool)[:, : self.options]
         return seen
@@ -148,8 +179,10 @@ class Spaces:
         if mask is None:
             raise EnvError(f"gave an `{MASK}` at first, but not with every observation")
         try:
-            if self.action_parts:
-                return composite.flatten_mask(self.action_parts, mask).reshape(self.options)
+            if parts := self.action_parts:
+                if isinstance(mask, Mapping | tuple) and parts[0].path:
+                    mask = [find(mask, part.path) for part in parts if part.sizes]
+                return _all_flags(mask).reshape(self.options)
             return np.array(mask, bool)[..., : self.options].reshape(self.options)
         except MISFITS:
             raise EnvError(
@@ -157,7 +190,7 @@ class Spaces:
             ) from None
 
     def feedback(self, action: Any = None, reward: Any = 0.0) -> Observations:
-        """Any inputs that hold the last action and reward, or batches of them. At first, zeros."""
+        """Return any inputs that hold the last action and reward. Without an action they are 0."""
         inputs = {}
         for name, source in self.inputs.items():
             if source.kind == "last_reward":
@@ -168,7 +201,7 @@ class Spaces:
         return inputs
 
     def _taken(self, action: Any) -> np.ndarray:
-        """The policy's action as one-hot codes, and then its values within their bounds."""
+        """Return the policy's action as one-hot codes, and then its values within their bounds."""
         if not (self.low or self.action_parts):
             return np.equal.outer(action, np.arange(self.actions))
         codes, values = np.split(np.asarray(action), [self.options], -1)
@@ -186,23 +219,56 @@ class Spaces:
                     raise EnvError(f"returned a value of `{name}` that is outside its space")
 
     def for_env(self, action: Any) -> Any:
-        """The policy's action, or a batch of them, as an element of the environment's space."""
+        """Convert the policy's action, or a batch of them, to the environment's action space."""
         if self.action_parts:
             codes, values = np.split(self._taken(action), [self.options], -1)
-            return composite.decode(self.action_parts, codes, values)
+            return self._decode(codes, values)
         if self.low:
             bounded = np.clip(action, self.low, self.high)
-            return as_dtype(bounded, self.action_shape, self.action_dtype or "float32")
+            return _as_dtype(bounded, self.action_shape, self.action_dtype or "float32")
         chosen = action + self.first_action
         return np.asarray(chosen, self.action_dtype)[()] if self.action_dtype else chosen
 
+    def _decode(self, codes: np.ndarray, values: np.ndarray) -> Any:
+        """Turn the policy's one-hot codes and continuous values into the environment's actions."""
+        leaves = []
+        for part in self.parts:
+            if part.sizes:
+                *groups, codes = np.split(codes, np.cumsum(part.sizes), -1)
+                flat = np.stack([group.argmax(-1) for group in groups], -1) + part.starts
+            else:
+                flat, values = np.split(values, [part.size], -1)
+            leaf = _as_dtype(flat, part.shape, part.dtype)
+            leaves.append((part, leaf.item() if part.sizes and not leaf.ndim else leaf))
+        return _nest(leaves, depth=0)
+
+    def flatten(self, action: Any) -> np.ndarray:
+        """Return an environment's action as a flat array of its numbers, part after part."""
+        arrays = [
+            np.asarray(find(action, part.path), float).reshape(part.size) for part in self.parts
+        ]
+        return np.concatenate(arrays)
+
+    def encode(self, flat: np.ndarray) -> np.ndarray:
+        """Turn flattened actions into labels, or raise `ValueError` for an unknown option."""
+        codes, values = [], []
+        for part in self.parts:
+            elements, flat = np.split(flat, [part.size], -1)
+            if not part.sizes:
+                values.append(elements)
+            for index, (size, start) in enumerate(zip(part.sizes, part.starts, strict=True)):
+                codes.append(elements[..., index, None] == start + np.arange(size))
+        if not all(code.any(-1).all() for code in codes):
+            raise ValueError("not one of the options")
+        return np.concatenate([*codes, *values], -1, dtype=np.float32)
+
     def uniform_label(self) -> np.ndarray:
-        """Equal probabilities for each choice's options, and zero for continuous values."""
+        """Return equal probabilities for each choice's options, and zero for continuous values."""
         shares = [1 / count for count in self.option_counts for _ in range(count)]
         return np.array(shares + [0] * len(self.low), np.float32)
 
     def blank(self, *batch: int) -> Observations:
-        """Zero observations of the right shapes and types, with every action allowed."""
+        """Return zero observations of the right shapes and types, with every action allowed."""
         blank: Observations = {
             name: np.zeros((*batch, *source.shape), source.dtype)
             for name, source in self.inputs.items()
@@ -210,19 +276,53 @@ class Spaces:
         return blank | ({MASK: np.ones((*batch, self.options), bool)} if self.masked else {})
 
 
+def find(nested: Any, path: Sequence[str]) -> Any:
+    """Return the part of a nested observation, action or mask that `path` leads to."""
+    for key in path:
+        nested = nested[key if isinstance(nested, Mapping) else int(key)]
+    return nested
+
+
+def _as_dtype(values: np.ndarray, shape: Sequence[int], dtype: DType) -> np.ndarray:
+    """Reshape `[..., size]` values to `[..., *shape]`, rounding them for an integer `dtype`."""
+    values = values if dtype.startswith("float") else values.round()
+    return values.astype(dtype).reshape((*values.shape[:-1], *shape))
+
+
+def _nest(leaves: list[tuple[ActionPart, Any]], depth: int) -> Any:
+    first, value = leaves[0]
+    if depth == len(first.path):
+        return value
+    children = {
+        key: _nest([leaf for leaf in leaves if leaf[0].path[depth] == key], depth + 1)
+        for key in dict.fromkeys(part.path[depth] for part, _ in leaves)
+    }
+    return children if first.containers[depth] == "dict" else tuple(children.values())
+
+
+def _all_flags(mask: Any) -> np.ndarray:
+    if isinstance(mask, list | tuple):
+        return np.concatenate([_all_flags(piece) for piece in mask])
+    return np.ravel(mask).astype(bool)
+
+
 def misfit(name: str, shape: Sequence[int], error: Exception) -> EnvError:
     cause = f"it has no key {error}" if isinstance(error, KeyError) else str(error).strip()
     return EnvError(f"returned `{name}` that cannot be read in the shape {tuple(shape)}: {cause}")
 
 
-def _rows(batch: Any) -> Sequence[Any]:
-    """Each environment's part of a vector environment's nested arrays."""
+def row_of(batch: Any, row: int) -> Any:
+    """Return one environment's part of a vector environment's `info` or nested masks."""
     if isinstance(batch, Mapping):
-        columns = {key: _rows(part) for key, part in batch.items() if not key.startswith("_")}
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        # Gymnasium marks under `_KEY` which environments have a value for `KEY`.
+        return {
+            key: row_of(values, row)
+            for key, values in batch.items()
+            if not key.startswith("_") and (f"_{key}" not in batch or batch[f"_{key}"][row])
+        }
     if isinstance(batch, tuple):
-        return list(zip(*map(_rows, batch), strict=True))
-    return [None] if batch is None else batch
+        return tuple(row_of(values, row) for values in batch)
+    return None if batch is None else batch[row]
 
 
 def find_mask(observation: Any, info: Mapping[str, Any]) -> Any:
@@ -232,7 +332,7 @@ def find_mask(observation: Any, info: Mapping[str, Any]) -> Any:
 
 @functools.lru_cache(4096)
 def bag_of_words(text: str) -> np.ndarray:
-    """Which words and pairs of neighbours occur. Hashing them needs no vocabulary."""
+    """Mark which words and word pairs occur in `text`. Hashing them needs no vocabulary."""
     words = re.findall(r"\w+", text.lower())
     bag = np.zeros(TEXT_BUCKETS, np.uint8)
     for term in (*words, *map(" ".join, itertools.pairwise(words))):

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from recipes.rl.config import Config
 from recipes.rl.data.episodes import Episode, episode_pool, play
-from recipes.rl.envs.seeds import task_seeds
+from recipes.rl.envs.sampler import task_seeds
 from recipes.rl.envs.views import Snapshot
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.rl.spaces import Spaces
@@ -22,7 +22,7 @@ MAX_GIF_FRAMES = 600
 
 
 def draw_test_episodes(model: ActorCritic | None, config: Config) -> dict[str, np.ndarray]:
-    """Contact sheets of the first test episodes, of each kind that the environment supports."""
+    """Draw the first test episodes, as each kind of contact sheet that the environment allows."""
     try:
         episodes = _watch(model, config, rendered=True)
     except UserError as error:
@@ -88,7 +88,7 @@ def _path(episode: Episode) -> list[np.ndarray]:
 
 
 def _action_chart(episode: Episode, spaces: Spaces) -> np.ndarray:
-    """A row for each action, with time to the right. Bright is likely, or high in its range."""
+    """Draw a row for each action, with time to the right. Bright is likely, or high in range."""
     shades = np.array(episode.action_scores).T
     if spaces.low:
         means = shades[spaces.options :]
@@ -114,7 +114,7 @@ def write_gif(network: ActorCritic, config: Config, seed: int, out: Path) -> Epi
     with closing(episode_pool(config, rendered=True)) as pool:
         (episode,) = play(network, [seed], pool, config, snapshots=MAX_GIF_FRAMES)
     first, *others = (_frame(snapshot, config.env) for snapshot in episode.snapshots.values())
-    # Milliseconds a frame: aim for 6 s in all, and hold the last frame for 1 s.
+    # Pauses are in milliseconds. The GIF aims at 6 s in all, and holds its last frame for 1 s.
     pause = int(np.clip(6000 / len(episode.snapshots), 20, 250))
     pauses = [pause] * len(others) + [1000]
     with files.atomic(out) as partial:

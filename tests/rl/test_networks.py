@@ -6,10 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from recipes.rl.networks.actor_critic import Memory, TwinPerceptrons
 from recipes.rl.networks.distributions import Categorical, Gaussian
-from recipes.rl.networks.memory import Memory
-from recipes.rl.networks.normalisers import Normaliser
-from recipes.rl.networks.twins import TwinPerceptrons
+from recipes.rl.networks.encoders import Normaliser
 from recipes.rl.spaces import Spaces
 
 

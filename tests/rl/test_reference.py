@@ -9,8 +9,8 @@ import torch
 
 from recipes.rl.config import Config
 from recipes.rl.data.rollouts import Rollout, estimate_advantages, standardise
+from recipes.rl.evaluation import score
 from recipes.rl.losses import Prediction, policy_losses
-from recipes.rl.metrics import score
 from recipes.rl.networks.distributions import Categorical
 from tests import references
 from toolkit import Means

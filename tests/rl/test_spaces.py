@@ -11,7 +11,7 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recipes.rl import Policy, actions
+from recipes.rl import Policy
 from recipes.rl.envs.probing import with_spaces
 from recipes.rl.networks.distributions import build_head, distribution_for
 from recipes.rl.spaces import EnvError, Input, Spaces
@@ -68,13 +68,31 @@ def test_a_run_that_flattened_its_frames_and_rounded_its_actions_goes_on_so(monk
     monkeypatch.setattr(Shaped, "step", lambda env, _: (env.reset(seed=0)[0], 1, False, False, {}))
     bounds = {"low": [float(np.float32(-9.1))], "high": [float(np.float32(9.1))]}
     inputs = {"observation": Input(shape=[1536])}
-    released = Spaces(inputs, actions=1, action_shape=[1], **bounds)
-    trained("whole", **TINY, spaces=released, steps=16)
-    trained("halves", **TINY, spaces=released, steps=8, schedule_steps=16)
+    saved = Spaces(inputs, actions=1, action_shape=[1], **bounds)
+    trained("whole", **TINY, spaces=saved, steps=16)
+    trained("halves", **TINY, spaces=saved, steps=8, schedule_steps=16)
     trained("halves", **TINY, steps=16)
     assert_same_weights("halves", "whole")
     trained("tuned", **TINY, init="whole", steps=0)
     assert Policy("tuned").act(np.zeros((2, 16, 16, 3))).dtype == np.float32
+
+
+def test_saved_spaces_win_only_where_the_environment_fits_them(monkeypatch):
+    def spaces_after(saved, **values):
+        return with_spaces(dataclasses.replace(BASE, **values), saved).spaces
+
+    monkeypatch.setattr(Shaped, "observation_space", pixels(16, 32, 32))
+    monkeypatch.setattr(Shaped, "action_space", spaces.Box(-1, 1, (1,)))
+    found = spaces_after(Spaces())
+
+    def reading(source):
+        return dataclasses.replace(found, inputs={"observation": source})
+
+    for fitting in (Input(shape=[16 * 32 * 32]), Input("pixels", shape=[16, 32, 32])):
+        assert spaces_after(reading(fitting)) == reading(fitting) != found
+    for other in (reading(Input(shape=[5])), dataclasses.replace(found, high=[2.0])):
+        assert spaces_after(other) == found
+    assert spaces_after(found, image_size=16).inputs["observation"].shape == [16, 16, 16]
 
 
 @pytest.mark.parametrize(
@@ -152,8 +170,8 @@ def test_every_action_lies_in_its_space_alone_and_in_a_batch(space, scale):
     assert gym.vector.utils.batch_space(space, 3).contains(found.for_env(drawn))
     action = found.for_env(drawn[0].tolist())
     assert space.contains(action)
-    if parts := found.action_parts:
-        again = actions.encode(parts, actions.flatten(parts, action))
+    if found.action_parts:
+        again = found.encode(found.flatten(action))
         assert np.array_equal(again[: found.options], drawn[0, : found.options])
 
 

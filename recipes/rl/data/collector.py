@@ -19,13 +19,13 @@ from recipes.rl.envs.sampler import Record, Sampler
 from recipes.rl.envs.seeded import SeededEnvs
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.rl.networks.distributions import distribution_for
-from recipes.rl.networks.normalisers import LIMIT
+from recipes.rl.networks.encoders import LIMIT
 from recipes.rl.spaces import Observations, stack
 from toolkit import distributed, logger
 from toolkit.data import rng_for
 
 Columns = dict[str, np.ndarray]
-"""What happened at a step, by name, with a row for each environment."""
+"""The values of a step by name, with a row for each environment, or a stack of such steps."""
 
 
 @dataclass
@@ -68,9 +68,9 @@ class Experience:
 
 
 class Collector:
-    """Runs this process's environments. They start at the first `collect`.
+    """This process's training environments, which start at the first `collect`.
 
-    `make` builds something that behaves as a `Sampler`; by default the config's environment.
+    `make` builds a `Sampler` or a stand-in for one. By default it opens the config's environment.
     """
 
     def __init__(self, config: Config, make: Callable[[], Any] | None = None) -> None:
@@ -80,12 +80,8 @@ class Collector:
         self._envs: SeededEnvs | NativeEnvs | None = None
         self._saved: dict[str, Any] = {}
 
-    @functools.cached_property
-    def _slots(self) -> range:
-        return local_slots(self.config.envs)
-
     def collect(self, model: ActorCritic, step: int) -> Experience:
-        """The rollout that follows `step`. Every process must call it."""
+        """Collect the rollout that follows `step`. Every process must call it."""
         if self._envs is None and any(distributed.on_all_processes(lambda: self._start(model))):
             logger.warning(
                 f"the environment {self.config.env} could not be brought back to where it was. "
@@ -93,7 +89,7 @@ class Collector:
             )
         state = self._state
         history: list[tuple[Observations, Columns]] = []
-        # In `on_all_processes`, so that a broken environment on one process stops them all.
+        # `on_all_processes` lets a broken environment on one process stop them all.
         finished = distributed.on_all_processes(lambda: self._act(model, step, history))
         records = [record for _, record in sorted(chain(*finished))]
 
@@ -106,12 +102,12 @@ class Collector:
         return Experience(rollout, rows, seen, steps, forced, labelled, records)
 
     def _start(self, model: ActorCritic) -> bool:
-        """Open the environments. Returns whether any saved episode could not be restored."""
-        config, slots, saved = self.config, self._slots, self._saved
-        self._envs = (
-            NativeEnvs(config, slots) if config.native else SeededEnvs(config, slots, self._make)
-        )
-        self._seen, self._starts = self._envs.start(saved.get("envs"))
+        """Open the environments. Return whether any saved episode could not be restored."""
+        config, saved = self.config, self._saved
+        slots = self._slots = local_slots(config.envs)
+        envs = NativeEnvs(config, slots) if config.native else SeededEnvs(config, slots, self._make)
+        self._envs = envs
+        self._seen, self._starts = envs.start(saved.get("envs"))
         self._state, self._discounted = model.blank_state(len(slots)), np.zeros(len(slots))
         if not saved:
             return False
@@ -124,10 +120,10 @@ class Collector:
     def _act(
         self, model: ActorCritic, step: int, history: list[tuple[Observations, Columns]]
     ) -> list[tuple[tuple[int, int], Record]]:
-        """Fill `history` with a rollout. Returns the finished episodes, by time and slot."""
+        """Fill `history` with a rollout. Return the finished episodes, by time and slot."""
         assert self._envs
         config, slots = self.config, self._slots
-        # Drawn for all environments and then sliced, to be the same for any number of processes.
+        # Noise is drawn for all environments, so that it is the same for any number of processes.
         rng, shape = rng_for(config.seed, "actions", step), (config.rollout_steps, config.envs)
         noises = self._distribution.noise(rng, *shape, config.spaces.actions)[:, slots]
         may_force = rng.random(shape)[:, slots] < config.teacher_probability(step)

@@ -15,12 +15,10 @@ from typing import Any
 import datasets
 import numpy as np
 
-from recipes.rl import actions
 from recipes.rl.config import MAX_TASKS, Config
 from recipes.rl.data.collector import Collector
 from recipes.rl.data.episodes import Episode, episode_pool, play
-from recipes.rl.envs.sampler import Outcome, Records
-from recipes.rl.envs.seeds import training_seed
+from recipes.rl.envs.sampler import Outcome, Records, training_seed
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.rl.spaces import MASK, Observation, Spaces
 from toolkit import Evaluation, UserError, files, format_values, logger, require
@@ -39,7 +37,7 @@ def record(network: ActorCritic | None, config: Config, count: int, out: Path) -
     require(not taken, f"{config.env} observes {sorted(taken)}, a name that a recording needs")
     seeds = [training_seed(config.seed, "demonstration", number) for number in range(count)]
     out.parent.mkdir(parents=True, exist_ok=True)
-    # Absolute, or `datasets` would take `~old runs` for a user's home.
+    # The path is absolute, or `datasets` would take `~old runs` for a user's home.
     with TemporaryDirectory(prefix=".partial-", dir=out.parent.absolute()) as scratch:
         with closing(episode_pool(config)) as pool:
             episodes = play(network, seeds, pool, config, keep_observations=True)
@@ -57,7 +55,7 @@ def _as_dataset(episodes: Iterable[Episode], spaces: Spaces) -> tuple[datasets.D
         records[number] = episode.record
         for observation, action in zip(episode.observations, episode.actions, strict=True):
             taken = spaces.for_env(action)
-            taken = actions.flatten(spaces.action_parts, taken) if spaces.action_parts else taken
+            taken = spaces.flatten(taken) if spaces.action_parts else taken
             row = {"episode": number, "action": taken, **observation}
             for name, value in row.items():
                 columns[name].append(value.ravel() if isinstance(value, np.ndarray) else value)
@@ -129,13 +127,9 @@ def open_collectors(
 
 
 def _labels(rows: datasets.Dataset, spaces: Spaces, folder: Path) -> np.ndarray:
-    if spaces.is_continuous:
-        return _column(rows, "action", [spaces.actions], np.float32, folder)
-    single = actions.ActionPart(sizes=[spaces.actions], starts=[spaces.first_action])
-    parts = spaces.action_parts or [single]
-    flat = _column(rows, "action", [sum(part.size for part in parts)], np.float32, folder)
+    flat = _column(rows, "action", [sum(part.size for part in spaces.parts)], np.float32, folder)
     try:
-        return actions.encode(parts, flat)
+        return spaces.encode(flat)
     except ValueError:
         raise UserError(f"{folder} holds actions beyond the {spaces.options} in use") from None
 
@@ -171,7 +165,7 @@ def _column(
 
 
 class _Playback:
-    """Stands in for a `Sampler`. A seed picks a recorded episode."""
+    """A stand-in for a `Sampler`, whose seed picks a recorded episode."""
 
     def __init__(self, recorded: Demonstrations) -> None:
         self._recorded = recorded

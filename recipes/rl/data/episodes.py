@@ -23,13 +23,15 @@ GROUP = 8
 
 @dataclass
 class Episode:
+    """A played episode's metrics, and what it takes to record or draw it."""
+
     record: Record
     observations: list[Observation] = field(default_factory=list)
     actions: list[Any] = field(default_factory=list)
     action_scores: list[np.ndarray] = field(default_factory=list)
-    """At each step, the discrete options' probabilities, and then the continuous values' means."""
+    """Each step's probabilities of the discrete options, and then its continuous means."""
     snapshots: dict[int, Snapshot] = field(default_factory=dict)
-    """By step. A long episode keeps an evenly spaced subset."""
+    """The snapshots by step. A long episode keeps an evenly spaced subset."""
 
 
 def episode_pool(config: Config, *, rendered: bool = False) -> Pool:
@@ -49,7 +51,7 @@ def play(
     for start in range(0, len(seeds), GROUP):
         group = seeds[start : start + GROUP]
         with preserved_globals():
-            # For environments that draw from the global generators.
+            # Some environments draw from the global generators.
             seed_globals(group[0], "episodes")
             episodes = _play_group(model, group, pool, config, snapshots, keep_observations)
         yield from episodes

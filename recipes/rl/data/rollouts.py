@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from recipes.rl.config import Config
-from recipes.rl.networks.normalisers import global_moments
+from recipes.rl.networks.encoders import global_moments
 from toolkit import distributed, require
 from toolkit.data import rng_for
 from toolkit.distributed import sum_over_processes
@@ -24,28 +24,27 @@ class Rollout:
     state: Tensor
     """The memory before the first step, with a time axis of length 1."""
     starts: Tensor
-    """True at the first step of an episode."""
+    """Whether each step is the first of an episode."""
     actions: Tensor
     log_probs: Tensor
     values: Tensor
     returns: Tensor
     advantages: Tensor
     standardised: Tensor
-    """The advantages that PPO uses: standardised, unless the config turns that off."""
+    """The advantages that PPO uses. They are standardised unless the config turns that off."""
     labels: Tensor
     real: Tensor
-    """Each step's weight in a loss: 0 where the environment only reset."""
+    """Each step's weight in a loss. It is 0 where the environment only reset."""
     on_policy: Tensor
-    """Like `real`, and also 0 where the expert acted instead of the policy."""
+    """The weights of `real`, which are also 0 where the expert acted instead of the policy."""
     labelled: Tensor
-    """Like `real`, and also 0 where the expert had no label."""
+    """The weights of `real`, which are also 0 where the expert had no label."""
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Rollout":
-        tensors = dict(vars(self))
-        observations = {
-            name: function(tensor) for name, tensor in tensors.pop("observations").items()
-        }
-        return Rollout(observations, *map(function, tensors.values()))
+        """Return a rollout with `function` applied to every tensor."""
+        _, *tensors = vars(self).values()
+        observations = {name: function(tensor) for name, tensor in self.observations.items()}
+        return Rollout(observations, *map(function, tensors))
 
     def __len__(self) -> int:
         return self.starts.shape[1]
@@ -82,7 +81,7 @@ def standardise(advantages: np.ndarray, counted: np.ndarray) -> np.ndarray:
 
 
 def local_slots(envs: int) -> range:
-    """This process's share of the environments."""
+    """Return this process's share of the environments."""
     rank, count = distributed.rank(), distributed.world_size()
     require(envs >= count, f"{count} processes cannot share {envs} environments; raise --envs")
     return range(envs * rank // count, envs * (rank + 1) // count)
@@ -97,7 +96,7 @@ def _in_columns(rollout: Rollout, config: Config) -> Rollout:
 
 
 def minibatches(rollout: Rollout, config: Config, step: int) -> Iterator[Rollout]:
-    """This process's part of each minibatch of every epoch.
+    """Yield this process's part of each minibatch of every epoch.
 
     The shuffle covers all processes, so a minibatch is the same for any number of them. Weighted
     sums, averaged over processes and micro-batches, are means over the whole minibatch.

@@ -8,46 +8,38 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recipes.rl import actions
-from recipes.rl.envs.guard import cause_of
+from recipes.rl.envs.guard import blamed
 from recipes.rl.spaces import MISFITS, Spaces
 from toolkit import UserError, require
 from toolkit.config import import_user_callable
 
 
 class Expert:
-    """Calls an expert and checks its label: action probabilities, or a continuous action."""
+    """An expert function whose answers are checked, and converted to labels."""
 
     def __init__(self, name: str, spaces: Spaces) -> None:
         self._name, self._spaces = name, spaces
-        self._function = self._find()
-
-    def _find(self) -> Callable[[Any, Any], Any]:
-        name, spaces = self._name, self._spaces
-        if name == "shortest_path":
-            return shortest_path
+        self._function: Callable[[Any, Any], Any] = shortest_path
         if name == "uniform":
             require(not spaces.low, "the expert uniform needs discrete actions")
-            return lambda *_: spaces.uniform_label()
-        module = name.rpartition(":")[0]
-        require(module, f"the expert {name} is not shortest_path, uniform or `module:function`")
-        return import_user_callable(name, "the expert")
+        elif name != "shortest_path":
+            module = name.rpartition(":")[0]
+            require(module, f"the expert {name} is not shortest_path, uniform or `module:function`")
+            self._function = import_user_callable(name, "the expert")
 
     def __call__(self, env: Any, observation: Any) -> np.ndarray | None:
-        try:
-            answer = self._function(env, observation)
-        except UserError:
-            raise
-        except Exception as error:
-            raise UserError(f"the expert {self._name} crashed with {cause_of(error)}") from error
-        if answer is None or self._name == "uniform":
-            return answer
-        with suppress(*MISFITS):
-            label = self._label(answer)
-            if np.isfinite(label).all():
-                return label
+        """Return the options' probabilities and the continuous values, or None for no label."""
         spaces = self._spaces
-        wanted = "numbers" if spaces.is_continuous else "actions, or their probabilities"
+        if self._name == "uniform":
+            return spaces.uniform_label()
+        with blamed(f"the expert {self._name}"):
+            answer = self._function(env, observation)
+        if answer is None:
+            return None
+        with suppress(*MISFITS):
+            if np.isfinite(label := self._label(answer)).all():
+                return label
+        wanted = "numbers" if spaces.low else "actions, or their probabilities"
         problem = f"but the policy has {spaces.actions} {wanted}"
         problem = "which is not in the action space" if spaces.action_parts else problem
         raise UserError(
@@ -57,17 +49,12 @@ class Expert:
 
     def _label(self, answer: Any) -> np.ndarray:
         spaces = self._spaces
-        if parts := spaces.action_parts:
-            return actions.encode(parts, actions.flatten(parts, answer))
-        label = np.array(answer, np.float32)
-        if not spaces.is_continuous:
-            if label.ndim == 0:
-                label = (np.arange(spaces.actions) + spaces.first_action == label).astype(
-                    np.float32
-                )
-            if label.min() < 0 or abs(label.sum() - 1) >= 1e-3:
-                raise ValueError("not probabilities")
-        return label.reshape(spaces.actions)
+        if spaces.action_parts or spaces.low or np.ndim(answer) == 0:
+            return spaces.encode(spaces.flatten(answer))
+        probabilities = np.array(answer, np.float32).reshape(spaces.actions)
+        if probabilities.min() < 0 or abs(probabilities.sum() - 1) >= 1e-3:
+            raise ValueError("not probabilities")
+        return probabilities
 
 
 def is_minigrid(env: Any) -> bool:
@@ -89,7 +76,7 @@ class _State(NamedTuple):
 
 
 def shortest_path(env: Any, observation: Any) -> int | None:
-    """The first action of a shortest way to a MiniGrid goal, or None if there is no way.
+    """Return the first action of a shortest way to a MiniGrid goal, or None if there is none.
 
     It sees the whole grid, avoids lava, opens doors and fetches a key, but never drops anything.
     """

@@ -1,4 +1,4 @@
-"""Turning an environment's crash or silence into one message."""
+"""Turning a crash or a hang in the user's environment, expert or network into one message."""
 
 import functools
 import signal
@@ -13,38 +13,34 @@ from recipes.rl.spaces import EnvError, Observations
 from toolkit import UserError
 
 
-class _Silence(BaseException):
-    """Not an `Exception`, so that the environment's own handlers let it through."""
+class _Timeout(BaseException):
+    """An alarm. It is no `Exception`, so that the environment's own handlers let it through."""
 
 
 def _interrupt(*_: object) -> NoReturn:
-    raise _Silence
+    raise _Timeout
 
 
-@functools.cache
-def _handle_alarms() -> None:
-    """Once, because setting a handler costs as much as a step of a simple environment."""
-    signal.signal(signal.SIGALRM, _interrupt)
-
-
-def require_valid(observations: Observations, config: Config) -> Observations:
-    try:
-        config.spaces.check_values(observations)
-    except EnvError as error:
-        raise UserError(f"the environment {config.env} {error}") from None
-    return observations
-
-
-def silence(env: str, timeout: float) -> UserError:
+def timeout_error(env: str, timeout: float) -> UserError:
     return UserError(
         f"the environment {env} gave no answer for {timeout:g} s; if it is only slow, "
         "raise --timeout"
     )
 
 
-def cause_of(error: BaseException) -> str:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
+@contextmanager
+def blamed(subject: str) -> Iterator[None]:
+    """Turn an error in the block into a `UserError` that names `subject` and the failing line."""
+    try:
+        yield
+    except UserError:
+        raise
+    except EnvError as error:
+        raise UserError(f"{subject} {error}") from None
+    except (Exception, SystemExit) as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
+        raise UserError(f"{subject} crashed with {cause}") from error
 
 
 @contextmanager
@@ -55,15 +51,23 @@ def guarded(env: str, timeout: float) -> Iterator[None]:
         _handle_alarms()
         signal.setitimer(signal.ITIMER_REAL, timeout)
     try:
-        yield
-    except UserError:
-        raise
-    except _Silence:
-        raise silence(env, timeout) from None
-    except EnvError as error:
-        raise UserError(f"the environment {env} {error}") from None
-    except (Exception, SystemExit) as error:
-        raise UserError(f"the environment {env} crashed with {cause_of(error)}") from error
+        with blamed(f"the environment {env}"):
+            yield
+    except _Timeout:
+        raise timeout_error(env, timeout) from None
     finally:
         if is_timed:
             signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+@functools.cache
+def _handle_alarms() -> None:
+    """Set the handler once, because that costs as much as a step of a simple environment."""
+    signal.signal(signal.SIGALRM, _interrupt)
+
+
+def require_valid(observations: Observations, config: Config) -> Observations:
+    """Return `observations`, or refuse values that lie outside their spaces."""
+    with blamed(f"the environment {config.env}"):
+        config.spaces.check_values(observations)
+    return observations

@@ -9,10 +9,11 @@ from types import ModuleType
 from typing import Any
 
 from recipes.rl.config import Config
+from recipes.rl.spaces import row_of
 from toolkit import UserError, require
 from toolkit.config import import_user_module
 
-# The module that registers ids with this prefix, and what installs it.
+# Each prefix of an id maps to the module that registers it, and to what pip should install.
 _FAMILIES = {
     "minigrid-": ("minigrid", "'.[policy]'"),
     "babyai-": ("minigrid", "'.[policy]'"),
@@ -32,13 +33,13 @@ def _import_extra(module: str, package: str, env: str) -> ModuleType:
 
 
 def make_env(config: Config, *, rendered: bool = False) -> Any:
-    """A single environment, even where the config names a natively batched one."""
+    """Make a single environment, even if the config names a natively batched one."""
     env = make_raw(config, 1 if config.native else None, rendered)
     return _BatchOfOne(env) if config.native else env
 
 
 def make_raw(config: Config, count: int | None, rendered: bool = False) -> Any:
-    """A `VectorEnv` of `count` environments, or an `Env` if `count` is None."""
+    """Make a `VectorEnv` of `count` environments, or an `Env` if `count` is None."""
     gym = _import_extra("gymnasium", "'.[policy]'", config.env)
     module, _, name = config.env.rpartition(":")
     factory = None
@@ -92,7 +93,7 @@ def _make_registered(gym: Any, name: str, config: Config, options: dict[str, Any
 
 
 class _BatchOfOne:
-    """A vector environment of size 1 as an `Env`. Reset it before every episode."""
+    """A vector environment of size 1 that acts as an `Env`. Reset it before every episode."""
 
     def __init__(self, batch: Any) -> None:
         self._batch = self.unwrapped = batch
@@ -102,7 +103,7 @@ class _BatchOfOne:
 
     def reset(self, seed: int) -> tuple[Any, dict[str, Any]]:
         observation, info = self._batch.reset(seed=seed)
-        return self._first(observation), info_row(info, 0)
+        return self._first(observation), row_of(info, 0)
 
     def step(self, action: Any) -> tuple[Any, ...]:
         from gymnasium.vector.utils import concatenate, create_empty_array
@@ -110,7 +111,7 @@ class _BatchOfOne:
         empty: Any = create_empty_array(self.action_space)
         actions = concatenate(self.action_space, [action], empty)
         observation, *signals, info = self._batch.step(actions)
-        observation, info = self._first(observation), info_row(info, 0)
+        observation, info = self._first(observation), row_of(info, 0)
         final = info.get("final_obs", observation), info.get("final_info", info)
         return final[0], *(signal[0] for signal in signals), final[1]
 
@@ -121,12 +122,3 @@ class _BatchOfOne:
         from gymnasium.vector.utils import iterate
 
         return next(iterate(self._batch.observation_space, observation))
-
-
-def info_row(info: dict[str, Any], row: int) -> dict[str, Any]:
-    """One environment's part of a vector environment's `info`."""
-    return {
-        key: info_row(values, row) if isinstance(values, dict) else values[row]
-        for key, values in info.items()
-        if not key.startswith("_") and (f"_{key}" not in info or info[f"_{key}"][row])
-    }

@@ -1,5 +1,6 @@
 """A natively batched environment, under any of Gymnasium's autoreset modes."""
 
+import functools
 from contextlib import suppress
 from typing import Any
 
@@ -8,11 +9,10 @@ import torch
 
 from recipes.rl.config import Config
 from recipes.rl.envs.guard import guarded
-from recipes.rl.envs.making import info_row, make_raw
-from recipes.rl.envs.sampler import episode_record
+from recipes.rl.envs.making import make_raw
+from recipes.rl.envs.sampler import episode_record, training_seed
 from recipes.rl.envs.seeded import Transition
-from recipes.rl.envs.seeds import training_seed
-from recipes.rl.spaces import EnvError, Observation, Observations
+from recipes.rl.spaces import EnvError, Observation, Observations, row_of
 from toolkit import UserError, distributed
 
 
@@ -25,7 +25,8 @@ class NativeEnvs:
 
     def __init__(self, config: Config, slots: range) -> None:
         self._config, self._spaces, self._slots = config, config.spaces, slots
-        with guarded(config.env, config.timeout):
+        self._guarded = functools.partial(guarded, config.env, config.timeout)
+        with self._guarded():
             self._batch = make_raw(config, len(slots))
         mode = self._batch.metadata.get("autoreset_mode", "NextStep")
         self._mode = getattr(mode, "value", mode)
@@ -34,9 +35,10 @@ class NativeEnvs:
         self._steps = 0
 
     def start(self, saved: list[Any] | None) -> tuple[Observations, np.ndarray]:
+        """Reset or restore the batch. Return the observations, and which rows began afresh."""
         self._steps = saved[0]["steps"] if saved else 0
         seed = training_seed(self._config.seed, "native", self._slots.start, self._steps)
-        with guarded(self._config.env, self._config.timeout):
+        with self._guarded():
             self._seen = self._spaces.read_batch(*self._batch.reset(seed=seed))
         self._seen |= self._spaces.feedback(None, np.zeros(len(self._slots)))
         part = saved[distributed.rank()] if saved and len(saved) == distributed.world_size() else {}
@@ -47,7 +49,7 @@ class NativeEnvs:
         return self._seen, np.zeros(len(self._slots), bool)
 
     def step(self, actions: np.ndarray) -> Transition:
-        with guarded(self._config.env, self._config.timeout):
+        with self._guarded():
             return self._step(actions)
 
     def _step(self, actions: np.ndarray) -> Transition:
@@ -64,7 +66,7 @@ class NativeEnvs:
 
         records, last_seen = {}, {}
         for row in np.flatnonzero(ended).tolist():
-            last, last_info = self._ending(info_row(info, row), row)
+            last, last_info = self._ending(row_of(info, row), row)
             totals = float(self._rewards[row]), int(self._lengths[row])
             records[row] = episode_record(*totals, last_info, self._batch.spec)
             if not terminated[row]:
@@ -75,16 +77,15 @@ class NativeEnvs:
         if self._mode == "NextStep":
             starts, self._is_resetting = self._is_resetting, ended
         elif self._mode == "Disabled" and records:
-            fresh = self._spaces.read_batch(
-                *self._batch.reset(options={"reset_mask": ended.copy()})
-            )
-            for name, values in fresh.items():
+            fresh = self._batch.reset(options={"reset_mask": ended.copy()})
+            for name, values in self._spaces.read_batch(*fresh).items():
                 self._seen[name][ended] = values[ended]
         for values in feedback.values():
             values[starts] = 0
         return Transition(self._seen, starts, np.array(rewards), is_real, records, last_seen)
 
     def _ending(self, info: dict[str, Any], row: int) -> tuple[Observation, dict[str, Any]]:
+        """Return the last observation and `info` of the episode that ended in `row`."""
         last = {name: values[row].copy() for name, values in self._seen.items()}
         if self._mode != "SameStep":
             return last, info
@@ -108,12 +109,12 @@ class NativeEnvs:
         return {"steps": self._steps, "attributes": attributes, "episodes": episodes}
 
     def close(self) -> None:
-        with suppress(UserError), guarded(self._config.env, self._config.timeout):
+        with suppress(UserError), self._guarded():
             self._batch.close()
 
 
 def _to_plain(value: Any) -> tuple[str, Any]:
-    """A tagged copy that a checkpoint may hold. Raises `TypeError` for any other object."""
+    """Return a tagged copy that a checkpoint may hold, or raise `TypeError` if there is none."""
     if isinstance(value, np.ndarray | np.generic):
         return "array" if value.ndim else "number", torch.from_numpy(np.array(value))
     if isinstance(value, np.random.Generator) and type(value.bit_generator) is np.random.PCG64:

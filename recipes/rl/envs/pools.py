@@ -4,24 +4,24 @@ Gymnasium's vector environments do not fit: they take a process for each environ
 each episode's seed themselves.
 """
 
-import multiprocessing
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
+from multiprocessing import Pipe, Process
 from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 
 from recipes.rl.config import Config
-from recipes.rl.envs.guard import guarded, silence
+from recipes.rl.envs.guard import guarded, timeout_error
 from toolkit import UserError, distributed
 
 _SECONDS_TO_CLOSE = 2
 
 
 class LocalPool:
-    """Makes each sampler when it is first called."""
+    """Samplers in this process. Each is made when it is first called."""
 
     def __init__(self, make: Callable[[], Any], env: str, timeout: float) -> None:
         self._samplers: dict[int, Any] = defaultdict(make)
@@ -42,19 +42,15 @@ class LocalPool:
 
 
 class ProcessPool:
-    """The same calls, served by subprocesses that start when they are first needed."""
+    """Samplers that are shared among subprocesses. Each starts when it is first needed."""
 
     def __init__(self, make: Callable[[], Any], env: str, timeout: float, count: int) -> None:
         self._make, self._env, self._timeout, self._count = make, env, timeout, count
-        self._workers: dict[int, tuple[multiprocessing.Process, Connection]] = defaultdict(
-            self._start
-        )
+        self._workers: dict[int, tuple[Process, Connection]] = defaultdict(self._start)
 
-    def _start(self) -> tuple[multiprocessing.Process, Connection]:
-        parent_end, child_end = multiprocessing.Pipe()
-        worker = multiprocessing.Process(
-            target=_serve, args=(child_end, self._make, self._env), daemon=True
-        )
+    def _start(self) -> tuple[Process, Connection]:
+        parent_end, child_end = Pipe()
+        worker = Process(target=_serve, args=(child_end, self._make, self._env), daemon=True)
         worker.start()
         child_end.close()
         return worker, parent_end
@@ -71,10 +67,10 @@ class ProcessPool:
             results |= self._receive(*self._workers[number])
         return {slot: results[slot] for slot in arguments}
 
-    def _receive(self, worker: multiprocessing.Process, pipe: Connection) -> dict[int, Any]:
+    def _receive(self, worker: Process, pipe: Connection) -> dict[int, Any]:
         try:
             if not pipe.poll(self._timeout or None):
-                raise silence(self._env, self._timeout)
+                raise timeout_error(self._env, self._timeout)
             answer = pipe.recv()
         except (EOFError, OSError):
             worker.join(_SECONDS_TO_CLOSE)
@@ -118,7 +114,7 @@ def make_pool(make: Callable[[], Any], config: Config) -> Pool:
 def expert_labels(
     pool: Pool, slots: Iterable[int], config: Config
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each slot's label, and whether it is real. A missing label is uniform or a zero action."""
+    """Return each slot's label and whether the expert gave one. A missing label is uniform."""
     answers = pool.call("ask_expert", dict.fromkeys(slots)).values()
     filler = config.spaces.uniform_label()
     labels = np.array([filler if label is None else label for label in answers])

@@ -1,14 +1,13 @@
 """Opening an environment once, to check it and to describe its observations and actions."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from recipes.rl.actions import ActionPart, find
 from recipes.rl.config import Config
 from recipes.rl.envs.experts import is_minigrid
 from recipes.rl.envs.guard import guarded
@@ -18,37 +17,37 @@ from recipes.rl.spaces import (
     MASK,
     MISFITS,
     TEXT_BUCKETS,
+    ActionPart,
     EnvError,
     Input,
     Spaces,
+    find,
     find_mask,
     misfit,
 )
 from toolkit import require
 
 MAX_FEATURES = 100_000
-# MiniGrid's objects, colours and states. A fourth state is the agent's heading in a full view.
+# These count MiniGrid's objects, colours and states. In a full view a state may be a heading.
 _GRID_CODES = [11, 6, 4]
 _SMALLEST_IMAGE = 16
 
 
 def with_spaces(config: Config, saved: Spaces | None = None) -> Config:
-    """The config with `spaces` filled in, once the environment and any expert have answered.
+    """Return the config with `spaces` filled in, once the environment and any expert have answered.
 
     Args:
-        config: Names the environment.
-        saved: The spaces of the run or model that is carried on; by default the config's. Format
-            version 1 flattened stacks of frames and made every `Box` action float32. Spaces that
-            it described stay so, since its weights and its episodes depend on that.
+        config: The settings, which name the environment.
+        saved: The spaces of the run or model to carry on; by default the config's. They are kept
+            if the environment fits them, since the weights depend on them.
     """
     saved = saved or config.spaces
     with guarded(config.env, config.timeout), closing(make_env(config)) as env:
-        first, is_version_1 = env.reset(seed=0), False
+        first = env.reset(seed=0)
         if not (isinstance(first, tuple | list) and len(first) == 2):
             raise EnvError("must return (observation, info) from `reset`")
-        with suppress(EnvError):
-            is_version_1 = bool(saved.inputs) and saved == _describe(env, first, config, True)
-        config = dataclasses.replace(config, spaces=_describe(env, first, config, is_version_1))
+        found = _describe(env, config, *first)
+        config = replace(config, spaces=saved if _fits(saved, found, first) else found)
         sampler = Sampler(config, env)
         sampler.begin(0)
         if config.expert:
@@ -56,10 +55,9 @@ def with_spaces(config: Config, saved: Spaces | None = None) -> Config:
     return config
 
 
-def _describe(env: Any, first: Any, config: Config, is_version_1: bool) -> Spaces:
-    observation, info = first
-    spaces = _actions(env.action_space, config, is_version_1)
-    spaces.inputs = _inputs(env, observation, config, is_version_1)
+def _describe(env: Any, config: Config, observation: Any, info: Any) -> Spaces:
+    spaces = _actions(env.action_space, config)
+    spaces.inputs = _inputs(env, observation, config)
     spaces.masked = bool(spaces.options) and find_mask(observation, info) is not None
     for kind, size in (("last_action", spaces.actions), ("last_reward", 1)):
         if getattr(config.network, kind):
@@ -68,7 +66,29 @@ def _describe(env: Any, first: Any, config: Config, is_version_1: bool) -> Space
     return spaces
 
 
-def _actions(space: Any, config: Config, is_version_1: bool) -> Spaces:
+def _fits(saved: Spaces, found: Spaces, first: Any) -> bool:
+    """Tell whether `saved` has the actions of `found`, and can read the `first` observation."""
+    rest = {key: getattr(found, key) for key in ("inputs", "low", "high", "action_dtype")}
+    has_same_actions = (
+        replace(saved, **rest) == found
+        and saved.options == found.options
+        and saved.action_dtype in (None, found.action_dtype)
+        and np.allclose(saved.low + saved.high, found.low + found.high, rtol=1e-6, atol=0)
+    )
+    if not has_same_actions or list(saved.inputs) != list(found.inputs):
+        return False
+    for old, new in zip(saved.inputs.values(), found.inputs.values(), strict=True):
+        # Any numbers can be read as a vector, and any image in another layout at the same size.
+        is_other_layout = old.kind == new.kind and old.channels_first != new.channels_first
+        is_same_image = is_other_layout and max(old.shape[-3:-1]) == max(new.shape[-3:-1])
+        if not (old == new or old.kind == "vector" or is_same_image):
+            return False
+    with suppress(EnvError):
+        return bool(saved.read(*first))
+    return False
+
+
+def _actions(space: Any, config: Config) -> Spaces:
     from gymnasium.spaces import Box, Discrete
 
     if isinstance(space, Discrete):
@@ -79,20 +99,18 @@ def _actions(space: Any, config: Config, is_version_1: bool) -> Spaces:
         require(not config.actions, f"actions needs one Discrete action, unlike {config.env}'s")
         if not isinstance(space, Box):
             return _composite_actions(space)
-        low, high = _bounds(space, np.float32 if is_version_1 else np.float64)
+        low, high = _bounds(space)
         spaces = Spaces(actions=len(low), action_shape=list(space.shape), low=low, high=high)
         usual = "float32"
     dtype: Any = np.dtype(space.dtype).name
-    spaces.action_dtype = None if is_version_1 or dtype == usual else dtype
+    spaces.action_dtype = None if dtype == usual else dtype
     return spaces
 
 
-def _bounds(space: Any, precision: type) -> tuple[list[float], list[float]]:
-    """Finite, and for whole numbers exact as floats, so that a clipped action is in the space."""
+def _bounds(space: Any) -> list[list[float]]:
+    """Return a `Box`'s lows and highs, narrowed to what floats hold, so that clipping is exact."""
     largest = float(np.finfo(np.float32).max) if space.dtype.kind == "f" else 2.0**53
-    bounds: np.ndarray = np.array([space.low, space.high], float).clip(-largest, largest)
-    bounds = bounds.astype(precision).reshape(2, -1)
-    return bounds[0].tolist(), bounds[1].tolist()
+    return np.array([space.low, space.high], float).clip(-largest, largest).reshape(2, -1).tolist()
 
 
 def _composite_actions(whole: Any) -> Spaces:
@@ -108,7 +126,7 @@ def _composite_actions(whole: Any) -> Spaces:
         dtype: Any = np.dtype(space.dtype).name
         part = ActionPart(path, containers, [int(side) for side in space.shape or ()], dtype)
         if isinstance(space, Box):
-            low, high = _bounds(space, np.float64)
+            low, high = _bounds(space)
             spaces.low, spaces.high = spaces.low + low, spaces.high + high
         elif isinstance(space, MultiBinary):
             part.sizes, part.starts = [2] * part.size, [0] * part.size
@@ -124,13 +142,13 @@ def _composite_actions(whole: Any) -> Spaces:
 
 
 def _codes(space: Any) -> tuple[list[int], list[int]]:
-    """The sizes and starts of a `Discrete` or `MultiDiscrete` space."""
+    """Return the sizes and starts of a `Discrete` or `MultiDiscrete` space."""
     sizes = space.nvec if hasattr(space, "nvec") else space.n
     return np.ravel(sizes).tolist(), np.ravel(space.start).tolist()
 
 
 def _parts(space: Any) -> Iterator[tuple[list[str], list[Any], Any]]:
-    """Each leaf of a nested space, after its keys and the kinds of container that they open."""
+    """Yield each leaf of a nested space, as its keys, their containers' kinds, and the leaf."""
     from gymnasium.spaces import Dict, Tuple
 
     if not isinstance(space, Dict | Tuple):
@@ -142,7 +160,7 @@ def _parts(space: Any) -> Iterator[tuple[list[str], list[Any], Any]]:
             yield [str(key), *path], [container, *containers], leaf
 
 
-def _inputs(env: Any, observation: Any, config: Config, is_version_1: bool) -> dict[str, Input]:
+def _inputs(env: Any, observation: Any, config: Config) -> dict[str, Input]:
     parts = [(path, leaf) for path, _, leaf in _parts(env.observation_space) if path[:1] != [MASK]]
     keys = list(dict.fromkeys(path[0] for path, _ in parts if path))
     for key in config.observe:
@@ -152,15 +170,15 @@ def _inputs(env: Any, observation: Any, config: Config, is_version_1: bool) -> d
         if not config.observe or path[0] in config.observe:
             name = "/".join(path) or "observation"
             example = _example(name, space, observation, path)
-            source = _input(name, space, example, is_minigrid(env), config, is_version_1)
-            inputs[name] = dataclasses.replace(source, path=path)
+            source = _input(name, space, example, is_minigrid(env), config)
+            inputs[name] = replace(source, path=path)
     if not inputs:
         raise EnvError("has no observations")
     return inputs
 
 
 def _example(name: str, space: Any, observation: Any, path: list[str]) -> str | np.ndarray:
-    """This part of an observation, checked against its space."""
+    """Return the part of an observation at `path`, checked against its space."""
     from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
     shape = tuple(int(side) for side in space.shape or ())
@@ -181,21 +199,18 @@ def _example(name: str, space: Any, observation: Any, path: list[str]) -> str | 
     return example
 
 
-def _input(
-    name: str, space: Any, example: Any, may_be_grid: bool, config: Config, is_version_1: bool
-) -> Input:
+def _input(name: str, space: Any, example: Any, may_be_grid: bool, config: Config) -> Input:
     from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
     if isinstance(example, str):
         return Input("text", shape=[TEXT_BUCKETS])
     shape = [int(side) for side in space.shape or ()]
     is_bytes = isinstance(space, Box) and space.dtype == np.uint8
-    if is_bytes and 2 <= len(shape) <= (3 if is_version_1 else 4):
+    if is_bytes and 2 <= len(shape) <= 4:
         if may_be_grid and shape[2:][-1:] == [3] and (example < _GRID_CODES).all():
             return Input("codes", shape=shape, sizes=_GRID_CODES, starts=[0, 0, 0])
-        if pixels := _image_input(shape, config.image_size, is_version_1):
-            if not is_version_1:
-                _check_pixels(name, example, shape)
+        if pixels := _image_input(shape, config.image_size):
+            _check_pixels(name, example, shape)
             return pixels
     source = Input("vector", shape=[math.prod(shape)])
     if isinstance(space, Discrete | MultiDiscrete):
@@ -209,13 +224,12 @@ def _input(
     return source
 
 
-def _image_input(shape: list[int], image_size: int, is_version_1: bool) -> Input | None:
+def _image_input(shape: list[int], image_size: int) -> Input | None:
+    """Describe an array of this shape as pixels, or return None if it is too small."""
     frames, shape = shape[:-3], shape[-3:]
     # A long stack of grey frames is told from a low, wide image by its frames being square.
-    is_stack = len(shape) == 3 and shape[1] == shape[2] and not is_version_1
-    channels_first = (
-        len(shape) == 3 and shape[0] < shape[2] and (shape[0] < _SMALLEST_IMAGE or is_stack)
-    )
+    may_be_channels = shape[0] < _SMALLEST_IMAGE or shape[-2] == shape[-1]
+    channels_first = len(shape) == 3 and shape[0] < shape[2] and may_be_channels
     height, width, channels, *_ = (*shape[1:], shape[0]) if channels_first else (*shape, 1)
     if min(height, width) < _SMALLEST_IMAGE:
         return None

@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -12,23 +12,39 @@ from recipes.rl.envs.experts import Expert
 from recipes.rl.envs.making import make_env
 from recipes.rl.envs.views import Snapshot, take_snapshot
 from recipes.rl.spaces import EnvError, Observation
+from toolkit.data import rng_for
 
 Record = dict[str, Any]
 """A finished episode's metrics."""
 Records = dict[int, Record]
 
 
+Split = Literal["test", "val"]
+# Testing, validation and training draw their seeds from disjoint ranges.
+_FIRST_TASK = {"test": 0, "val": 2**29}
+_FIRST_TRAINING = 2**30
+
+
+def task_seeds(split: Split, count: int) -> range:
+    """Return the seeds of a split's first `count` episodes, which are the same for every run."""
+    return range(_FIRST_TASK[split], _FIRST_TASK[split] + count)
+
+
+def training_seed(seed: int, *keys: int | str) -> int:
+    return int(rng_for(seed, "episode", *keys).integers(_FIRST_TRAINING, 2**31 - 2**20))
+
+
 class Outcome(NamedTuple):
     observation: Observation
     reward: float = 0.0
     is_truncated: bool = False
-    """The episode was cut short, so its return bootstraps from the last value."""
+    """Whether the episode was cut short, so that its return bootstraps from the last value."""
     record: Record | None = None
-    """Present when the episode has ended."""
+    """The episode's metrics, if it has ended."""
 
 
 def episode_record(reward: float, length: int, info: Mapping[str, Any], spec: Any) -> Record:
-    """An episode's metrics, with the numbers and text of its last `info`."""
+    """Return an episode's metrics, with the numbers and text of its last `info`."""
     extras = {
         key: value.item() if isinstance(value, np.generic) else value
         for key, value in info.items()
@@ -57,9 +73,8 @@ class Sampler:
         return self._see(observation, info)
 
     def step(self, action: Any) -> Outcome:
-        observation, reward, terminated, truncated, info = self._env.step(
-            self._spaces.for_env(action)
-        )
+        taken = self._spaces.for_env(action)
+        observation, reward, terminated, truncated, info = self._env.step(taken)
         reward = float(reward)
         if not math.isfinite(reward):
             raise EnvError(f"returned a reward of {reward}")
@@ -82,7 +97,7 @@ class Sampler:
         return self._seen
 
     def fingerprint(self, _: None = None) -> str:
-        """A checksum of the episode's observations and reward so far, to verify a replay."""
+        """Return a checksum of the episode's observations and reward so far, to verify a replay."""
         return f"{self._checksum} {self._reward}"
 
     def ask_expert(self, _: None = None) -> np.ndarray | None:

@@ -9,8 +9,7 @@ import torch
 
 from recipes.rl.config import Config
 from recipes.rl.envs.pools import make_pool
-from recipes.rl.envs.sampler import Record
-from recipes.rl.envs.seeds import training_seed
+from recipes.rl.envs.sampler import Record, training_seed
 from recipes.rl.spaces import Observation, Observations, stack
 
 
@@ -19,9 +18,9 @@ class Transition:
     """One step of several environments. Arrays have a row for each."""
 
     observations: Observations
-    """What to act on next."""
+    """The observations to act on next."""
     starts: np.ndarray
-    """Whether that is the first observation of an episode."""
+    """Whether each of those is the first of an episode."""
     rewards: np.ndarray
     is_real: np.ndarray
     """False where an environment ignored the action, and used the step to reset."""
@@ -41,7 +40,7 @@ class SeededEnvs:
         self._actions: dict[int, list[Any]] = {}
 
     def start(self, saved: list[Any] | None) -> tuple[Observations, np.ndarray]:
-        """Reset, or replay the processes' saved states. Also returns which rows began afresh."""
+        """Reset, or replay the processes' saved states. Also return which rows began afresh."""
         if saved is None:
             return stack([*self._begin(self._slots).values()]), np.ones(len(self._slots), bool)
         states = {slot: state for part in saved for slot, state in part.items()}
@@ -56,7 +55,7 @@ class SeededEnvs:
         return stack([*seen.values()]), np.isin(self._slots, [*lost])
 
     def _replay(self, seen: dict[int, Observation]) -> set[int]:
-        """Take the recorded actions, updating `seen`. Returns the slots that ended too soon."""
+        """Take the recorded actions, updating `seen`. Return the slots that ended too soon."""
         ended: set[int] = set()
         for step in range(max(map(len, self._actions.values()))):
             actions = {
@@ -84,21 +83,18 @@ class SeededEnvs:
         chosen = dict(zip(self._slots, actions.tolist(), strict=True))
         for slot, action in chosen.items():
             self._actions[slot].append(action)
-        outcomes = [*self.pool.call("step", chosen).values()]
+        by_slot = self.pool.call("step", chosen)
+        outcomes = [*by_slot.values()]
         ended = {row: outcome for row, outcome in enumerate(outcomes) if outcome.record}
-        seen = {
-            slot: outcome.observation for slot, outcome in zip(self._slots, outcomes, strict=True)
-        }
+        seen = {slot: outcome.observation for slot, outcome in by_slot.items()}
         seen |= self._begin_next([self._slots[row] for row in ended])
         return Transition(
             stack([*seen.values()]),
             starts=np.array([outcome.record is not None for outcome in outcomes]),
             rewards=np.array([outcome.reward for outcome in outcomes]),
             is_real=np.ones(len(outcomes), bool),
-            records={row: outcome.record for row, outcome in ended.items()},
-            last_seen={
-                row: outcome.observation for row, outcome in ended.items() if outcome.is_truncated
-            },
+            records={row: end.record for row, end in ended.items()},
+            last_seen={row: end.observation for row, end in ended.items() if end.is_truncated},
         )
 
     def _fingerprints(self) -> dict[int, str]:

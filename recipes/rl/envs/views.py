@@ -20,15 +20,15 @@ class Snapshot:
     scene: np.ndarray | None = None
     """The environment's own rendering."""
     view: np.ndarray | None = None
-    """What the agent sees."""
+    """The agent's own view."""
     position: tuple[float, float] | None = None
-    """Where the agent is, seen from above."""
+    """The agent's position, seen from above."""
     is_map: bool = False
     """Whether `position` is a place in `scene`, as fractions of its width and height."""
 
     @property
     def is_blank(self) -> bool:
-        """Some games show only black once the episode is over."""
+        """Whether the view is all black, as it is in some games once the episode is over."""
         return self.view is not None and not self.view.any()
 
 
@@ -39,7 +39,7 @@ def take_snapshot(env: Any, spaces: Spaces, seen: Observation, info: Mapping[str
         centre = ((x + 0.5) / core.width, (y + 0.5) / core.height)
         return Snapshot(_fit(core.get_frame()), _fit(core.get_frame(agent_pov=True)), centre, True)
     images = (seen[name] for name, source in spaces.inputs.items() if source.kind == "pixels")
-    # Of a stack of frames, the latest.
+    # A stack of frames is shown by its latest.
     image = next((pixels[-1] if pixels.ndim == 4 else pixels for pixels in images), None)
     view = None if image is None else _fit(image if image.shape[2] == 3 else image[..., -1])
     return Snapshot(_render(env), view, _position(core, info))

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from recipes.rl.spaces import Spaces
 
-# Finite, so that a forbidden action adds 0 × logit, not NaN, to an entropy.
+# It is finite, so that a forbidden action adds 0 × logit, not NaN, to an entropy.
 _FORBIDDEN = -1e9
 _HALF_LOG_TAU = math.log(math.tau) / 2
 _UNBOUNDED = 1e30
 
 
 class Categorical(nn.Module):
-    """Its parameters are normalised logits (log-probabilities). A label is a distribution too."""
+    """One discrete choice. Its parameters are log-probabilities, and a label is probabilities."""
 
     def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return (outputs if mask is None else outputs.where(mask, _FORBIDDEN)).log_softmax(-1)
@@ -43,7 +43,7 @@ class Categorical(nn.Module):
 
     @staticmethod
     def sample(logits: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        """With zero noise, the likeliest action."""
+        """Draw an action. With zero noise it is the likeliest."""
         return (logits + noise).argmax(-1)
 
     @staticmethod
@@ -53,9 +53,10 @@ class Categorical(nn.Module):
 
 
 class Gaussian(nn.Module):
-    """Its parameters are the means, then the log standard deviations, in the environment's units.
+    """Continuous actions, whose probability is joint over all of their dimensions.
 
-    A label is an action. Probabilities are joint, over all of an action's dimensions.
+    The parameters are the means and then the log standard deviations, in the environment's units.
+    A label is an action.
     """
 
     centre: Tensor
@@ -92,7 +93,7 @@ class Gaussian(nn.Module):
 
     @staticmethod
     def sample(params: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        """With zero noise, the mean."""
+        """Draw an action. With zero noise it is the mean."""
         size = noise.shape[-1]
         return params[..., :size] + np.exp(params[..., size:]) * noise
 
@@ -140,7 +141,7 @@ class Composite(nn.Module):
         return np.concatenate([gumbel, Gaussian.noise(rng, *batch, size - self._options)], -1)
 
     def sample(self, params: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        """With zero noise, the likeliest options and the means."""
+        """Draw an action. With zero noise it has the likeliest options and the means."""
         (logits, gaussian), (gumbel, normal) = self._halves(params), self._halves(noise)
         return self._action(logits + gumbel, Gaussian.sample(gaussian, normal))
 
@@ -159,12 +160,13 @@ Distribution = type[Categorical] | type[Gaussian] | Composite
 
 
 def distribution_for(spaces: Spaces) -> Distribution:
-    """For its functions of distribution parameters. `build_head` makes the layer for those."""
+    """Return the functions that sample and score actions, given `build_head`'s parameters."""
     if spaces.action_parts:
         return Composite(spaces)
-    return Gaussian if spaces.is_continuous else Categorical
+    return Gaussian if spaces.low else Categorical
 
 
 def build_head(spaces: Spaces, log_std: float) -> nn.Module:
+    """Return the layer that turns the actor's outputs into distribution parameters."""
     gaussian = Gaussian(spaces, log_std) if spaces.low else None
     return Composite(spaces, gaussian) if spaces.action_parts else gaussian or Categorical()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from recipes.rl.data.collector import Collector
 from recipes.rl.data.rollouts import estimate_advantages, minibatches, standardise
-from recipes.rl.envs.seeds import task_seeds, training_seed
+from recipes.rl.envs.sampler import task_seeds, training_seed
 from recipes.rl.losses import Prediction, policy_losses
 from recipes.rl.networks.actor_critic import ActorCritic
 from tests.rl.helpers import TOYS, configured
