@@ -1,4 +1,4 @@
-"""Train and test the policies whose scores docs/policy.md reports.
+"""Train and test the policies whose scores benchmarks/README.md reports.
 
     python -m benchmarks.policy_quality [NAME ...] [--out runs/policy-quality]
 

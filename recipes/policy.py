@@ -42,7 +42,7 @@ __all__ = ["Config", "train"]
 
 def build(config: Config, run: Run) -> tuple[nn.Module, torch.optim.Optimizer]:
     """Return the prepared policy and its optimiser. `config.spaces` must be filled in."""
-    model = ActorCritic(config.spaces, config.network)
+    model = ActorCritic(config.spaces, config.network).to(run.device)
     if run.is_fresh and config.init:
         load_initial_weights(model, config.init)
     if config.compile:  # It is not the default, because even a long run makes few updates.
@@ -90,7 +90,7 @@ def train_stage(run: Run[Config], recorded: Demonstrations | None, previous: Pat
         while not (run.finished or scores.is_good_enough):
             lr = config.schedule(clock.step, run.schedule_steps)
             set_learning_rate(optimizer, lr)
-            losses = {}
+            losses: dict[str, float] = {}
             # Experience comes from the environments, from demonstrations, or from both in turn.
             for source, collector in collectors.items():
                 with evaluating(model) as network:
