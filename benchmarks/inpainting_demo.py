@@ -16,8 +16,8 @@ from tabulate import tabulate
 
 from recipes.inpainting.data.samples import ValidationSamples
 from recipes.inpainting.data.splits import Data
+from recipes.inpainting.evaluation import comparison_sheet
 from recipes.inpainting.loading import load_model
-from recipes.inpainting.visualization import comparison_sheet
 from toolkit.checkpoint import read_results
 from toolkit.data import evaluation_sample
 

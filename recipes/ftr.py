@@ -17,23 +17,18 @@ from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 
 from recipes import ssu, tsr
-from recipes.inpainting import stages
-from recipes.inpainting.compat.ftr_train import ftr_flags
+from recipes.inpainting.compat.command_lines import ftr_flags
 from recipes.inpainting.config import FtrConfig as Config
 from recipes.inpainting.data.samples import InpaintingSamples
 from recipes.inpainting.data.splits import Data
 from recipes.inpainting.evaluation import Evaluator
-from recipes.inpainting.loading import (
-    PretrainedNetworks,
-    ema_networks,
-    load_adam_state,
-    load_networks,
-)
+from recipes.inpainting.loading import PretrainedNetworks, ema_networks, load_pretrained
 from recipes.inpainting.losses import DiscriminatorLoss, GeneratorLoss, total
-from recipes.inpainting.model import InpaintingModel
+from recipes.inpainting.model import build_generator, build_restorer, by_role
 from recipes.inpainting.networks.discriminator import Discriminator
-from recipes.inpainting.performance import optimize, optimize_update, training_performance
-from recipes.inpainting.structure.guidance import training_inputs
+from recipes.inpainting.performance import optimize, remove_autocast, training_performance
+from recipes.inpainting.stages import initial_weights, plan_stages, trained_weights
+from recipes.inpainting.structure.guidance import StructureRestorer, training_inputs
 from recipes.inpainting.summary import log_summary
 from toolkit import (
     EMA,
@@ -72,7 +67,7 @@ def update(
             with accelerator.autocast():
                 with torch.set_grad_enabled(reuse_prediction):
                     prediction = generator(part)
-                # The non-saturating loss on real and on predicted images, and the R1 penalty.
+                # This is the non-saturating loss on real and predicted images, plus R1.
                 losses = d_loss(discriminator, prediction.detach(), part["image"], part["mask"])
             accelerator.backward(total(losses))
             d_losses.append(losses)
@@ -83,7 +78,7 @@ def update(
             with accelerator.autocast():
                 if not reuse_prediction:
                     prediction = generator(part)
-                # L1, and the adversarial, feature-matching and perceptual terms that are on.
+                # This is L1, plus any adversarial, feature-matching and perceptual terms.
                 losses = g_loss(discriminator, prediction, part["image"], part["mask"])
             accelerator.backward(total(losses))
             g_losses.append(losses)
@@ -98,61 +93,55 @@ def train(config: Config) -> None:
         config: The settings, as from `load_config(Config, "tiny", data="photos/")`.
     """
     data = Data(config, needs_lines=not config.lama)
-    config, pretrained = stages.open_initial_weights(config)
-    for stage in earlier_stages(config, stages.plan_stages(config, pretrained), data.fingerprints):
+    config, pretrained = initial_weights(config)
+    for stage in earlier_stages(config, plan_stages(config, pretrained), data.fingerprints):
         pretrained |= train_stage(stage)
 
-    with Run(config, data=data.fingerprints, best="psnr") as run:
-        model = InpaintingModel.build(config)
+    with Run(config, data=data.fingerprints, best="psnr", epoch_size=len(data.training)) as run:
+        generator, restorer = build_generator(config), build_restorer(config)
         discriminator = Discriminator(config.discriminator) if config.trains_discriminator else None
         g_loss, d_loss = GeneratorLoss(config), DiscriminatorLoss(config)
-        evaluator = Evaluator(data, run)
-        networks = {**model.networks(), "discriminator": discriminator}
-        load_networks(networks, pretrained)
-        optimize(model, discriminator, g_loss, d_loss, run)
+        evaluator = Evaluator(data, restorer, run)
+        optimize(generator, restorer, discriminator, g_loss, d_loss, run)
 
-        ema = EMA(model.generator, config.ema_decay) if config.ema_decay else None
-        evaluated = replace(model, generator=ema.module) if ema else model
-        g_optimizer, d_optimizer = build_optimizers(model, discriminator, config)
-        generator, g_optimizer = run.prepare(model.generator, g_optimizer)
+        g_optimizer, d_optimizer = build_optimizers(generator, discriminator, config)
+        generator, g_optimizer = run.prepare(generator, g_optimizer)
         discriminator, d_optimizer = run.prepare(discriminator, d_optimizer)
-        load_adam_state(g_optimizer, pretrained)
-        load_adam_state(d_optimizer, pretrained)
+        remove_autocast(run, generator, discriminator)
+        networks = {**by_role(generator, restorer), "discriminator": discriminator}
+        load_pretrained(pretrained, networks, g_optimizer, d_optimizer)
+        ema = EMA(generator, config.ema_decay) if config.ema_decay else None
         run.start_at(config.init_step)
         optimizers = {"optimizer": g_optimizer, "discriminator_optimizer": d_optimizer}
         clock = run.resume(**networks, **ema_networks(ema), **optimizers)
 
+        performance = training_performance(run)
         step = partial(update, generator, discriminator, g_optimizer, d_optimizer, g_loss, d_loss)
-        fast_step, performance = optimize_update(step, run), training_performance(run)
-        d_schedule = replace(config.schedule, lr=config.discriminator_lr)
-        for batch in run.batches(data.samples, training_samples(model, data, run)):
-            lr = config.schedule(clock.step, run.schedule_steps)
-            encoder_lr = lr * ramp(clock.step, 0, config.encoder_warmup)
-            set_learning_rate(g_optimizer, *([lr] if config.lama else [lr, encoder_lr]))
-            if d_optimizer:
-                set_learning_rate(d_optimizer, d_schedule(clock.step, run.schedule_steps))
-            inputs = training_inputs(batch, model.restorer, run, performance)
-            losses = fast_step(inputs, run.accelerator)
+        step = performance.graph(step, g_optimizer, d_optimizer)
+        for batch in run.batches(data.samples, training_samples(data, restorer, run)):
+            lr = set_learning_rates(g_optimizer, d_optimizer, run)
+            batch = training_inputs(batch, restorer, run, performance)
+            losses = step(batch, run.accelerator)
             if ema:
                 ema.update(generator, clock.step)
             clock.tick()
             run.log(losses, lr=lr)
             if run.validation_due:
-                run.report("val", evaluator.validate(evaluated))
+                run.report("val", evaluator.validate(ema or generator))
             run.save_if_due()
 
         for _ in run.checkpoints_to_test():
-            run.record_test(evaluator.test(evaluated), data.test_name)
+            run.record_test(evaluator.test(ema or generator), data.test_name)
         log_summary(run, evaluator)
 
 
 def build_optimizers(
-    model: InpaintingModel, discriminator: nn.Module | None, config: Config
+    generator: nn.Module, discriminator: nn.Module | None, config: Config
 ) -> tuple[Optimizer, Optimizer | None]:
-    """The generator's, with a second group for ZITS's encoder, and the discriminator's."""
+    """Build both optimisers. The generator's has a second parameter group for ZITS's encoder."""
     # Parameters are named, so that a later stage can take over their Adam state.
-    networks = model.generator.named_children()
-    groups = [{"params": list(network.named_parameters(role))} for role, network in networks]
+    parts = generator.named_children()
+    groups = [{"params": list(part.named_parameters(role))} for role, part in parts]
     g_optimizer = AdamW(groups, weight_decay=config.weight_decay)
     if discriminator is None:
         return g_optimizer, None
@@ -160,10 +149,23 @@ def build_optimizers(
     return g_optimizer, AdamW(parameters, weight_decay=config.discriminator_weight_decay)
 
 
-def training_samples(model: InpaintingModel, data: Data, run: Run[Config]) -> InpaintingSamples:
+def set_learning_rates(g_optimizer: Optimizer, d_optimizer: Optimizer | None, run: Run) -> float:
+    """Set this step's learning rates, and return the generator's."""
+    config, step = run.config, run.clock.step
+    lr = config.schedule(step, run.schedule_steps)
+    encoder_lr = lr * ramp(step, 0, config.encoder_warmup)
+    set_learning_rate(g_optimizer, *([lr] if config.lama else [lr, encoder_lr]))
+    if d_optimizer:
+        d_schedule = replace(config.schedule, lr=config.discriminator_lr)
+        set_learning_rate(d_optimizer, d_schedule(step, run.schedule_steps))
+    return lr
+
+
+def training_samples(data: Data, restorer: StructureRestorer | None, run: Run) -> InpaintingSamples:
+    """Return the transform from a photo to a sample. Lines are found only if ZITS will train."""
     lines = None
-    if model.restorer and not run.finished:
-        lines = data.training_lines(model.restorer.detector, run.device)
+    if restorer and not run.finished:
+        lines = data.training_lines(restorer.detector, run.device)
     return InpaintingSamples(run.config, data.training_holes, lines)
 
 
@@ -171,7 +173,7 @@ def train_stage(stage: Any) -> PretrainedNetworks:
     """Train an earlier stage by its own recipe, and return the weights that it hands on."""
     recipes: dict[str, Any] = {"ftr": train, "tsr": tsr.train, "ssu": ssu.train}
     recipes[stage.recipe](stage)
-    return stages.trained_weights(stage)
+    return trained_weights(stage)
 
 
 if __name__ == "__main__":

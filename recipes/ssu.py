@@ -13,7 +13,7 @@ from recipes.inpainting.config import SsuConfig as Config
 from recipes.inpainting.data.samples import UpsamplerSamples
 from recipes.inpainting.data.splits import Data
 from recipes.inpainting.evaluation import evaluate_upsampler
-from recipes.inpainting.loading import load_networks, open_detector
+from recipes.inpainting.loading import load_pretrained, open_detector
 from recipes.inpainting.losses import total, upsampler_losses
 from recipes.inpainting.networks.tensors import to_floats
 from recipes.inpainting.networks.upsampler import StructureUpsampler
@@ -37,9 +37,8 @@ def update(
     parts = []
     for part in micro_batches(batch, accelerator, model):
         large, small = model(part["input"])
-        losses = upsampler_losses(large, small, part)
-        accelerator.backward(total(losses))
-        parts.append(losses)
+        parts.append(upsampler_losses(large, small, part))
+        accelerator.backward(total(parts[-1]))
     step_optimizer(optimizer, accelerator)
     return mean_losses(parts)
 
@@ -55,8 +54,7 @@ def train(config: Config) -> None:
 
     with Run(config, data=data.fingerprints, best="loss", better="lower") as run:
         model = StructureUpsampler(config.upsampler)
-        if run.is_fresh:
-            load_networks({"upsampler": model}, pretrained)
+        load_pretrained(pretrained, {"upsampler": model})
         optimize_upsampler(model, run.performance)
         model, optimizer = run.prepare(model, build_optimizer(model))
         clock = run.resume(upsampler=model, optimizer=optimizer)

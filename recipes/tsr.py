@@ -12,12 +12,12 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from recipes.inpainting.compat.tsr_train import tsr_flags
+from recipes.inpainting.compat.command_lines import tsr_flags
 from recipes.inpainting.config import TsrConfig as Config
 from recipes.inpainting.data.samples import TransformerSamples
 from recipes.inpainting.data.splits import Data
 from recipes.inpainting.evaluation import evaluate_transformer
-from recipes.inpainting.loading import load_networks, open_detector
+from recipes.inpainting.loading import load_pretrained, open_detector
 from recipes.inpainting.losses import total, transformer_losses
 from recipes.inpainting.networks.tensors import to_floats
 from recipes.inpainting.networks.transformer import StructureTransformer
@@ -66,7 +66,7 @@ def train(config: Config) -> None:
 
     with Run(config, data=data.fingerprints, best="f1", epoch_size=len(data.training)) as run:
         model = StructureTransformer(config.transformer)
-        load_networks({"transformer": model}, pretrained)
+        load_pretrained(pretrained, {"transformer": model})
         optimize_transformer(model, run.performance)
         model, optimizer = run.prepare(model, build_optimizer(model))
         run.start_at(config.init_step)

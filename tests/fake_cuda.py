@@ -29,6 +29,9 @@ class FakeCuda(TorchFunctionMode):
             return id(args[0]) << 32
         if func is torch.Tensor.backward:  # Autograd's engine needs a real device.
             return _give_gradients(args[0])
+        if func is torch.autograd.grad:
+            with self._mode:
+                return tuple(map(torch.empty_like, args[1]))
         with self._mode:
             result = func(*args, **kwargs)
         is_read = isinstance(result, FakeTensor) and not _is_cuda(result)

@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from recipes.inpainting.networks import fast_forms
+from recipes.inpainting.networks import optimizations
 from recipes.rl.data.collector import Collector
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.workloads import RECIPES
@@ -32,7 +32,7 @@ def pretend_to_have_a_gpu():
 
     torch.nn.Module.to = move_once
     # These two need values: the proof of a fast form, and acting in an environment.
-    fast_forms._matches = lambda *_: True
+    optimizations._matches = lambda *_: True
     collect = Collector.collect
 
     def collect_on_the_cpu(collector, _, step):

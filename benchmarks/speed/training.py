@@ -27,7 +27,7 @@ _LOSS_TOLERANCE, _PSNR_TOLERANCE = 0.1, 0.5
 
 def _settings(bench: Bench, preset: str, steps: int) -> dict[str, Any]:
     short = {"steps": steps, "log_every": steps // 10, "save_every": 0, "validate_every": 0}
-    stages = {"lama": True} if preset == "lama" else {**_NO_STAGES, "stages.tsr.epochs": 0}
+    stages = {"lama": True} if preset == "lama" else {**_NO_STAGES, "stages.tsr.epochs": None}
     real = {"config": preset, "compile": True, **stages, **short}
     return real | _TOY if bench.rehearses else real
 

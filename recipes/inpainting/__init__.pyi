@@ -1,2 +1,2 @@
+from .compositing import grow_hole as grow_hole
 from .inference import Inpainter as Inpainter
-from .margins import grow_hole as grow_hole

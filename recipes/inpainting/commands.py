@@ -1,4 +1,4 @@
-"""`steadyloop inpaint`."""
+"""The `steadyloop inpaint` command."""
 
 import argparse
 from typing import Any
@@ -38,9 +38,10 @@ def add_generator_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def _inpaint(arguments: argparse.Namespace) -> None:
-    from recipes.inpainting.data.pairing import plan_jobs
+    from recipes.inpainting.compositing import check_margins
     from recipes.inpainting.inference import Inpainter, fill_jobs
-    from recipes.inpainting.margins import check_margins
+    from recipes.inpainting.pairing import plan_jobs
+    from toolkit.performance import keep_freed_memory
 
     def flags(*names: str) -> dict[str, Any]:
         return {name: getattr(arguments, name) for name in names}
@@ -49,6 +50,7 @@ def _inpaint(arguments: argparse.Namespace) -> None:
     jobs = plan_jobs(**flags("image", "mask", "out", "format", "overwrite", "skip_existing"))
     if not jobs:
         return
+    keep_freed_memory()
     inpainter = Inpainter(**flags("model", "tsr", "ssu", "detector", "window", "generator_factory"))
     fill_jobs(inpainter, jobs, **flags("grow", "feather", "invert_mask", "refine"))
     written = jobs[0].out if len(jobs) == 1 else f"{len(jobs)} photos to {arguments.out}"

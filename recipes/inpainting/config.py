@@ -15,15 +15,10 @@ from recipes.inpainting.networks.shapes import (
     UpsamplerShape,
 )
 from toolkit import RunConfig, Schedule, files, ramp, require
-from toolkit.config import (
-    check_at_least,
-    check_fractions,
-    override,
-    preset_names,
-    read_yaml,
-)
+from toolkit.config import check_at_least, check_fractions, override, preset_names, read_yaml
 
 _PRESETS = Path(__file__).parent / "presets"
+_HARMLESS_STAGE_KEYS = ("stages.*_every", "stages.*.keep", "stages.*.accumulate")
 MAX_SIDE = 4096
 
 
@@ -69,21 +64,21 @@ class Augment:
     scale: float = 0.0
     """The change of size, as a share."""
     rotation: float = 0.0
-    """In degrees."""
+    """The rotation, in degrees."""
     optical: float = 0.0
     """The coefficient of barrel or pincushion distortion."""
     clahe: float = 0.0
     """The clip limit of local histogram equalisation, from 1 up."""
     brightness: float = 0.0
-    """As a share of white."""
+    """The change of brightness, as a share of white."""
     contrast: float = 0.0
-    """As a share."""
+    """The change of contrast, as a share."""
     hue: float = 0.0
-    """Out of 180."""
+    """The shift of hue, out of 180."""
     saturation: float = 0.0
-    """Out of 255."""
+    """The shift of saturation, out of 255."""
     value: float = 0.0
-    """Out of 255."""
+    """The shift of value, out of 255."""
 
     def check(self) -> None:
         check_at_least(0, self, *vars(self))
@@ -103,7 +98,7 @@ class StructureMaps:
     sigma: float = 1.5
     """The blur before Canny's edge detector, at sides up to 256."""
     sigma_512: float = 2.5
-    """The same at 512. Other sides are interpolated."""
+    """The blur at a side of 512. Other sides are interpolated."""
     detector: str | None = None
     """LSM-HAWP weights to find lines with. By default OpenCV's segment detector does."""
     wireframes: str | None = None
@@ -125,7 +120,7 @@ class Losses:
     hole: float = 10.0
     """The weight of L1 inside it. The papers have 0, which suits only long runs."""
     adversarial: float = 0.02
-    """With this and `feature_matching` at 0 there is no discriminator."""
+    """The adversarial weight. With this and `feature_matching` at 0 there is no discriminator."""
     feature_matching: float = 0.2
     """The weight of the distance between the discriminator's features."""
     r1: float = 0.001
@@ -140,9 +135,8 @@ class Losses:
     """Let that network normalise by each batch's statistics, as ZITS's program does by accident."""
 
     def check(self) -> None:
-        check_at_least(
-            0, self, *(key for key, value in vars(self).items() if type(value) in (int, float))
-        )
+        weights = (key for key, value in vars(self).items() if type(value) in (int, float))
+        check_at_least(0, self, *weights)
 
 
 @dataclass
@@ -162,13 +156,9 @@ class Stage:
     keep: int | None = None
 
     def overrides(self) -> dict[str, Any]:
-        """The settings in which this stage differs from the last."""
-        sources = ("weights", "discriminator")
-        return {
-            key: value
-            for key, value in vars(self).items()
-            if value is not None and key not in sources
-        }
+        """Return the settings in which this stage differs from the last."""
+        given = {key: value for key, value in vars(self).items() if value is not None}
+        return {key: given[key] for key in given if key not in ("weights", "discriminator")}
 
 
 @dataclass
@@ -207,13 +197,13 @@ class Stages:
 
 @dataclass
 class PhotoConfig(RunConfig):
-    """What the three recipes share."""
+    """The settings that the three recipes share."""
 
     data: str | None = None
     """Photos: a folder tree, a list file, parquet files, a Hub dataset, or one large photo."""
-    built_in: Literal["photos", "brick"] = field(default="photos", kw_only=True)
-    """Without `data`: fifteen of scikit-image's photos, or its brick wall alone."""
-    tile: int = field(default=0, kw_only=True)
+    built_in: Literal["photos", "brick"] = "photos"
+    """The photos to use without `data`: fifteen of scikit-image's, or its brick wall alone."""
+    tile: int = 0
     """A single photo is cut into squares of this side. By default a quarter of its shorter side."""
     stream: bool = False
     """Read the data as it is needed: parquet or WebDataset shards, or a Hub dataset."""
@@ -229,6 +219,8 @@ class PhotoConfig(RunConfig):
         check_at_least(1, self, "stream_window")
         check_at_least(0, self, "tile")
         require(self.data or not self.stream, "stream needs --data")
+        advice = "a stream has no length to count epochs by, so give the steps"
+        require(not (self.pending_epochs and self.stream), advice)
 
 
 @dataclass
@@ -278,10 +270,6 @@ class TsrConfig(MaskedPhotoConfig):
         super().check()
         check_at_least(0, self, "init_step")
         check_fractions(self, "mask_predict_from")
-        require(
-            not (self.pending_epochs and self.stream),
-            "a stream has no length to count epochs by, so give the steps",
-        )
 
 
 @dataclass
@@ -291,13 +279,7 @@ class FtrConfig(MaskedPhotoConfig):
     recipe = "ftr"
     presets = _PRESETS / "ftr"
     code_keys = ("generator.factory",)
-    may_change = (
-        *MaskedPhotoConfig.may_change,
-        "scores",
-        "stages.*_every",
-        "stages.*.keep",
-        "stages.*.accumulate",
-    )
+    may_change = (*MaskedPhotoConfig.may_change, "scores", *_HARMLESS_STAGE_KEYS)
 
     steps: int = 60
     lama: bool = False
@@ -325,14 +307,14 @@ class FtrConfig(MaskedPhotoConfig):
     scores: list[Literal["zits", "lpips", "fid", "dino"]] = field(default_factory=list)
     """More test scores: ZITS's inflated PSNR and SSIM, LPIPS, FID, FID on DINOv2 features."""
     weight_decay: float = 0.0
-    """AdamW's, for the generator and the encoder."""
+    """AdamW's weight decay for the generator and the encoder."""
     discriminator_weight_decay: float = 0.0
     schedule: Schedule = field(default_factory=lambda: Schedule(1e-3, 0, "cosine", 0.05))
     discriminator_lr: float = 1e-4
     """The discriminator's peak learning rate. Its schedule has the generator's shape."""
     encoder_warmup: int = 20
     """Steps over which the encoder's learning rate rises to the generator's."""
-    augment: Augment = field(default_factory=Augment, kw_only=True)
+    augment: Augment = field(default_factory=Augment)
     losses: Losses = field(default_factory=Losses)
     generator: GeneratorShape = field(default_factory=GeneratorShape)
     discriminator: DiscriminatorShape = field(default_factory=DiscriminatorShape)
@@ -356,9 +338,8 @@ class FtrConfig(MaskedPhotoConfig):
 
     @property
     def trains_discriminator(self) -> bool:
-        return self.mode == "train" and bool(
-            self.losses.adversarial or self.losses.feature_matching
-        )
+        needs_one = self.losses.adversarial or self.losses.feature_matching
+        return self.mode == "train" and bool(needs_one)
 
     @property
     def preset(self) -> str | None:
@@ -366,7 +347,7 @@ class FtrConfig(MaskedPhotoConfig):
         return _config_layers(self.config)[0]
 
     def size_at(self, step: int) -> int:
-        """The training size: constant, or from `max_size` to `size` and back, 8 pixels apart."""
+        """Return the training size, which may move between `max_size` and `size` in steps of 8."""
         if not self.max_size:
             return self.size
         height = abs(2 * (step % self.size_period) / self.size_period - 1)
@@ -374,7 +355,7 @@ class FtrConfig(MaskedPhotoConfig):
         return self.size + 8 * min(int(height * (levels + 1)), levels)
 
     def predicted_count(self, step: int) -> int:
-        """How many samples, from the start of the batch, get TSR's structure maps, not the true."""
+        """Count the samples, from the batch's start, that get TSR's maps and not the true ones."""
         if self.lama or step < self.mix_start:
             return 0
         return max(int(self.batch_size * ramp(step + 1, self.mix_start, self.mix_end)), 2)
@@ -386,7 +367,7 @@ class FtrConfig(MaskedPhotoConfig):
         return None if self.data or self.val_data or self.init or self.resume else "demo"
 
     def translate(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        """`lama` makes a preset's LaMa stage the whole run. What the user has set still wins."""
+        """Make a preset's LaMa stage the whole run if `lama` is set. The user's values win."""
         literal = override(self, values)
         if self.lama or not literal.lama:
             return values
@@ -397,7 +378,7 @@ class FtrConfig(MaskedPhotoConfig):
 
 
 def _config_layers(source: str | None, folder: Path = Path()) -> tuple[str | None, list[dict]]:
-    """The preset that a config builds on, and the settings of each user's file on top of it."""
+    """Return the preset that a config builds on, and the settings of each file on top of it."""
     if source and source.lower() in preset_names(FtrConfig):
         return source.lower(), []
     path = folder / files.user_path(source or "")

@@ -1,11 +1,12 @@
 """Validation and tests for the three recipes, each with a contact sheet of examples."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 import torch
+from einops import repeat
 from tabulate import tabulate
 from torch import nn
 from torch.nn import functional as F
@@ -22,8 +23,7 @@ from recipes.inpainting.data.splits import Data, Lines
 from recipes.inpainting.model import InpaintingModel
 from recipes.inpainting.networks.tensors import to_floats, to_uint8
 from recipes.inpainting.networks.wireframe import WireframeDetector
-from recipes.inpainting.structure.restorer import transformer_inputs
-from recipes.inpainting.visualization import comparison_sheet, draw_structure
+from recipes.inpainting.structure.guidance import StructureRestorer, transformer_inputs
 from toolkit import Evaluation, Run, evaluating, logger
 from toolkit.data import Photos, contact_sheet, evaluation_loader, evaluation_sample
 
@@ -31,25 +31,30 @@ _BATCH_SIZE = 4
 _SHOWN = 4
 _HEADLINE = ("psnr", "ssim", "hole_l1")
 Scorer = Callable[[np.ndarray, np.ndarray, np.ndarray], dict[str, float]]
+# Smaller images are enlarged, or the titles and captions would not fit.
+_SMALLEST_CELL = 128
 
 
 class Evaluator:
-    """Scores a model on held-out photos, squashed to `val_size`, under fixed holes."""
+    """Scoring on held-out photos, which are squashed to `val_size` and have fixed holes."""
 
-    def __init__(self, data: Data, run: Run[FtrConfig]) -> None:
-        self._run, self._data = run, data
+    def __init__(self, data: Data, restorer: StructureRestorer | None, run: Run[FtrConfig]) -> None:
+        self._run, self._data, self._restorer = run, data, restorer
         self._samples = ValidationSamples(run.config.val_size, data.validation_holes)
         self._learned = metrics.LearnedScores(run.config.scores, run.device)
         self.last_sheet: Path | None = None
         """The latest contact sheet."""
 
-    def validate(self, model: InpaintingModel) -> Evaluation:
+    def validate(self, generator: nn.Module) -> Evaluation:
+        """Score the validation photos, and draw the first few."""
+        model = InpaintingModel(self._run.config, generator, self._restorer)
         evaluation = self._evaluate(model, self._data.validation, metrics.score)
         self._show("val", model, self._data.validation, evaluation.tasks[:_SHOWN])
         return evaluation
 
-    def test(self, model: InpaintingModel) -> Evaluation:
-        """Also scores the baselines, splits by hole size, and shows the best and worst cases."""
+    def test(self, generator: nn.Module) -> Evaluation:
+        """Score the test photos and the baselines, by hole size too. Draw the best and worst."""
+        model = InpaintingModel(self._run.config, generator, self._restorer)
         evaluation = self._evaluate(model, self._data.test, self._test_scores)
         tasks = evaluation.tasks
         evaluation.means |= self._learned.finish(len(tasks))
@@ -67,7 +72,7 @@ class Evaluator:
         return evaluation
 
     def test_sample(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """A test image and its hole."""
+        """Return a test image and its hole."""
         return self._sample(self._data.test, index)
 
     def _test_scores(
@@ -114,7 +119,7 @@ def evaluate_transformer(
     lines: Lines,
     detector: WireframeDetector | None,
 ) -> Evaluation:
-    """Precision, recall and F1 inside the holes, after one pass of the transformer."""
+    """Score precision, recall and F1 inside the holes, after one pass of the transformer."""
     size = run.config.transformer.size
     sigma = run.config.structure.sigma_at(size)
     samples = TransformerValidationSamples(run.config, masks, lines)
@@ -127,47 +132,61 @@ def evaluate_transformer(
             probabilities = transformer(image, mask, known, mask).sigmoid()
         completed = to_uint8(torch.where(mask > 0, probabilities, known))
         if not records:
-            rows = [
-                [rgb, *(draw_structure(structure, hole) for structure in structures)]
-                for rgb, hole, *structures in zip(
-                    rgbs, holes, to_uint8(known), completed, trues, strict=True
-                )
-            ]
+            maps = (to_uint8(known), completed, trues)
+            columns = [rgbs, *(map(draw_structure, structures, holes) for structures in maps)]
+            rows = list(zip(*columns, strict=True))
             run.log_image("structure", contact_sheet(rows, ["image", "input", "completed", "true"]))
         for index, hole, structure, true in zip(indices, holes, completed, trues, strict=True):
             counts = metrics.count_matches("edge", structure[hole, 0], true[hole, 0])
             counts |= metrics.count_matches("line", structure[hole, 1], true[hole, 1])
             records[index] = {"name": photos.names[index], **counts}
     evaluation = Evaluation.gather(records)
-    means = metrics.match_scores("edge", evaluation.means) | metrics.match_scores(
-        "line", evaluation.means
-    )
-    f1 = (means["edge_f1"] + means["line_f1"]) / 2
-    return Evaluation(
-        evaluation.tasks, {"f1": f1, **means, "num_tasks_evaled": len(evaluation.tasks)}
-    )
+    means = metrics.match_scores("edge", evaluation.means)
+    means |= metrics.match_scores("line", evaluation.means)
+    f1, tasks = (means["edge_f1"] + means["line_f1"]) / 2, evaluation.tasks
+    return Evaluation(tasks, {"f1": f1, **means, "num_tasks_evaled": len(tasks)})
 
 
 def evaluate_upsampler(
     model: nn.Module, photos: Photos, samples: UpsamplerSamples, run: Run
 ) -> Evaluation:
-    """The cross-entropy of the doubled line maps."""
+    """Score the cross-entropy of the doubled line maps."""
     records: dict[int, dict] = {}
     for indices, batch in run.evaluation_batches(photos, samples, batch_size=4):
         batch = to_floats(batch)
         with evaluating(model) as upsampler:
             logits, _ = upsampler(batch["input"])
         if not records:
-            columns = (
-                F.interpolate(batch["input"], scale_factor=2),
-                logits.sigmoid(),
-                batch["large"],
-            )
+            enlarged = F.interpolate(batch["input"], scale_factor=2)
+            columns = (enlarged, logits.sigmoid(), batch["large"])
             rows = list(zip(*(to_uint8(1 - maps)[..., 0] for maps in columns), strict=True))
             run.log_image("lines", contact_sheet(rows, ["input", "doubled", "true"]))
-        losses = F.binary_cross_entropy_with_logits(logits, batch["large"], reduction="none").mean(
-            (1, 2, 3)
-        )
-        for index, loss in zip(indices, losses, strict=True):
+        errors = F.binary_cross_entropy_with_logits(logits, batch["large"], reduction="none")
+        for index, loss in zip(indices, errors.mean((1, 2, 3)), strict=True):
             records[index] = {"name": photos.names[index], "loss": loss}
     return Evaluation.gather(records)
+
+
+def draw_structure(structure: np.ndarray, hole: np.ndarray) -> np.ndarray:
+    """Draw black edges and blue lines over a tinted hole, as an RGB image."""
+    background = np.where(hole[..., None], (255, 228, 190), 255)
+    edges, lines = structure[..., :1] / 255, structure[..., 1:] / 255
+    return (background * (1 - edges) * (1 - lines) + lines * (0, 90, 255)).astype(np.uint8)
+
+
+def comparison_sheet(
+    model: InpaintingModel,
+    samples: Sequence[tuple[np.ndarray, np.ndarray]],
+    captions: Sequence[str] = (),
+) -> np.ndarray:
+    """Draw a row for each (image, hole): the hole, Telea's fill, any structure, ours, the truth."""
+    rows = []
+    for true, hole in samples:
+        (filled,), structures = model.fill(true[None], hole[None])
+        guide = [] if structures is None else [draw_structure(structures[0], hole)]
+        holed = np.where(hole[..., None], np.array((255, 140, 60), np.uint8), true)
+        cells = [holed, metrics.telea(true, hole), *guide, filled, true]
+        zoom = -(-_SMALLEST_CELL // len(true))
+        rows.append([repeat(cell, "h w c -> (h y) (w x) c", y=zoom, x=zoom) for cell in cells])
+    titles = ["hole", "Telea", *["edges and lines"] * bool(model.restorer), "ours", "truth"]
+    return contact_sheet(rows, titles, captions)

@@ -1,4 +1,4 @@
-"""An inpainter as a model folder, or its generator as an ONNX file."""
+"""Exporting an inpainter as a model folder, or its generator as an ONNX file."""
 
 import dataclasses
 from pathlib import Path
@@ -11,7 +11,7 @@ from recipes.inpainting.config import FtrConfig, Masks, Stages, StructureMaps
 from recipes.inpainting.data.masks import generate_hole, resize_hole
 from recipes.inpainting.loading import Pretrained, load_model
 from recipes.inpainting.model import InpaintingModel, generator_inputs
-from recipes.inpainting.networks.fast_forms import use_real_fourier_transforms
+from recipes.inpainting.networks.optimizations import use_real_fourier_transforms
 from toolkit import UserError
 from toolkit.checkpoint import SavedModel, export_folder, export_onnx
 
@@ -70,7 +70,7 @@ def _to_folder(model: InpaintingModel, generator: Pretrained, out: Path) -> None
 
 
 def _without_paths(config: FtrConfig) -> FtrConfig:
-    """The config without the paths in this recipe's settings, which would name private folders."""
+    """Return the config without this recipe's paths, which would name private folders."""
     detector = "detector.safetensors" if config.structure.detector and not config.lama else None
     return dataclasses.replace(
         config,
@@ -106,7 +106,7 @@ class _OnnxGenerator(nn.Module):
 
 
 def _mirrored(length: int) -> Tensor:
-    """Indices that pad an axis to a multiple of 8, by mirroring its end."""
+    """Return the indices that pad an axis to a multiple of 8, by mirroring its end."""
     places = torch.arange((length + 7) // 8 * 8)
     return torch.minimum(places, 2 * length - 1 - places)
 

@@ -10,16 +10,14 @@ from PIL import Image, ImageOps
 from tqdm import tqdm
 
 from recipes.inpainting import refinement
-from recipes.inpainting.compositing import Patch, composite
+from recipes.inpainting.compositing import Patch, check_margins, composite, feathered, grow_hole
 from recipes.inpainting.config import MAX_SIDE
-from recipes.inpainting.data.formats import format_of
-from recipes.inpainting.data.image_files import save_result
-from recipes.inpainting.data.mask_images import read_mask
-from recipes.inpainting.data.pairing import Job, plan_jobs
+from recipes.inpainting.data.masks import read_mask
 from recipes.inpainting.loading import load_model
-from recipes.inpainting.margins import check_margins, feathered, grow_hole
+from recipes.inpainting.pairing import Job, plan_jobs
 from recipes.inpainting.performance import optimize_for_inference
 from recipes.inpainting.windows import fill_in_windows, fill_wide_holes
+from recipes.inpainting.writing import format_of, save_result
 from toolkit import UserError, files, logger, require
 from toolkit.data import open_image, to_rgb
 from toolkit.performance import Performance
@@ -29,14 +27,14 @@ PathLike = str | Path
 
 
 class Inpainter:
-    """Fills holes in photos. `Inpainter(...)` and `Inpainter.load(...)` are the same.
+    """A model that fills holes in photos. `Inpainter(...)` and `Inpainter.load(...)` are the same.
 
     Args:
         model: `big-lama`, a run folder, a checkpoint, an exported folder, a Hub id, or a file of
             ZITS or LaMa.
         tsr: TSR's weights for a published ZITS generator, if they do not lie beside it.
-        ssu: The same for SSU.
-        detector: The same for the LSM-HAWP line detector.
+        ssu: SSU's weights, likewise.
+        detector: The LSM-HAWP line detector's weights, likewise.
         window: The longest side that the network sees at once. By default, twice the side that
             it was trained at.
         device: Where it runs. By default, the best one there is.
@@ -185,7 +183,7 @@ class Inpainter:
         return self._model.fill(rgb[None], hole[None])[0][0]
 
     def _refine(self, rgb: np.ndarray, hole: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The image with its wide holes filled, and the holes that are left."""
+        """Return the image with its wide holes filled, and the holes that are left."""
         config, remaining = self._model.config, hole
         side = min(max(config.size, config.max_size), config.crop or MAX_SIDE)
         if refinement.count_doublings(hole.shape, side):
@@ -216,7 +214,7 @@ def fill_jobs(inpainter: Inpainter, jobs: list[Job], **options: Any) -> None:
 
 
 def _read_hole(mask: ImageLike, inverts: bool, size: tuple[int, int], image: str) -> np.ndarray:
-    """The hole that `mask` marks in `image`, which has `size`."""
+    """Read the hole that `mask` marks in the image of this name and `size`."""
     name, (hole, rule, is_ambiguous) = _name(mask, "the mask"), read_mask(_open(mask))
     height, width = hole.shape
     require(

@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from recipes.inpainting.compat import checkpoints
-from recipes.inpainting.compat.archives import read_checkpoint
+from recipes.inpainting.compat.checkpoints import read_checkpoint
 from recipes.inpainting.compat.downloads import fetch_if_published
 from recipes.inpainting.config import FtrConfig, PhotoConfig, SsuConfig, StructureMaps, TsrConfig
 from recipes.inpainting.model import InpaintingModel
 from recipes.inpainting.networks.wireframe import WireframeDetector
-from toolkit import EMA, UserError, load_config, require
+from toolkit import EMA, UserError, load_config, require, unwrapped
 from toolkit.checkpoint import (
     STATE_FILE,
     SavedModel,
@@ -25,7 +26,6 @@ from toolkit.checkpoint import (
     load_optimizer,
     load_weights,
 )
-from toolkit.config import override
 
 ROLES = ("generator", "encoder", "discriminator", "transformer", "upsampler", "detector")
 SHAPED_ROLES = ROLES[:-1]
@@ -55,25 +55,27 @@ class Pretrained:
 
 
 PretrainedNetworks = dict[str, Pretrained]
-"""By role."""
+"""Pretrained networks, by role."""
 
 
-def load_networks(networks: Mapping[str, nn.Module | None], pretrained: PretrainedNetworks) -> None:
-    """Load the weights of each role that is in both."""
+def load_pretrained(
+    pretrained: PretrainedNetworks,
+    networks: Mapping[str, nn.Module | None],
+    *optimizers: Optimizer | None,
+) -> None:
+    """Load the weights of each role that is in both, and any Adam state that came with them.
+
+    The optimisers must be prepared, as fused Adam needs its state on the parameters' device.
+    """
     for role, network in networks.items():
         if network is not None and role in pretrained:
-            load_weights(network, pretrained[role].weights, pretrained[role].source)
+            load_weights(unwrapped(network), pretrained[role].weights, pretrained[role].source)
+    if any(network.moments for network in pretrained.values()):
+        for optimizer in filter(None, optimizers):
+            _load_adam_state(optimizer, pretrained)
 
 
-def load_adam_state(
-    optimizer: torch.optim.Optimizer | None, pretrained: PretrainedNetworks
-) -> None:
-    """Continue from the Adam moments that came with the weights. Parameters are named `role.KEY`.
-
-    Call it after `prepare`: fused Adam needs them on their parameters' device and in their layout.
-    """
-    if optimizer is None or not any(network.moments for network in pretrained.values()):
-        return
+def _load_adam_state(optimizer: Optimizer, pretrained: PretrainedNetworks) -> None:
     state = optimizer.state_dict()
     for role, key, index in _named_indices(state):
         saved = pretrained[role].moments.get(key) if role in pretrained else None
@@ -83,7 +85,7 @@ def load_adam_state(
 
 
 def _named_indices(state: Mapping[str, Any]) -> Iterator[tuple[str, str, int]]:
-    """The role, the key and the index of each parameter in an optimiser's state dict."""
+    """Yield each parameter's role, key and index. An optimiser names them `role.KEY`."""
     for group in state.get("param_groups", ()):
         for name, index in zip(group["param_names"], group["params"], strict=True):
             role, _, key = name.partition(".")
@@ -91,13 +93,13 @@ def _named_indices(state: Mapping[str, Any]) -> Iterator[tuple[str, str, int]]:
 
 
 def ema_networks(ema: EMA | None) -> dict[str, nn.Module]:
-    """The EMA's networks, under the names that checkpoints have for them."""
+    """Return the EMA's networks, under the names that checkpoints have for them."""
     children = ema.module.named_children() if ema else ()
     return {f"{role}_average": network for role, network in children}
 
 
 def open_pretrained(model: str | Path | SavedModel, *, for_training: bool) -> PretrainedNetworks:
-    """Every network in a run, checkpoint, exported folder, Hub model or original file, by role.
+    """Read every network in a run, checkpoint, exported folder, Hub model or original file.
 
     Unless `for_training`, the EMA stands in for the trained weights, and no Adam state is read.
     """
@@ -118,7 +120,7 @@ def open_pretrained(model: str | Path | SavedModel, *, for_training: bool) -> Pr
 
 
 def is_original_checkpoint(path: Path) -> bool:
-    """Whether `path` holds a generator of ZITS or LaMa. Raises `UserError` if it is unreadable."""
+    """Tell whether `path` holds a ZITS or LaMa generator. Raise `UserError` if it is unreadable."""
     return "generator" in open_pretrained(path, for_training=False)
 
 
@@ -139,9 +141,8 @@ def _from_steadyloop(saved: SavedModel, for_training: bool) -> PretrainedNetwork
     networks = {}
     for role in filter(saved.__contains__, ROLES):
         name = f"{role}_average" if f"{role}_average" in saved and not for_training else role
-        networks[role] = Pretrained(
-            role, saved.folder, saved.weights(name), config, saved.manifest["step"]
-        )
+        weights, step = saved.weights(name), saved.manifest["step"]
+        networks[role] = Pretrained(role, saved.folder, weights, config, step)
     if for_training and saved.recipe == "ftr" and STATE_FILE in saved.manifest["files"]:
         for state in torch.load(saved.folder / STATE_FILE, "cpu", weights_only=True).values():
             for role, key, index in _named_indices(state):
@@ -151,15 +152,13 @@ def _from_steadyloop(saved: SavedModel, for_training: bool) -> PretrainedNetwork
 
 def open_network(model: str | Path, role: str, *, for_training: bool = False) -> Pretrained:
     networks = open_pretrained(model, for_training=for_training)
-    holds = ", ".join(_PAPERS_NAMES.get(name, name) for name in networks)
-    require(
-        role in networks, f"{model} holds no {_PAPERS_NAMES.get(role, role)} weights, but: {holds}"
-    )
+    wanted, *held = (_PAPERS_NAMES.get(name, name) for name in (role, *networks))
+    require(role in networks, f"{model} holds no {wanted} weights, but: {', '.join(held)}")
     return networks[role]
 
 
-def find_companions(generator: Pretrained, roles: Iterable[str]) -> PretrainedNetworks:
-    """ZITS publishes TSR, SSU and the detector as files beside a generator or its folder."""
+def _find_companions(generator: Pretrained, roles: Iterable[str]) -> PretrainedNetworks:
+    """Find the TSR, SSU and detector files that ZITS publishes beside a generator or its folder."""
     folders = () if generator.config else generator.source.absolute().parents[:2]
     found = {}
     for role in roles:
@@ -170,7 +169,7 @@ def find_companions(generator: Pretrained, roles: Iterable[str]) -> PretrainedNe
 
 
 def with_shapes(config: Any, architectures: Mapping[str, Any]) -> Any:
-    """The config with these saved architectures, by role. It never takes over a file's code."""
+    """Return the config with these saved architectures. A file's `factory` is never taken over."""
     fitted = dataclasses.replace(config, **architectures)
     if "generator" in architectures:
         named, saved = config.generator.factory, architectures["generator"].factory
@@ -185,7 +184,7 @@ def with_shapes(config: Any, architectures: Mapping[str, Any]) -> Any:
 
 
 def fit_to_weights(config: Any, pretrained: PretrainedNetworks) -> Any:
-    """The config with the architecture of these weights."""
+    """Return the config with the architecture of these weights."""
     roles = (role for role in SHAPED_ROLES if role in pretrained)
     return with_shapes(config, {role: pretrained[role].shape() for role in roles})
 
@@ -199,12 +198,11 @@ def open_detector(source: str | None) -> WireframeDetector | None:
 
 
 def structure_as_trained(config: PhotoConfig, trained: PhotoConfig) -> StructureMaps:
-    """The edge and line settings that a model was trained with, unless the user chose others."""
+    """Return the edge and line settings that a model trained with, unless the user chose others."""
     chosen, default = vars(config.structure), vars(StructureMaps())
     unset = (key for key in ("sigma", "sigma_512", "detector") if chosen[key] == default[key])
-    return dataclasses.replace(
-        config.structure, **{key: vars(trained.structure)[key] for key in unset}
-    )
+    inherited = {key: vars(trained.structure)[key] for key in unset}
+    return dataclasses.replace(config.structure, **inherited)
 
 
 def complete_zits(
@@ -212,10 +210,9 @@ def complete_zits(
 ) -> tuple[FtrConfig, PretrainedNetworks]:
     """Add a trained ZITS generator's companion networks and its structure settings."""
     missing = (role for role in ("transformer", "upsampler", "detector") if role not in pretrained)
-    pretrained = pretrained | find_companions(pretrained["generator"], missing)
-    structure = structure_as_trained(
-        config, pretrained["generator"].config or load_config(FtrConfig, "zits")
-    )
+    pretrained = pretrained | _find_companions(pretrained["generator"], missing)
+    trained = pretrained["generator"].config or load_config(FtrConfig, "zits")
+    structure = structure_as_trained(config, trained)
     if "detector" in pretrained:
         structure = dataclasses.replace(structure, detector=str(pretrained["detector"].source))
     return dataclasses.replace(config, structure=structure), pretrained
@@ -227,7 +224,7 @@ def load_model(
     generator_factory: str | None = None,
     needs_restorer: bool = True,
 ) -> tuple[InpaintingModel, Pretrained]:
-    """A frozen model, and the record of its generator's weights.
+    """Load a frozen model, and return it with the record of its generator's weights.
 
     `companions` are files for a published ZITS generator's other roles. Without `needs_restorer`,
     such a generator may come without TSR and SSU.
@@ -235,20 +232,16 @@ def load_model(
     pretrained = open_pretrained(source, for_training=False)
     name = source.folder if isinstance(source, SavedModel) else source
     require("generator" in pretrained, f"{name} holds no generator, but: {', '.join(pretrained)}")
-    config = pretrained["generator"].config or load_config(FtrConfig, "zits")
-    config = override(
-        config, {"lama": "encoder" not in pretrained, "generator.factory": generator_factory}
-    )
-    assert isinstance(config, FtrConfig)
+    config: Any = pretrained["generator"].config or load_config(FtrConfig, "zits")
+    shape = dataclasses.replace(config.generator, factory=generator_factory)
+    config = dataclasses.replace(config, lama="encoder" not in pretrained, generator=shape)
     if not config.lama:
         pretrained |= {role: open_network(path, role) for role, path in companions.items() if path}
         config, pretrained = complete_zits(config, pretrained)
         for role, flag in (("transformer", "tsr"), ("upsampler", "ssu")) if needs_restorer else ():
-            require(
-                role in pretrained,
-                f"{name} is a ZITS generator: name its {flag.upper()} weights with --{flag}",
-            )
+            advice = f"name its {flag.upper()} weights with --{flag}"
+            require(role in pretrained, f"{name} is a ZITS generator: {advice}")
     model = InpaintingModel.build(fit_to_weights(config, pretrained))
-    load_networks(model.networks(), pretrained)
+    load_pretrained(pretrained, model.networks())
     model.generator.requires_grad_(False).eval()
     return model, pretrained["generator"]

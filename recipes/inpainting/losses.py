@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from recipes.inpainting.config import FtrConfig
-from recipes.inpainting.networks.discriminator import logits_and_gradient
+from recipes.inpainting.networks.discriminator import r1_gradient
 from recipes.inpainting.networks.perceptual import load_perceptual_loss
 
 
@@ -16,15 +16,13 @@ class GeneratorLoss(nn.Module):
     """L1, and the adversarial, feature-matching and perceptual terms that the config asks for."""
 
     def __init__(self, config: FtrConfig, pretrained: bool = True) -> None:
-        """With `pretrained` off, for timing, the perceptual network has random weights."""
+        """Load any perceptual network. Without `pretrained`, for timing, it is left random."""
         super().__init__()
         self.weights, self.perceptual = config.losses, None
         if config.losses.perceptual and config.mode == "train":
-            self.perceptual = load_perceptual_loss(
-                self.weights.perceptual_network,
-                self.weights.perceptual_batch_statistics,
-                pretrained,
-            )
+            name = self.weights.perceptual_network
+            batch_statistics = self.weights.perceptual_batch_statistics
+            self.perceptual = load_perceptual_loss(name, batch_statistics, pretrained)
 
     def forward(
         self, discriminator: nn.Module | None, prediction: Tensor, image: Tensor, mask: Tensor
@@ -50,17 +48,17 @@ class DiscriminatorLoss(nn.Module):
     def __init__(self, config: FtrConfig) -> None:
         super().__init__()
         self.weights = config.losses
+        self.r1_gradient = r1_gradient
+        """`optimize` replaces it with an equivalent that compiles."""
 
     def forward(
         self, discriminator: nn.Module, prediction: Tensor, image: Tensor, mask: Tensor
     ) -> dict[str, Tensor]:
         weights = self.weights
-        if not weights.r1:
-            real, _ = discriminator(image)
-        elif explicit_gradient := getattr(discriminator, "explicit_gradient", None):
-            real, gradient = explicit_gradient(image)  # A faster equal, from `fast_forms.py`.
+        if weights.r1:
+            real, gradient = self.r1_gradient(discriminator, image)
         else:
-            real, gradient = logits_and_gradient(discriminator, image)
+            real, _ = discriminator(image)
         losses = {"dis_real_loss": F.softplus(-real).mean()}
         if weights.r1:
             squared_norms = gradient.to(image.dtype).square().sum((1, 2, 3))
@@ -73,13 +71,13 @@ class DiscriminatorLoss(nn.Module):
 
 
 def transformer_losses(logits: Tensor, target: Tensor, unknown: Tensor) -> dict[str, Tensor]:
-    """TSR's cross-entropies: counted where the maps were hidden, but averaged over all pixels."""
+    """Return TSR's cross-entropies, counted in `unknown` but averaged over all pixels."""
     errors = F.binary_cross_entropy_with_logits(logits, target, reduction="none") * unknown
     return {"edge_loss": errors[:, 0].mean(), "line_loss": errors[:, 1].mean()}
 
 
 def upsampler_losses(large: Tensor, small: Tensor, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-    """SSU's cross-entropies, of its logits at twice the size and of its auxiliary head's."""
+    """Return SSU's cross-entropies, for its doubled maps and for its auxiliary head."""
     return {
         "large_loss": F.binary_cross_entropy_with_logits(large, batch["large"]),
         "small_loss": F.binary_cross_entropy_with_logits(small, batch["small"]),

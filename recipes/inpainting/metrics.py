@@ -1,4 +1,4 @@
-"""How near a filled image is to the true one. Images are uint8 RGB."""
+"""Scores of a filled image against the true one. Images are uint8 RGB."""
 
 import math
 from collections.abc import Collection
@@ -17,12 +17,12 @@ from recipes.inpainting.networks.tensors import to_uint8
 from toolkit import UserError
 
 DINO = "facebook/dinov2-small"
-# The upper ends of the bands of hole size, in per cent of the image.
+# The bands of hole size end at these percentages of the image.
 _HOLE_SIZES = (10, 20, 30, 40, 50, 100)
 
 
 def score(true: np.ndarray, filled: np.ndarray, hole: np.ndarray) -> dict[str, float]:
-    """PSNR and SSIM of the whole image, and the mean absolute error in the hole, on [0, 1]."""
+    """Return the whole image's PSNR and SSIM, and the hole's mean absolute error on [0, 1]."""
     error = (filled.astype(np.float64) - true) / 255
     return {
         "psnr": -10 * math.log10(max(np.mean(error**2), 1e-10)),
@@ -32,7 +32,7 @@ def score(true: np.ndarray, filled: np.ndarray, hole: np.ndarray) -> dict[str, f
 
 
 def zits_scores(true: np.ndarray, filled: np.ndarray) -> dict[str, float]:
-    """The original program's figures: PSNR a decibel too high, and SSIM over twice the range."""
+    """Return the original's figures: PSNR a decibel too high, and SSIM over twice the range."""
     # It reads RGB as BGR, hence the order of the weights.
     grey = [image @ np.array([0.0721, 0.7154, 0.2125]) / 255 for image in (true, filled)]
     return {
@@ -42,12 +42,12 @@ def zits_scores(true: np.ndarray, filled: np.ndarray) -> dict[str, float]:
 
 
 def telea(rgb: np.ndarray, hole: np.ndarray) -> np.ndarray:
-    """OpenCV's fast-marching method, a baseline that needs no training."""
+    """Fill the hole by OpenCV's fast-marching method, a baseline that needs no training."""
     return cv2.inpaint(rgb * ~hole[..., None], hole.view(np.uint8), 3, cv2.INPAINT_TELEA)
 
 
 def baseline_scores(true: np.ndarray, hole: np.ndarray) -> dict[str, float]:
-    """The `score` of Telea's method as `telea_*`, and of the smooth fill as `fill_*`."""
+    """Score Telea's method as `telea_*`, and the smooth fill as `fill_*`."""
     image = rearrange(torch.from_numpy(true / np.float32(255)), "h w c -> 1 c h w")
     (smooth,) = to_uint8(smooth_fill(image, torch.from_numpy(hole)[None, None].float()))
     fills = {"telea": telea(true, hole), "fill": np.where(hole[..., None], smooth, true)}
@@ -59,7 +59,7 @@ def baseline_scores(true: np.ndarray, hole: np.ndarray) -> dict[str, float]:
 
 
 def group_by_hole_size(tasks: list[dict]) -> list[tuple[str, list[dict]]]:
-    """The records in each band of hole size that has any, under a name such as "10-20"."""
+    """Group the records into bands of hole size, under names such as "10-20". Omit empty bands."""
     bands = [
         (f"{low}-{high}", [task for task in tasks if low < 100 * task["hole"] <= high])
         for low, high in zip((0, *_HOLE_SIZES), _HOLE_SIZES, strict=False)
@@ -68,14 +68,14 @@ def group_by_hole_size(tasks: list[dict]) -> list[tuple[str, list[dict]]]:
 
 
 def count_matches(name: str, found: np.ndarray, true: np.ndarray) -> dict[str, int]:
-    """Pixel counts for `match_scores`, from uint8 strengths."""
+    """Count the pixels that `match_scores` needs, from uint8 strengths."""
     found, true = found > 127, true > 127
     counts = {"found": found.sum(), "true": true.sum(), "matched": (found & true).sum()}
     return {f"{name}_{key}": int(count) for key, count in counts.items()}
 
 
 def match_scores(name: str, counts: dict[str, float]) -> dict[str, float]:
-    """Precision, recall and F1 of counts pooled over photos, as a hole may hold no line."""
+    """Return precision, recall and F1 from counts pooled over photos, as holes may lack lines."""
     found, true, matched = (counts[f"{name}_{key}"] for key in ("found", "true", "matched"))
     return {
         f"{name}_precision": matched / (found or 1),
@@ -94,9 +94,8 @@ class DinoFeatures(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         images = F.interpolate(images / 255, 224, mode="bicubic", antialias=True)
-        mean, std = images.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(
-            2, 3, 1, 1
-        )
+        mean = images.new_tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
+        std = images.new_tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
         return self.network(pixel_values=(images - mean) / std).pooler_output
 
 
@@ -139,13 +138,10 @@ class LearnedScores:
         return {"lpips": self._lpips(fake / 255, real / 255).item()} if self._lpips else {}
 
     def finish(self, count: int) -> dict[str, float]:
-        """The distances over all processes' `count` pairs. Every process must call it."""
-        keys = {"fid": "fid", "dino": "dino_fd"}
-        values = {
-            keys[name]: distance.compute().item()
-            for name, distance in self._distances.items()
-            if count > 1
-        }
-        for distance in self._distances.values():
+        """Return the distances over all processes' `count` pairs. Every process must call it."""
+        values = {}
+        for name, distance in self._distances.items():
+            if count > 1:
+                values["dino_fd" if name == "dino" else name] = distance.compute().item()
             distance.reset()
         return values

@@ -1,4 +1,4 @@
-"""An inpainter's networks, and one pass of them over images that they can take whole."""
+"""Building an inpainter's networks, and running them once over whole images."""
 
 import inspect
 from dataclasses import dataclass
@@ -11,50 +11,60 @@ from recipes.inpainting.config import FtrConfig
 from recipes.inpainting.networks.encoder import StructureEncoder
 from recipes.inpainting.networks.generator import Generator, GuidedGenerator
 from recipes.inpainting.networks.tensors import to_floats, to_uint8
+from recipes.inpainting.structure.guidance import StructureRestorer
 from recipes.inpainting.structure.hole_encoding import encode_holes, square_hole
-from recipes.inpainting.structure.restorer import StructureRestorer
-from toolkit import UserError, evaluating, require
+from toolkit import UserError, evaluating, require, unwrapped
 from toolkit.config import import_user_callable
-from toolkit.performance import Performance
+
+
+def build_generator(config: FtrConfig) -> GuidedGenerator:
+    """Build the generator, with its encoder for ZITS.
+
+    This imports `config.generator.factory`, which must therefore come from the user.
+    """
+    factory = config.generator.factory
+    kind = import_user_callable(factory, "the generator") if factory else Generator
+    generator = kind(config.generator)
+    require(isinstance(generator, nn.Module), f"the generator {factory} is no torch.nn.Module")
+    if config.lama:
+        return GuidedGenerator(generator, None)
+    try:
+        inspect.signature(generator.forward).bind("image", "mask", "guidance")
+    except TypeError:
+        raise UserError(
+            "ZITS calls its generator as (image, mask, guidance); take all three, or add --lama"
+        ) from None
+    return GuidedGenerator(generator, StructureEncoder(config.encoder, config.generator.width))
+
+
+def build_restorer(config: FtrConfig) -> StructureRestorer | None:
+    """Build ZITS's frozen TSR, SSU and line detector. LaMa has none."""
+    return None if config.lama else StructureRestorer(config)
+
+
+def by_role(generator: nn.Module, restorer: nn.Module | None) -> dict[str, nn.Module]:
+    """Return the parts of both networks, under the names that checkpoints have for them."""
+    frozen = restorer.named_children() if restorer else ()
+    return dict((*unwrapped(generator).named_children(), *frozen))
 
 
 @dataclass
 class InpaintingModel:
-    """LaMa, or ZITS with its frozen `restorer`. It holds no wrapper of DDP's."""
+    """LaMa, or ZITS with its frozen `restorer`, ready to fill holes."""
 
     config: FtrConfig
     generator: nn.Module
-    """A `GuidedGenerator`, or its EMA copy."""
+    """A `GuidedGenerator`, which may be prepared or inside an `EMA`."""
     restorer: StructureRestorer | None
 
     @classmethod
     def build(cls, config: FtrConfig) -> "InpaintingModel":
-        """With fresh weights. It imports `generator.factory`, so that must come from the user."""
-        factory = config.generator.factory
-        generator = (import_user_callable(factory, "the generator") if factory else Generator)(
-            config.generator
-        )
-        require(isinstance(generator, nn.Module), f"the generator {factory} is no torch.nn.Module")
-        if config.lama:
-            return cls(config, GuidedGenerator(generator, None), None)
-        try:
-            inspect.signature(generator.forward).bind("image", "mask", "guidance")
-        except TypeError:
-            raise UserError(
-                "ZITS calls its generator as (image, mask, guidance); take all three, or add --lama"
-            ) from None
-        encoder = StructureEncoder(config.encoder, config.generator.width)
-        return cls(config, GuidedGenerator(generator, encoder), StructureRestorer(config))
+        """Build the model with fresh weights."""
+        return cls(config, build_generator(config), build_restorer(config))
 
     def networks(self) -> dict[str, nn.Module]:
-        """The networks by role, as checkpoints name them."""
-        frozen = self.restorer.named_children() if self.restorer else ()
-        return dict((*self.generator.named_children(), *frozen))
-
-    def place(self, performance: Performance) -> "InpaintingModel":
-        for network in self.networks().values():
-            performance.place(network)
-        return self
+        """Return the networks by role, as checkpoints name them."""
+        return by_role(self.generator, self.restorer)
 
     def fill(self, rgbs: np.ndarray, holes: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """Fill uint8 `[batch, height, width, 3]` images whose sides divide by 8.
@@ -74,14 +84,13 @@ class InpaintingModel:
 def generator_inputs(
     config: FtrConfig, device: torch.device, **maps: np.ndarray
 ) -> dict[str, torch.Tensor]:
-    """Batches of uint8 maps as floats, with the encoding of their `mask` for ZITS.
+    """Convert batches of uint8 maps to floats, and add the encoding of `mask` for ZITS.
 
     They are contiguous; a convolution converts them to the memory format of its weights.
     """
-    if not config.lama:
-        maps["square"] = np.stack([square_hole(hole) for hole in maps["mask"]])
     batch = {key: torch.from_numpy(array).to(device) for key, array in maps.items()}
     batch = to_floats(batch, torch.contiguous_format)
     if not config.lama:
-        batch |= encode_holes(batch["mask"], batch.pop("square"), config.encoder.distances)
+        squares = torch.from_numpy(np.stack([square_hole(hole) for hole in maps["mask"]]))
+        batch |= encode_holes(batch["mask"], squares[:, None].to(device), config.encoder.distances)
     return batch

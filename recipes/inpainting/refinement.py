@@ -19,26 +19,26 @@ from torchvision.transforms.functional import gaussian_blur
 from tqdm import tqdm
 
 from recipes.inpainting.model import InpaintingModel, generator_inputs
-from recipes.inpainting.networks.fourier import Halves
+from recipes.inpainting.networks.layers import Halves
 from recipes.inpainting.networks.shapes import GeneratorShape
 from recipes.inpainting.networks.tensors import to_uint8
 from recipes.inpainting.structure.maps import resize_known
 
 MAX_PIXELS = 1_800_000
 STEPS = 15
-# The paper's disc of 15 pixels, for a model trained at 256.
+# The paper erodes by a disc of 15 pixels, for a model trained at 256.
 _EROSION_RADIUS_PER_SIDE = 7 / 256
 # Above this, the blocks run again in the backward pass: big-lama's would keep about 12 GB.
 _RECOMPUTE_PIXELS = 400_000
 
 
 def can_refine(model: InpaintingModel) -> bool:
-    """Whether the generator has its residual blocks in `middle`, as ours does."""
+    """Tell whether the generator has its residual blocks in `middle`, as ours does."""
     return isinstance(getattr(model.generator.generator, "middle", None), nn.Sequential)
 
 
 def count_doublings(shape: tuple[int, ...], side: int) -> int:
-    """How many lead up to `shape` from a scale whose shorter side is near `side`."""
+    """Count the doublings that lead to `shape` from a scale whose shorter side is near `side`."""
     return max(round(math.log2(min(shape) / side)), 0)
 
 
@@ -88,9 +88,8 @@ def _refine_scale(
     prediction = generator(batch)
     optimizer = torch.optim.Adam(blocks.features, _learning_rate(model.config.generator))
     for _ in range(STEPS):
-        halved = F.interpolate(
-            gaussian_blur(prediction, [5, 5], [1, 1]), core.shape, mode="bilinear"
-        )
+        blurred = gaussian_blur(prediction, [5, 5], [1, 1])
+        halved = F.interpolate(blurred, core.shape, mode="bilinear")
         loss = _l1_within(1 - batch["mask"], prediction, batch["image"])
         loss = loss + _l1_within(batch["core"], halved, batch["target"])
         optimizer.zero_grad()
@@ -102,16 +101,16 @@ def _refine_scale(
 
 
 def _plain_copy(generator: nn.Module) -> Any:
-    """A copy to change, without the fast forms, which are made for passes with no gradient."""
+    """Return a copy without the widened convolutions, which suit passes with no gradient."""
     generator = copy.deepcopy(generator)
     for module in generator.modules():
-        if module is generator or isinstance(module, nn.Conv2d):
+        if isinstance(module, nn.Conv2d):
             vars(module).pop("forward", None)
     return generator
 
 
 def _learning_rate(shape: GeneratorShape) -> float:
-    """The paper's 0.002 for big-lama. A smaller network's fill would hardly move at that."""
+    """Return the paper's 0.002 for big-lama, and more for a smaller network, which needs it."""
     times_smaller = (64 * 18) / (shape.width * shape.blocks)
     return min(0.002 * times_smaller, 0.1)
 

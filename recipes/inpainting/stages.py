@@ -3,18 +3,25 @@
 import dataclasses
 from typing import Any, TypeVar
 
+import torch
+
 from recipes.inpainting.config import FtrConfig, PhotoConfig, SsuConfig, TsrConfig
 from recipes.inpainting.loading import (
     SHAPED_ROLES,
     PretrainedNetworks,
     complete_zits,
     fit_to_weights,
+    load_pretrained,
     open_network,
     open_pretrained,
     structure_as_trained,
     with_shapes,
 )
-from toolkit import Start, find_start, require, stage_config
+from recipes.inpainting.losses import GeneratorLoss
+from recipes.inpainting.metrics import LearnedScores
+from recipes.inpainting.model import InpaintingModel
+from recipes.inpainting.networks.discriminator import Discriminator
+from toolkit import Start, find_start, logger, require, stage_config
 
 Config = TypeVar("Config", bound=PhotoConfig)
 _STAGE_ROLES = {"lama": "generator", "tsr": "transformer", "ssu": "upsampler"}
@@ -31,7 +38,7 @@ def _as_trained(start: Start[Config], has_initial_weights: bool) -> Config:
 
 
 def open_init(config: Config, role: str) -> tuple[Config, PretrainedNetworks]:
-    """For a recipe of one network: the `init` weights, and the config with their architecture."""
+    """Open the `init` weights of a recipe with one network, and fit the config to them."""
     start = find_start(config)
     if not (start.is_fresh and config.init):
         return _as_trained(start, bool(config.init)), {}
@@ -39,16 +46,15 @@ def open_init(config: Config, role: str) -> tuple[Config, PretrainedNetworks]:
     return fit_to_weights(config, pretrained), pretrained
 
 
-def open_initial_weights(config: FtrConfig) -> tuple[FtrConfig, PretrainedNetworks]:
-    """All the weights that a fresh run starts from, and the config with their architecture."""
+def initial_weights(config: FtrConfig) -> tuple[FtrConfig, PretrainedNetworks]:
+    """Open all the weights that a fresh run starts from, and fit the config to them."""
     stages = {} if config.lama else vars(config.stages)
     stage_weights = {name: stage.weights for name, stage in stages.items()}
     if not (start := find_start(config)).is_fresh:
         return _as_trained(start, bool(config.init) or any(stage_weights.values())), {}
     has_generator = config.init or stage_weights.get("lama")
-    require(
-        has_generator or config.preset != "finetune", "the finetune preset needs --init WEIGHTS"
-    )
+    needs_generator = config.preset == "finetune"
+    require(has_generator or not needs_generator, "the finetune preset needs --init WEIGHTS")
     require(
         not (config.init and stage_weights.get("lama")),
         "--init and --stages.lama.weights both name a generator; give one",
@@ -79,21 +85,36 @@ def _open_generator(config: FtrConfig) -> PretrainedNetworks:
     require("generator" in pretrained, f"{source} holds no generator, but: {', '.join(pretrained)}")
     if not config.init and (beside := config.stages.lama.discriminator):
         pretrained["discriminator"] = open_network(beside, "discriminator", for_training=True)
-    if config.init and not config.init_step:  # A new run, not a continuation.
+    if config.init and not config.init_step:  # A new run starts with a fresh Adam.
         for network in pretrained.values():
             network.moments.clear()
     return pretrained
 
 
 def plan_stages(config: FtrConfig, pretrained: PretrainedNetworks) -> list[PhotoConfig]:
-    """Return the config of each earlier stage of ZITS for which no weights were given."""
-    names = [name for name, role in _STAGE_ROLES.items() if role not in pretrained]
+    """Return the config of each earlier stage of ZITS that has no weights, and list the others."""
     if config.lama:
         return []
-    flags = " and ".join(f"--stages.{name}.weights" for name in names)
-    is_untestable = config.mode == "test" and pretrained and names
+    missing = []
+    for name, role in _STAGE_ROLES.items():
+        if role in pretrained:
+            logger.info(f"stage {name} is pretrained: {pretrained[role].source}")
+        else:
+            missing.append(name)
+    flags = " and ".join(f"--stages.{name}.weights" for name in missing)
+    is_untestable = config.mode == "test" and pretrained and missing
     require(not is_untestable, f"testing these ZITS weights also needs {flags}")
-    return [_stage_config(config, name) for name in names]
+    if missing and config.mode == "train" and find_start(config).is_fresh:
+        _check_last_stage(config, pretrained)
+    return [_stage_config(config, name) for name in missing]
+
+
+def _check_last_stage(config: FtrConfig, pretrained: PretrainedNetworks) -> None:
+    """Build its networks once, so that a mistake shows before the earlier stages have trained."""
+    networks = InpaintingModel.build(config).networks()
+    load_pretrained(pretrained, networks | {"discriminator": Discriminator(config.discriminator)})
+    GeneratorLoss(config)
+    LearnedScores(config.scores, torch.device("cpu"))
 
 
 def _stage_config(config: FtrConfig, name: str) -> PhotoConfig:
@@ -108,6 +129,6 @@ def _stage_config(config: FtrConfig, name: str) -> PhotoConfig:
 
 
 def trained_weights(stage: PhotoConfig) -> PretrainedNetworks:
-    """What a finished stage hands on: its best checkpoint."""
+    """Return the weights that a finished stage hands on, from its best checkpoint."""
     name, networks = stage.folder.name, open_pretrained(stage.folder, for_training=True)
     return networks if name == "lama" else {_STAGE_ROLES[name]: networks[_STAGE_ROLES[name]]}

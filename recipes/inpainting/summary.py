@@ -36,7 +36,7 @@ def log_summary(run: Run[FtrConfig], evaluator: Evaluator) -> None:
 
 
 def describe_scores(folder: Path) -> str:
-    """The test that ended the training in `folder`, beside the baselines and the earlier stages."""
+    """Describe the final test in `folder`, beside the baselines and the earlier stages."""
     last, lama, tsr = (_final_test(folder / part) for part in (".", "stages/lama", "stages/tsr"))
     if not last:
         return ""

@@ -10,7 +10,7 @@ import numpy as np
 from recipes.inpainting.structure.maps import resize_known, resize_touched
 
 Fill = Callable[[np.ndarray, np.ndarray], np.ndarray]
-"""Takes an image and its hole. `fill_in_windows` gives it sides that divide by 8."""
+"""A function of an image and its hole. `fill_in_windows` gives it sides that divide by 8."""
 Box = tuple[slice, slice]
 _SMALLEST_SIDE = 32
 
@@ -45,7 +45,7 @@ def fill_wide_holes(
         fill: Takes a window of any shape, reduced to at most `most_pixels`.
         rgb: The image.
         hole: Its holes.
-        side: That of `fill_in_windows`, which keeps any hole that it would fill at a finer scale.
+        side: The side for `fill_in_windows`. A hole that it would fill more finely is left.
         least_depth: A hole is wide if it reaches further than this from the known pixels.
         most_pixels: The largest window that `fill` takes.
     """
@@ -78,7 +78,7 @@ def fill_wide_holes(
 
 
 def _by_scale(hole: np.ndarray, deepest: int) -> Iterator[tuple[int, np.ndarray]]:
-    """Connected holes, grouped by the downscaling that puts known pixels within `deepest`."""
+    """Group connected holes by the downscaling that puts known pixels within `deepest`."""
     count, labels = cv2.connectedComponents(hole.view(np.uint8))
     labels = labels.astype(np.int32, copy=False)
     depth = cv2.distanceTransform(hole.view(np.uint8), cv2.DIST_C, 3)
@@ -111,7 +111,7 @@ def _fill_pending(
 
 
 def _tiles(pending: np.ndarray, longest: int) -> list[Box]:
-    """Each connected hole's box, cut evenly into pieces no longer than `longest`."""
+    """Cut each connected hole's box evenly into pieces no longer than `longest`."""
 
     def cut(start: int, length: int) -> list[slice]:
         edges = np.linspace(start, start + length, math.ceil(length / longest) + 1).round()
@@ -122,7 +122,7 @@ def _tiles(pending: np.ndarray, longest: int) -> list[Box]:
 
 
 def _around(span: slice, side: int, margin: int, limit: int) -> tuple[slice, slice]:
-    """Along one axis: a window centred on `span` and, within it, the part that has context."""
+    """Return a window centred on `span` along one axis, and the part of it that has context."""
     start = max(min((span.start + span.stop - side) // 2, limit - side), 0)
     stop = min(start + side, limit)
     middle = slice(margin * (start > 0), stop - start - margin * (stop < limit))

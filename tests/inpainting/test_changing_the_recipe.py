@@ -133,7 +133,7 @@ def test_a_new_loss_term_is_logged_and_trained(monkeypatch):
     assert not torch.equal(final_weights("after")[key], final_weights("before")[key])
 
 
-def test_an_edited_discriminator_trains_the_same_when_compiled(monkeypatch, capsys):
+def test_an_edited_discriminator_trains_the_same_when_compiled(monkeypatch):
     line = "features.append(F.leaky_relu(norm(conv(features[-1])), NEGATIVE_SLOPE))\n"
     monkeypatch.setattr(
         ftr, "Discriminator", edited(discriminator, line, DISCRIMINATOR)["Discriminator"]
@@ -142,5 +142,4 @@ def test_an_edited_discriminator_trains_the_same_when_compiled(monkeypatch, caps
     settings = {"lama": True, "data": "photos", "steps": 1, "losses.r1": 1}
     ftr.train(tiny_config(path="plain", plain=True, **settings))
     ftr.train(tiny_config(path="fast", compile=True, **settings))
-    assert "autograd computes R1's gradient" in capsys.readouterr().out
     assert metrics("fast") == [pytest.approx(row, rel=1e-3) for row in metrics("plain")]

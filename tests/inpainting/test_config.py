@@ -1,4 +1,3 @@
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -22,7 +21,7 @@ def test_lama_on_a_preset_runs_its_lama_stage(preset):
 def test_a_file_that_asks_for_lama_reads_the_same_over_its_own_run(text):
     Path("mine.yml").write_text(text)
     first = parse_config(Config, ["-c", "mine.yml", "--path", "run"])
-    run_folder.write(first, {}, processes=1, stepped=True)
+    run_folder.write(first, processes=1, stepped=True)
     assert parse_config(Config, ["-c", "mine.yml", "--path", "run"]) == first
 
 
@@ -35,15 +34,12 @@ def test_lama_on_a_file_runs_the_stage_of_the_preset_that_it_builds_on():
     assert (config.batch_size, config.schedule.warmup) == (4, 7)
 
 
-@pytest.mark.parametrize("steps", [800_000, 50_000])
-def test_such_a_run_resumes_as_it_began(steps):
+def test_such_a_run_resumes_as_it_began():
     Path("mine.yml").write_text("config: zits")
     flags = ["-c", "mine.yml", "--lama", "--path", "run"]
     first = parse_config(Config, flags)
-    if steps == 50_000:  # As version 0.1.0 read these flags.
-        first = replace(load_config(Config, "mine.yml", path="run"), lama=True)
-    run_folder.write(first, {}, processes=1, stepped=True)
-    assert first.steps == steps
+    run_folder.write(first, processes=1, stepped=True)
+    assert first.steps == 800_000
     assert parse_config(Config, flags) == first
 
 
@@ -51,11 +47,3 @@ def test_a_file_that_builds_on_finetune_needs_init():
     Path("mine.yml").write_text("config: finetune")
     with pytest.raises(UserError, match="needs --init"):
         train(load_config(Config, "mine.yml"))
-
-
-def test_old_names_are_aliases():
-    old = "--average 0.5 --discriminator_rate 0.1 --sketches.sigma 4"
-    new = "--ema_decay 0.5 --discriminator_lr 0.1 --structure.sigma 4"
-    config = parse_config(Config, old.split())
-    assert config == parse_config(Config, new.split())
-    assert (config.average, config.discriminator_rate, config.sketches.sigma) == (0.5, 0.1, 4)

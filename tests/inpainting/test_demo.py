@@ -1,4 +1,4 @@
-"""The launch without arguments, and the presets that have changed since 0.1.0."""
+"""The launch without arguments, and the presets' augmentations."""
 
 import shlex
 from dataclasses import replace
@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from recipes.inpainting.preset_rules import demo_by_default
 
 from recipes import ftr
 from recipes.inpainting import Inpainter
 from recipes.inpainting.config import Augment
-from tests.harness import assert_same_weights, metrics, results, run_script
+from tests.harness import metrics, results, run_script
 from tests.inpainting.tiny import photo_folder
 from toolkit import launch, load_config
 
@@ -21,7 +20,7 @@ NARROW = {"generator.width": 4, "generator.blocks": 1, "batch_size": 2, "threads
 
 def config_of(*flags):
     configs = []
-    launch(configs.append, ftr.Config, demo_by_default(flags))
+    launch(configs.append, ftr.Config, flags)
     return configs[0]
 
 
@@ -59,26 +58,13 @@ def test_the_demo_ends_with_its_scores_and_a_command_that_works():
     assert np.array_equal(changed.any(2), np.asarray(Image.open(mask)))
 
 
-def test_a_demo_folder_of_the_first_release_keeps_its_settings():
-    settings = {"lama": True, "size": 32, "val_size": 32, "path": "runs/ftr/demo", **NARROW}
-    ftr.train(load_config(ftr.Config, steps=1, data_version=1, **settings))
-    bare = config_of()
-    assert (bare.built_in, bare.generator.blend, bare.steps) == ("photos", True, 1)
-    ftr.train(load_config(ftr.Config, "demo", steps=2, **settings))
-    assert metrics("runs/ftr/demo")[-1]["step"] == 2
-
-
-def test_only_new_runs_of_lama_are_augmented():
+def test_the_lama_presets_are_augmented():
     assert load_config(ftr.Config, "finetune").augment.rotation == 40
     settings = {"size": 32, "val_size": 32, "losses.perceptual": 0, "discriminator.width": 4}
     new = load_config(
         ftr.Config, "lama", data=photo_folder("photos", 3), steps=2, **settings, **NARROW
     )
-    released = replace(new, augment=Augment(), data_version=1, schedule_steps=2)
-    ftr.train(replace(released, path="whole"))
-    ftr.train(replace(released, path="resumed", steps=1))
-    ftr.train(replace(new, path="resumed"))
-    assert_same_weights("resumed", "whole")
+    ftr.train(replace(new, augment=Augment(), path="plain"))
     ftr.train(replace(new, path="new"))
-    assert metrics("new")[-1]["train/gen_l1"] != metrics("whole")[-1]["train/gen_l1"]
+    assert metrics("new")[-1]["train/gen_l1"] != metrics("plain")[-1]["train/gen_l1"]
     assert "rotation: 40" in Path("new/config.yml").read_text()

@@ -12,7 +12,7 @@ from PIL import Image
 
 from recipes.cli import main
 from recipes.inpainting import Inpainter, grow_hole
-from recipes.inpainting.margins import feathered
+from recipes.inpainting.compositing import feathered
 from recipes.inpainting.windows import fill_in_windows
 from tests.inpainting.tiny import box_hole, picture
 from toolkit import UserError

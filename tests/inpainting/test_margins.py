@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recipes.inpainting import grow_hole
-from recipes.inpainting.margins import feathered
+from recipes.inpainting.compositing import feathered
 
 
 @given(st.integers(1, 24), st.integers(1, 24), st.integers(0, 30), st.integers(0, 999))

@@ -1,4 +1,4 @@
-"""The fast forms of the networks compute what the plain ones do."""
+"""The optimised networks compute what the plain ones do."""
 
 import copy
 from types import SimpleNamespace
@@ -10,18 +10,21 @@ from skimage.measure import label
 from torch import nn
 from torch.testing import assert_close
 
-from recipes.inpainting.networks import fast_forms
-from recipes.inpainting.networks.dft import fourier_matrices
-from recipes.inpainting.networks.discriminator import Discriminator, logits_and_gradient
-from recipes.inpainting.networks.fourier import FourierConv, FourierUnit
-from recipes.inpainting.networks.layers import conv7x7
+from recipes.inpainting.model import InpaintingModel
+from recipes.inpainting.networks import optimizations
+from recipes.inpainting.networks.discriminator import (
+    Discriminator,
+    functional_r1_gradient,
+    r1_gradient,
+)
+from recipes.inpainting.networks.layers import FourierConv, FourierUnit, conv7x7
+from recipes.inpainting.networks.optimizations import fourier_matrices
 from recipes.inpainting.networks.shapes import DiscriminatorShape
 from recipes.inpainting.networks.tensors import to_floats
-from recipes.inpainting.structure.batched_edges import _hysteresis, find_edges_in_batch
-from recipes.inpainting.structure.guidance import training_inputs
-from recipes.inpainting.structure.maps import find_edges, resize
-from recipes.inpainting.structure.restorer import StructureRestorer
-from tests.inpainting.tiny import box_hole, tiny_config
+from recipes.inpainting.performance import optimize_for_inference
+from recipes.inpainting.structure.guidance import StructureRestorer, training_inputs
+from recipes.inpainting.structure.maps import _hysteresis, find_edges, find_edges_in_batch, resize
+from tests.inpainting.tiny import box_hole, picture, tiny_config
 from toolkit.data.photos import built_in_photos
 from toolkit.performance.options import Performance
 
@@ -37,7 +40,7 @@ def output_and_gradients(network, compute):
 def test_a_widened_convolution(channels):
     conv, maps = conv7x7(*channels).double(), torch.rand(2, channels[0], 9, 12).double()
     expected = output_and_gradients(conv, lambda: [conv(maps)])
-    fast_forms.widen_convolutions(conv)
+    optimizations.widen_convolutions(conv)
     assert "forward" in vars(conv)
     assert_close(output_and_gradients(conv, lambda: [conv(maps)]), expected)
 
@@ -46,33 +49,17 @@ def test_a_widened_convolution(channels):
 def test_the_fourier_transform_as_a_matrix(side):
     unit, maps = FourierUnit(3), torch.randn(2, 3, side, side)
     expected = output_and_gradients(unit, lambda: [unit(maps)])
-    fast_forms.use_fourier_matrices(unit, fourier_matrices(side))
+    before = copy.deepcopy(unit.state_dict()), torch.get_rng_state()
+    optimizations.use_fourier_matrices(unit, fourier_matrices(side))
+    assert_close((unit.state_dict(), torch.get_rng_state()), before, atol=0, rtol=0)
     assert "forward" in vars(unit)
     assert_close(output_and_gradients(unit, lambda: [unit(maps)]), expected, atol=1e-3, rtol=1e-4)
 
 
-def test_the_explicit_r1_gradient_is_autograds_and_its_check_leaves_no_trace():
-    discriminator = Discriminator(DiscriminatorShape(3)).double()
-    image = torch.rand(2, 3, 37, 32).double()
-    expected = output_and_gradients(
-        discriminator, lambda: logits_and_gradient(discriminator, image)
-    )
-    before = copy.deepcopy(discriminator.state_dict()), torch.get_rng_state()
-    fast_forms.widen_convolutions(discriminator, pad_ends=True)
-    assert fast_forms.use_explicit_r1_gradient(discriminator)
-    assert_close((discriminator.state_dict(), torch.get_rng_state()), before, atol=0, rtol=0)
-    actual = output_and_gradients(discriminator, lambda: discriminator.explicit_gradient(image))
-    assert_close(actual, expected)
-
-    discriminator.conv3.register_forward_hook(lambda _, __, output: output.tanh())
-    assert_close(discriminator.explicit_gradient(image), logits_and_gradient(discriminator, image))
-
-
-def test_the_fast_forms_trace_without_a_graph_break():
+def test_the_optimizations_trace_without_a_graph_break():
     discriminator, layer = Discriminator(DiscriminatorShape(2)), FourierConv(2, 4)
-    fast_forms.widen_convolutions(discriminator, pad_ends=True)
-    assert fast_forms.use_explicit_r1_gradient(discriminator)
-    fast_forms.use_fourier_matrices(layer, fourier_matrices(4))
+    optimizations.widen_convolutions(discriminator, pad_ends=True)
+    optimizations.use_fourier_matrices(layer, fourier_matrices(4))
     image, halves = torch.rand(2, 3, 32, 32), torch.rand(2, 6, 4, 4).split([2, 4], 1)
     targets = []
 
@@ -81,7 +68,7 @@ def test_the_fast_forms_trace_without_a_graph_break():
         return graph
 
     def compute():
-        return discriminator.explicit_gradient(image), layer(halves)
+        return functional_r1_gradient(discriminator, image), layer(halves)
 
     assert_close(torch.compile(compute, fullgraph=True, backend=backend)(), compute())
     assert not any("rfft2" in target for target in targets)
@@ -110,14 +97,14 @@ def edited_twins(build, edit):
 
 
 @pytest.mark.parametrize("edit", CONV_EDITS.values(), ids=CONV_EDITS)
-def test_fast_forms_step_aside_for_an_edited_convolution(edit):
+def test_optimizations_step_aside_for_an_edited_convolution(edit):
     plain, fast = edited_twins(lambda: conv7x7(4, 8), edit)
-    fast_forms.widen_convolutions(fast)
+    optimizations.widen_convolutions(fast)
     maps = torch.randn(2, 4, 8, 8)
     assert torch.equal(fast(maps), plain(maps))
 
     plain, fast = edited_twins(lambda: FourierUnit(4), lambda unit: edit(unit.conv_layer))
-    fast_forms.use_fourier_matrices(fast, fourier_matrices(8))
+    optimizations.use_fourier_matrices(fast, fourier_matrices(8))
     assert torch.equal(fast(maps), plain(maps))
 
     layer = FourierConv(4, 4).eval()
@@ -126,29 +113,38 @@ def test_fast_forms_step_aside_for_an_edited_convolution(edit):
     assert not torch.allclose(layer((maps, maps))[0], before)
 
 
-@pytest.mark.parametrize("name", [*CONV_EDITS, "activation", "norm", "layer", "dropout"])
-def test_the_explicit_r1_gradient_steps_aside_for_an_edited_discriminator(name, monkeypatch):
-    discriminator = Discriminator(DiscriminatorShape(2))
-    if name == "activation":
-        monkeypatch.setattr(nn.functional, "leaky_relu", lambda maps, _: maps.tanh())
-    elif name == "norm":
-        discriminator.bn3 = nn.GroupNorm(2, 8)
-    elif name in ("layer", "dropout"):
-        added = nn.Conv2d(4, 4, 1) if name == "layer" else nn.Dropout(0.1)
-        discriminator.conv2 = nn.Sequential(discriminator.conv2, added)
-    else:
-        CONV_EDITS[name](discriminator.conv6)
-    assert not fast_forms.use_explicit_r1_gradient(discriminator)
-    assert not hasattr(discriminator, "explicit_gradient")
+DISCRIMINATOR_EDITS = {
+    "none": lambda _: None,
+    "norm": lambda network: setattr(network, "bn3", nn.GroupNorm(2, 12)),
+    **{name: lambda network, edit=edit: edit(network.conv3) for name, edit in CONV_EDITS.items()},
+}
+
+
+@pytest.mark.parametrize("edit", DISCRIMINATOR_EDITS.values(), ids=DISCRIMINATOR_EDITS)
+def test_the_functional_r1_gradient_is_autograds_and_updates_the_same_buffers(edit):
+    plain, fast = edited_twins(lambda: Discriminator(DiscriminatorShape(3)), edit)
+    plain, fast, image = plain.double(), fast.double(), torch.rand(2, 3, 37, 32).double()
+    optimizations.widen_convolutions(fast, pad_ends=True)
+    expected = output_and_gradients(plain, lambda: r1_gradient(plain, image))
+    assert_close(output_and_gradients(fast, lambda: functional_r1_gradient(fast, image)), expected)
+    assert_close(fast.state_dict(), plain.state_dict())
 
 
 def test_the_fourier_forms_step_aside_for_an_edited_forward(monkeypatch):
     forward = FourierUnit.forward
     monkeypatch.setattr(FourierUnit, "forward", lambda unit, maps: forward(unit, maps) + maps)
     unit, maps = FourierUnit(3), torch.randn(2, 3, 8, 8)
-    fast_forms.use_fourier_matrices(unit, fourier_matrices(8))
-    fast_forms.use_real_fourier_transforms(unit)
+    optimizations.use_fourier_matrices(unit, fourier_matrices(8))
+    optimizations.use_real_fourier_transforms(unit)
     assert torch.equal(unit(maps), forward(unit, maps) + maps)
+
+
+def test_a_wide_generator_gets_widened_convolutions_and_fills_as_the_plain_one_does():
+    plain = InpaintingModel.build(tiny_config(lama=True, generator={"width": 64, "blend": False}))
+    fast = optimize_for_inference(copy.deepcopy(plain), Performance(torch.device("cpu")))
+    assert "forward" in vars(fast.generator.generator.conv1)
+    inputs = picture(0, 48, 56)[None], box_hole(48, 56)[None]
+    assert np.abs(fast.fill(*inputs)[0].astype(int) - plain.fill(*inputs)[0]).max() <= 1
 
 
 def test_restoring_structure_skips_the_upsamplers_auxiliary_head():

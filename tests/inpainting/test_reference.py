@@ -8,19 +8,18 @@ from torch.testing import assert_close
 
 from recipes import ftr
 from recipes.inpainting.compat import checkpoints
-from recipes.inpainting.loading import Pretrained, load_networks
+from recipes.inpainting.loading import Pretrained, load_pretrained
 from recipes.inpainting.losses import DiscriminatorLoss, GeneratorLoss, total, transformer_losses
 from recipes.inpainting.model import InpaintingModel
-from recipes.inpainting.networks import fast_forms
-from recipes.inpainting.networks.discriminator import Discriminator
+from recipes.inpainting.networks import optimizations
+from recipes.inpainting.networks.discriminator import Discriminator, functional_r1_gradient
 from recipes.inpainting.networks.encoder import StructureEncoder, sinusoid_table
 from recipes.inpainting.networks.generator import Generator, GuidedGenerator
 from recipes.inpainting.networks.perceptual import Ade20kEncoder, PerceptualLoss
 from recipes.inpainting.networks.transformer import StructureTransformer, complete_structure
 from recipes.inpainting.networks.upsampler import StructureUpsampler
 from recipes.inpainting.networks.wireframe import WireframeDetector
-from recipes.inpainting.structure.batched_edges import find_edges_in_batch
-from recipes.inpainting.structure.maps import draw_lines, find_edges
+from recipes.inpainting.structure.maps import draw_lines, find_edges, find_edges_in_batch
 from tests import references
 from tests.inpainting.tiny import encode_hole
 from tests.references import tap
@@ -101,7 +100,7 @@ def test_the_papers_preset_has_the_published_shapes():
 def test_lama_generator(by_products):
     data, generator = case("lama_generator"), network("lama_generator")
     if by_products:
-        fast_forms.use_real_fourier_transforms(generator)
+        optimizations.use_real_fourier_transforms(generator)
         assert "forward" in vars(generator.middle[0].ffc1.ffc["convg2g"].fu)
     taps = tap(generator, "bn4", "middle.0.ffc1.ffc.convg2g.fu", "middle")
     close(generator(**batch_of(data)), data["output/prediction"])
@@ -137,11 +136,9 @@ def test_structure_encoder():
 
 
 def optimized(module):
-    """In the forms that a GPU gets."""
+    """With the optimisations that a GPU gets."""
     Performance(torch.device("cpu")).place(module)
-    fast_forms.widen_convolutions(module, pad_ends=isinstance(module, Discriminator))
-    if isinstance(module, Discriminator):
-        assert fast_forms.use_explicit_r1_gradient(module)
+    optimizations.widen_convolutions(module, pad_ends=isinstance(module, Discriminator))
     return module
 
 
@@ -275,7 +272,10 @@ def test_losses(mode, is_optimized):
     image, mask = batch_of(data).values()
     prediction = (data["input/prediction"] / 255).requires_grad_()
 
-    losses = DiscriminatorLoss(PAPER)(discriminator, prediction, image, mask)
+    d_loss = DiscriminatorLoss(PAPER)
+    if is_optimized:
+        d_loss.r1_gradient = functional_r1_gradient
+    losses = d_loss(discriminator, prediction, image, mask)
     close_losses({**losses, "dis_total": total(losses)}, data, f"output/{mode}/")
     total(losses).backward()
     close_gradient(discriminator.conv1[0].weight.grad, data[f"tap/{mode}/dis_grad_conv1"])
@@ -297,8 +297,8 @@ def test_a_whole_ftr_step():
         model, discriminator = InpaintingModel.build(config), Discriminator(config.discriminator)
         weights = map(pretrained, ("ftr_generator", "structure_encoder", "discriminator"))
         networks = {**model.networks(), "discriminator": discriminator}
-        load_networks(networks, {network.role: network for network in weights})
-        optimizers = ftr.build_optimizers(model, discriminator, config)
+        load_pretrained({network.role: network for network in weights}, networks)
+        optimizers = ftr.build_optimizers(model.generator, discriminator, config)
         set_learning_rate(optimizers[1], config.discriminator_lr)
         prepared = run.prepare(model.generator, discriminator, *optimizers)
         generator, encoder = model.generator.children()

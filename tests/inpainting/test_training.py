@@ -28,7 +28,7 @@ from tests.harness import (
     run_script,
 )
 from tests.inpainting.tiny import photo_folder, tiny_config, tiny_file
-from toolkit import Run, UserError, load_config, newest_checkpoint
+from toolkit import Run, UserError, launch, load_config, newest_checkpoint
 
 
 def train(path, *flags, **options):
@@ -51,7 +51,7 @@ def test_one_command_trains_every_stage(zits_run):
     assert state["optimizer"]["state"][0]["step"] == 3 + 4  # Adam goes on from LaMa's.
 
 
-def test_zits_starts_out_equal_to_its_lama(zits_run):
+def test_zits_starts_out_equal_to_its_lama(zits_run, capsys):
     lama = zits_run / "stages/lama"
     given = {
         f"stages.{name}.weights": str(zits_run / "stages" / name) for name in ("lama", "tsr", "ssu")
@@ -59,6 +59,25 @@ def test_zits_starts_out_equal_to_its_lama(zits_run):
     ftr.train(tiny_config(path="run", steps=0, data=str(zits_run.parent / "photos"), **given))
     assert not Path("run/stages").exists()
     assert results("run")[0]["tasks"] == results(lama)[0]["tasks"]
+    assert f"stage lama is pretrained: {lama}" in capsys.readouterr().out
+
+
+def last_step(folder):
+    return metrics(folder)[-1]["step"]
+
+
+def test_epochs_set_the_length_of_the_last_stage_alone():
+    data = ["--data", photo_folder("photos", 6), "--val_data", photo_folder("val", 1)]
+    launch(ftr.train, ftr.Config, ["-c", tiny_file(), "--path", "run", "--epochs", "2", *data])
+    assert last_step("run") == 2
+    assert [last_step(f"run/stages/{name}") for name in ("lama", "tsr", "ssu")] == [3, 3, 3]
+
+
+def test_tsr_counts_epochs_without_being_given_steps():
+    data = ["--data", photo_folder("photos", 6), "--val_data", photo_folder("val", 1)]
+    flags = "--path run --epochs 2 --batch_size 4 --transformer.size 32 --threads 1"
+    launch(tsr.train, tsr.Config, [*flags.split(), *data])
+    assert last_step("run") == 3
 
 
 @pytest.mark.parametrize("processes", [1, 3])
@@ -84,9 +103,8 @@ def gradients_of_two_steps(config):
     """In float64, so that what is left is not rounding."""
     seen, optimize, training_inputs = [], ftr.optimize, ftr.training_inputs
 
-    def optimize_doubles(model, discriminator, *others):
-        model.generator.double()
-        optimize(model, discriminator.double(), *others)
+    def optimize_doubles(generator, restorer, discriminator, *others):
+        optimize(generator.double(), restorer, discriminator.double(), *others)
 
     def double_inputs(*arguments):
         batch = training_inputs(*arguments)
@@ -99,7 +117,7 @@ def gradients_of_two_steps(config):
 
     # This is a process of its own, so nothing needs putting back.
     ftr.optimize, ftr.training_inputs = optimize_doubles, double_inputs
-    ftr.stages.plan_stages = lambda *_: {}
+    ftr.plan_stages = lambda *_: {}
     Run.checkpoints_to_test = lambda _: ()
     register_optimizer_step_pre_hook(keep)
     ftr.train(config)
@@ -206,6 +224,7 @@ def test_an_unreadable_photo_is_reported_and_skipped_the_same_way():
         ("--stages.ssu.accumulate 4", "stage ssu, batch_size 6 cannot be shared"),
         ("--losses.perceptual 1 --losses.perceptual_network a.pth", "a.pth does not exist"),
         ("--val_masks nowhere", "nowhere does not exist"),
+        ("--data empty --stream --epochs 1", "a stream has no length to count epochs by"),
         ("-m test", "has no checkpoint to test"),
     ],
 )
@@ -221,9 +240,9 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(flags, message):
 
 def test_the_cpu_profile_cooperates_and_a_killed_launcher_takes_its_workers_along():
     profile = ROOT / "accelerate_configs/cpu_multi.yaml"
-    launch = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", profile]
+    start = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", profile]
     flags = ["-c", tiny_file(), "--lama", "--path", "run", "--steps", "100000"]
-    command = [*launch, "--main_process_port", str(free_port()), ROOT / "recipes/ftr.py", *flags]
+    command = [*start, "--main_process_port", str(free_port()), ROOT / "recipes/ftr.py", *flags]
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     with subprocess.Popen(
         [*command, "--validate_every", "2"], stdout=subprocess.PIPE, text=True, env=environment

@@ -1,7 +1,9 @@
-"""The published layouts of ZITS's and LaMa's checkpoints, as this project's networks want them."""
+"""Reading ZITS's and LaMa's checkpoints into this project's layouts, without running their code."""
 
 import math
 import re
+import tempfile
+import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,12 +12,20 @@ import torch
 from torch import Tensor
 
 from recipes.inpainting.networks import shapes
-from toolkit.checkpoint import SavedModel, Weights, find_model, read_weights_file, with_prefix
+from toolkit import UserError, require
+from toolkit.checkpoint import (
+    InertUnpickler,
+    SavedModel,
+    Weights,
+    find_model,
+    read_weights_file,
+    with_prefix,
+)
 
 Moments = dict[str, dict[str, Any]]
 """Adam's state, by parameter name."""
 
-# What to open when given one of the original projects' folders, in order of preference.
+# In a folder of the original projects, the first of these that exists is opened.
 MAIN_FILES = (
     *("models/best.ckpt", "best.ckpt", "InpaintingModel_best_gen.pth"),
     *("InpaintingModel_best_gen_HR.pth", "InpaintingModel_gen.pth", "best.pth", "latest.pth"),
@@ -26,7 +36,7 @@ COMPANION_FILES = {
     "detector": "best_lsm_hawp.pth",
 }
 _LAMA_KEY = "model.1.ffc.convl2l.weight"
-# A key that only this network has.
+# Each of these keys occurs in only one kind of network.
 _SIGNATURES = {
     "middle.0.ffc1.ffc.convl2l.weight": "generator",
     _LAMA_KEY: "generator",
@@ -39,10 +49,18 @@ _SIGNATURES = {
 }
 _OPTIMIZERS = {"generator": "optimizer", "discriminator": "optimizer", "encoder": "str_opt"}
 _BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
+MAX_UNPACKED_BYTES = 4 << 30
+_DTYPES = {
+    "FloatStorage": torch.float32,
+    "DoubleStorage": torch.float64,
+    "HalfStorage": torch.float16,
+    "BFloat16Storage": torch.bfloat16,
+    "LongStorage": torch.int64,
+}
 
 
 def networks_in(content: Mapping[str, Any]) -> dict[str, Weights]:
-    """Each network in a checkpoint file, by its role."""
+    """Return the weights of each network in a checkpoint file, by its role."""
     found = {}
     for weights in _state_dicts(content):
         for key, role in _SIGNATURES.items():
@@ -105,13 +123,12 @@ def _from_lama_discriminator(key: str) -> str:
     if not match:
         return key
     layer, name = int(match[1]) + 1, match[3]
-    return (
-        f"conv1.0.{name}" if layer == 1 else f"{'bn' if match[2] == '1' else 'conv'}{layer}.{name}"
-    )
+    kind = "bn" if match[2] == "1" else "conv"
+    return f"conv1.0.{name}" if layer == 1 else f"{kind}{layer}.{name}"
 
 
 def moments_in(content: Mapping[str, Any], networks: Mapping[str, Weights]) -> dict[str, Moments]:
-    """The optimiser states in ZITS's files, which list parameters in their state dict's order."""
+    """Return Adam's state from a ZITS file, which lists parameters in its state dict's order."""
     found = {}
     for role, weights in networks.items():
         saved = content.get(_OPTIMIZERS.get(role, ""))
@@ -131,13 +148,11 @@ def step_in(content: Mapping[str, Any]) -> int:
 
 
 def read_step(path: Path) -> int:
-    """The step that a checkpoint had reached, whether the original program wrote it or not."""
+    """Return the step that a checkpoint had reached, whichever program wrote it."""
     found = find_model(path)
-    return (
-        found.manifest["step"]
-        if isinstance(found, SavedModel)
-        else step_in(read_weights_file(found))
-    )
+    if isinstance(found, SavedModel):
+        return found.manifest["step"]
+    return step_in(read_weights_file(found))
 
 
 def _count(weights: Weights, prefix: str) -> int:
@@ -145,7 +160,7 @@ def _count(weights: Weights, prefix: str) -> int:
 
 
 def infer_shape(role: str, weights: Weights) -> Any:
-    """The architecture of an original network, which its file does not state."""
+    """Infer an original network's architecture, which its file does not state."""
     if role == "generator":
         width, blocks = len(weights["conv1.weight"]), _count(weights, "middle.")
         layout = "zits" if "conv1.bias" in weights else "lama"
@@ -158,7 +173,83 @@ def infer_shape(role: str, weights: Weights) -> Any:
     if role == "transformer":
         _, tokens, width = weights["pos_emb"].shape
         heads = len(weights["blocks.0.row_rel_pos_bias.weight"])
-        return shapes.TransformerShape(
-            8 * math.isqrt(tokens), width, _count(weights, "blocks."), heads
-        )
+        size, layers = 8 * math.isqrt(tokens), _count(weights, "blocks.")
+        return shapes.TransformerShape(size, width, layers, heads)
     return shapes.UpsamplerShape(len(weights["convs.1.weight"]))
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Read a weights file, a TorchScript archive, or a zipped project folder."""
+    if path.suffix.lower() == ".safetensors" or not zipfile.is_zipfile(path):
+        return read_weights_file(path)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            require(
+                sum(member.file_size for member in archive.infolist()) <= MAX_UNPACKED_BYTES,
+                f"{path} unpacks to over the limit of {MAX_UNPACKED_BYTES >> 30} GiB",
+            )
+            names = archive.namelist()
+            root = names[0].partition("/")[0] if names else ""
+            if f"{root}/constants.pkl" in names:
+                # A TorchScript archive's tensors are read. Its program, in `code/`, is not.
+                return dict(_named_tensors(_ScriptUnpickler(archive, root).load(), "", set()))
+            if f"{root}/data.pkl" not in names:  # torch.save writes a zip file too.
+                return _read_zipped_folder(archive, path)
+    except UserError:
+        raise
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise UserError(f"{path} cannot be read as weights: {error}") from None
+    return read_weights_file(path)
+
+
+def _read_zipped_folder(archive: zipfile.ZipFile, path: Path) -> dict[str, Any]:
+    names = archive.namelist()
+    members = [name for main in MAIN_FILES for name in names if f"/{name}".endswith(f"/{main}")]
+    require(members, f"{path} holds no checkpoint of LaMa or ZITS, such as {MAIN_FILES[0]}")
+    with tempfile.TemporaryDirectory() as scratch:
+        unpacked = archive.extract(members[0], scratch)
+        try:
+            return read_weights_file(unpacked)
+        except UserError as error:
+            raise UserError(str(error).replace(unpacked, f"{members[0]} in {path}")) from None
+
+
+class _ScriptModule:
+    """A stand-in for each of an archive's own classes, which only holds their attributes."""
+
+    attributes: Any = None
+
+    def __setstate__(self, attributes: Any) -> None:
+        self.attributes = attributes
+
+
+class _ScriptUnpickler(InertUnpickler):
+    def __init__(self, archive: zipfile.ZipFile, root: str) -> None:
+        super().__init__(archive.open(f"{root}/data.pkl"))
+        self._archive, self._root = archive, root
+        self._storages: dict[str, Tensor] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "__torch__":
+            return _ScriptModule
+        if module == "torch" and name.endswith("Storage"):
+            return _DTYPES.get(name, torch.uint8)  # No weight has any other type.
+        if name == "_rebuild_tensor_v2":
+            return lambda flat, offset, size, stride, *_: flat.as_strided(size, stride, offset)
+        return super().find_class(module, name)
+
+    def persistent_load(self, saved: Any) -> Tensor:
+        _, dtype, key, *_ = saved
+        if key not in self._storages:
+            data = bytearray(self._archive.read(f"{self._root}/data/{key}"))
+            self._storages[key] = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0)
+        return self._storages[key]
+
+
+def _named_tensors(value: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield name.removeprefix("."), value
+    elif isinstance(value, _ScriptModule) and id(value) not in seen:
+        seen.add(id(value))
+        for key, child in value.attributes.items() if isinstance(value.attributes, dict) else ():
+            yield from _named_tensors(child, f"{name}.{key}", seen)

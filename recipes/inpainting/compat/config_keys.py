@@ -1,10 +1,10 @@
 """The keys of ZITS's `config.yml`. Each is honoured, named as having no effect, or refused."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from recipes.inpainting.compat.launching import mask_shares
 from toolkit import RunConfig, UserError, logger, require
 from toolkit.config import flatten, override, parse_value, read_yaml
 from toolkit.data import open_photos
@@ -115,7 +115,7 @@ class _Keys:
 
 
 def translate(path: Path, defaults: RunConfig, lama: bool, iteration: int = 0) -> dict[str, Any]:
-    """Settings to lay over the `lama` or `zits` preset. `iteration` is where the run stands."""
+    """Return settings to lay over the `lama` or `zits` preset, for a run at `iteration`."""
     keys = _Keys(path)
     try:
         values = _translate(keys, defaults, lama, iteration)
@@ -146,10 +146,8 @@ def _translate(keys: _Keys, defaults: RunConfig, lama: bool, iteration: int) -> 
         values["masks.shares"] = mask_shares(rates or (0.4, 0.8, 1), "MASK_RATE")
     elif rates:
         keys.left["mask_rate"] = rates
-    for network, decay in (
-        ("generator", "weight_decay"),
-        ("discriminator", "discriminator_weight_decay"),
-    ):
+    decays = {"generator": "weight_decay", "discriminator": "discriminator_weight_decay"}
+    for network, decay in decays.items():
         kind = keys.take(f"optimizers.{network}.kind", str, "adam").lower()
         require(kind in ("adam", "adamw"), f"optimizers.{network}.kind must be adam or adamw")
         values[decay] = _ADAMW_DECAY * (kind == "adamw")
@@ -172,14 +170,12 @@ def _ftr_settings(
         added["stages.lama.discriminator"] = keys.take("dis_weights_path0", str)
     if keys.take("fix_256", bool, False):
         return added
-    # The original's cycles per epoch, as a period in steps that is long enough to visit each size.
+    # The original counts cycles per epoch. The period must be long enough to visit each size.
     rounds = max(keys.take("round", int, 1), 1)
     photos = len(open_photos(values["data"], defaults.cache)) if "data" in values else 0
     batch_size = max(parse_value(int, values["batch_size"], "BATCH_SIZE"), 1)
-    return added | {
-        "max_size": 512,
-        "size_period": max(math.ceil(photos / batch_size / rounds), 66),
-    }
+    period = max(math.ceil(photos / batch_size / rounds), 66)
+    return added | {"max_size": 512, "size_period": period}
 
 
 def _account_for_the_rest(keys: _Keys, lama: bool, path: Path) -> None:
@@ -195,15 +191,26 @@ def _account_for_the_rest(keys: _Keys, lama: bool, path: Path) -> None:
         name = keys.spelling[key]
         if key in _FIXED:
             fixed = _FIXED[key]
-            is_reference = str(value).startswith("${")  # LaMa's way to repeat another key.
+            is_reference = str(value).startswith("${")  # This is how LaMa repeats another key.
             hint = float if type(fixed) is int else type(fixed)
-            require(
-                is_reference or parse_value(hint, value, name) == fixed,
-                f"{name} can only be {fixed}",
-            )
+            is_allowed = is_reference or parse_value(hint, value, name) == fixed
+            require(is_allowed, f"{name} can only be {fixed}")
         else:
             require(key in reasons, f"{name} is not one of ZITS's keys")
             idle.setdefault(reasons[key], []).append(name)
     if idle:
         listed = "; ".join(f"{', '.join(names)} ({reason})" for reason, names in idle.items())
         logger.warning(f"these keys in {path} have no effect: {listed}")
+
+
+def mask_shares(rates: Sequence[Any], name: str) -> list[float]:
+    """Convert ZITS's cumulative rates to the share of each kind of mask."""
+    try:
+        ends = [float(rate) for rate in rates]
+    except (TypeError, ValueError):
+        ends = []
+    require(
+        len(ends) == 3 and 0 <= ends[0] <= ends[1] <= ends[2] == 1,
+        f"{name} must be three rising numbers that end in 1, such as [0.4, 0.8, 1.0]",
+    )
+    return [round(high - low, 9) for low, high in zip([0, *ends], ends, strict=False)]

@@ -16,7 +16,7 @@ class HubFile:
 
 
 PUBLISHED = {
-    # The copy that LaMa's README links to.
+    # This is the copy that LaMa's README links to.
     "big-lama": HubFile(
         "smartywu/big-lama",
         "big-lama.zip",
@@ -27,7 +27,7 @@ PUBLISHED = {
 
 
 def fetch_if_published(model: str | Path) -> str | Path:
-    """The cached file, if `model` is a name in `PUBLISHED` and no local path; else `model`."""
+    """Download `model` if it is a name in `PUBLISHED` and no local path. Return its path."""
     file = PUBLISHED.get(str(model))
     if file is None or Path(model).exists():
         return model

@@ -1,1 +1,1 @@
-"""Photos and masks: reading them, making training samples, and writing results."""
+"""Photos and masks: reading them, and making training samples."""

@@ -9,7 +9,7 @@ _BORDER = cv2.BORDER_REFLECT_101
 
 
 def distort_geometry(rgb: np.ndarray, limits: Augment, rng: np.random.Generator) -> np.ndarray:
-    """Perspective, a scaled rotation and a lens's distortion, each half of the time."""
+    """Apply perspective, a scaled rotation and lens distortion, each half of the time."""
     height, width = rgb.shape[:2]
     size, centre = (width, height), ((width - 1) / 2, (height - 1) / 2)
     matrix: np.ndarray = np.eye(3)
@@ -34,7 +34,7 @@ def distort_geometry(rgb: np.ndarray, limits: Augment, rng: np.random.Generator)
 
 
 def distort_colour(rgb: np.ndarray, limits: Augment, rng: np.random.Generator) -> np.ndarray:
-    """CLAHE, brightness and contrast, and shifts in HSV, each half of the time."""
+    """Apply CLAHE, brightness and contrast, and shifts in HSV, each half of the time."""
     if _happens(limits.clahe, rng):
         lab = cv2.cvtColor(rgb, cv2.COLOR_RGB2LAB)
         lab[..., 0] = cv2.createCLAHE(rng.uniform(1, limits.clahe)).apply(lab[..., 0])
@@ -53,7 +53,7 @@ def distort_colour(rgb: np.ndarray, limits: Augment, rng: np.random.Generator) -
 
 
 def _happens(limit: float, rng: np.random.Generator) -> bool:
-    """What is turned off draws nothing, so it leaves the rest of the sample as it was."""
+    """Toss a coin. A limit of 0 draws nothing, so it leaves the rest of the sample as it was."""
     return bool(limit) and rng.random() < 0.5
 
 

@@ -1,4 +1,4 @@
-"""From a photo to a sample: uint8 arrays, channels last, that become floats on the device."""
+"""Transforms from a photo to a sample: uint8 arrays with channels last."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -29,7 +29,7 @@ _SSU_LINE_THRESHOLD = 0.925
 
 @lru_cache(maxsize=256)
 def resized_image(photo: Photo, side: int, keep_aspect: bool = False) -> np.ndarray:
-    """Cached, and so read-only, because decoding would take much of a small run's time."""
+    """Return the resized photo, read-only. It is cached, as decoding would dominate a small run."""
     rgb = photo.rgb(at_least=2 * side)
     height, width = rgb.shape[:2]
     scale = side / min(height, width)
@@ -41,7 +41,7 @@ def resized_image(photo: Photo, side: int, keep_aspect: bool = False) -> np.ndar
 
 @dataclass
 class InpaintingSamples:
-    """An image and a mask. For ZITS also lines; edges are found later, a batch at a time."""
+    """Samples of an image, a mask and ZITS's lines. Edges are found later, on the device."""
 
     config: FtrConfig
     holes: TrainingHoles
@@ -63,7 +63,7 @@ class InpaintingSamples:
         if self.lines is None:
             return sample
 
-        # From fractions of the whole image's sides to fractions of the crop's.
+        # Convert fractions of the whole image's sides to fractions of the crop's.
         segments = self.lines(photo).copy()
         segments[:, :4] *= np.tile(whole.shape[:2], 2) / crop
         segments[:, :4] -= np.array([top, left] * 2) / crop
@@ -89,13 +89,13 @@ class InpaintingSamples:
     def _distorted(
         self, rgb: np.ndarray, photo: Photo, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The image and a map of its lines, which as a fourth channel move with it."""
+        """Distort the image, and a map of its lines as a fourth channel. Return both."""
         lines = draw_lines(self.lines(photo) if self.lines else np.zeros((0, 5)), *rgb.shape[:2])
         layers = distort_geometry(np.dstack([rgb, lines_to_uint8(lines)]), self.config.augment, rng)
         return layers[..., :3], layers[..., 3]
 
     def _hole(self, side: int, crop: int, rng: np.random.Generator) -> np.ndarray:
-        """Cut from a hole for the whole photo, so that strokes keep their thickness."""
+        """Crop a hole that was made for the whole photo, so that strokes keep their thickness."""
         for _ in range(20):
             top, left = rng.integers(side - crop + 1, size=2)
             hole = self.holes(side, rng)[top : top + crop, left : left + crop]

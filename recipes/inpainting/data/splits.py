@@ -1,26 +1,58 @@
-"""A run's photos, holes and lines, opened and checked before any work."""
+"""A run's photos, holes and lines, which are opened and checked before any work."""
 
 import copy
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 
 from recipes.inpainting.config import MaskedPhotoConfig, Masks, PhotoConfig
 from recipes.inpainting.data.masks import TrainingHoles, ValidationHoles
-from recipes.inpainting.data.streaming import StreamedPhotos
 from recipes.inpainting.data.tiles import brick_wall, split_into_tiles
 from recipes.inpainting.networks.wireframe import WireframeDetector
 from recipes.inpainting.structure.lines import DetectedLines, WireframeFiles
-from toolkit import require
-from toolkit.data import Photo, Photos, built_in_photos, open_photos, photos_in_memory
+from toolkit import files, require
+from toolkit.data import (
+    ImageShards,
+    Photo,
+    Photos,
+    Stream,
+    built_in_photos,
+    open_photos,
+    photos_in_memory,
+)
 
 Lines = Callable[[Photo], np.ndarray]
 _BUILT_IN_VALIDATION = ("astronaut.png", "chelsea.png", "rocket.jpg")
+# Without validation data, a twentieth of the first rows, up to this many, is held out.
+_HEAD_ROWS = 2000
+# This many photos are kept in memory, to stand in for unreadable ones.
+_SPARES = 32
+
+
+class StreamedPhotos:
+    """Photos read in order from parquet or WebDataset shards, or from a Hub dataset."""
+
+    def __init__(self, source: str, window: int, holds_out: bool) -> None:
+        self._shards, self._held_out = ImageShards(source), 0
+        head = list(itertools.islice(self._read(0), _HEAD_ROWS if holds_out else _SPARES))
+        require(len(head) > holds_out, f"the first shard of {source} has too few rows")
+        self._held_out = max(len(head) // 20, 1) if holds_out else 0
+        held_out, spares = head[: self._held_out], head[self._held_out :][:_SPARES]
+        self.fingerprint = files.digest([self._shards.identity, self._held_out, head[0].source])
+        self.held_out: Photos = photos_in_memory(held_out)
+        self.spares: Photos = photos_in_memory(spares)
+        self.stream = Stream(self._read, len(self._shards), spares, window)
+
+    def _read(self, shard: int) -> Iterator[Photo]:
+        rows = enumerate(self._shards.read(shard))
+        for number, content in itertools.islice(rows, 0 if shard else self._held_out, None):
+            yield Photo(f"row {number} of shard {shard}", content)
 
 
 def _split(config: PhotoConfig) -> tuple[Photos | StreamedPhotos, Photos, Photos]:
-    """Training, validation and test photos. The last two differ only for a single photo's tiles."""
+    """Return the training, validation and test photos. The last two differ only for tiles."""
     validation = open_photos(config.val_data, config.cache) if config.val_data else None
     if validation and config.mode == "test":  # The training photos may be long gone.
         return validation, validation, validation
@@ -57,21 +89,21 @@ class Data:
         self.test_name = None if self.test is self.validation else strip
         """What `results.json` calls the test photos, if they are not the validation photos."""
         self.training: Photos = source.spares if isinstance(source, StreamedPhotos) else source
-        """Of a stream, only a few of its first photos."""
+        """The training photos or, of a stream, a few of its first ones."""
         self.samples = source.stream if isinstance(source, StreamedPhotos) else source
-        """What the training loader takes."""
+        """The training photos or their stream, for `run.batches`."""
         self.training.require_readable()
         self.validation.require_readable()
         masked = config if isinstance(config, MaskedPhotoConfig) else MaskedPhotoConfig()
         self.training_holes = TrainingHoles(masked.masks if trains else Masks(), config.cache)
         self.validation_holes = ValidationHoles(masked.val_masks, config.cache)
         folder = config.structure.wireframes if needs_lines and trains else None
-        require(
-            not (
-                config.stream and needs_lines and trains and (folder or config.structure.detector)
-            ),
-            "a stream's lines are OpenCV's; leave out structure.wireframes and structure.detector",
-        )
+        if config.stream and needs_lines and trains:
+            require(
+                not (folder or config.structure.detector),
+                "a stream's lines are OpenCV's; "
+                "leave out structure.wireframes and structure.detector",
+            )
         self._wireframes = WireframeFiles(folder, self.training) if folder else None
         self.fingerprints = {
             "data": source.fingerprint,
@@ -81,13 +113,13 @@ class Data:
         }
 
     def training_lines(self, detector: WireframeDetector | None, device: torch.device) -> Lines:
-        """The source of the training photos' lines. Every process must call this."""
+        """Return the source of the training photos' lines. Every process must call this."""
         return self._wireframes or self.detected_lines(self.training, detector, device)
 
     def detected_lines(
         self, photos: Photos, detector: WireframeDetector | None, device: torch.device
     ) -> Lines:
-        # On the CPU, where a loader worker can use it after a cache miss.
+        # The detector stays on the CPU, where a loader worker can use it after a cache miss.
         lines = DetectedLines(detector and copy.deepcopy(detector).cpu(), self._cache)
         lines.warm(photos, device)
         return lines

@@ -27,7 +27,7 @@ class Tiles(Photos):
 
 
 def split_into_tiles(photo: Photo, side: int) -> tuple[Tiles, Tiles, Tiles]:
-    """Training, validation and test tiles, which share no pixel.
+    """Cut a photo into training, validation and test tiles. The three sets share no pixel.
 
     A strip along the bottom is held out: its left half for validation, its right half for tests.
 
@@ -73,7 +73,7 @@ def split_into_tiles(photo: Photo, side: int) -> tuple[Tiles, Tiles, Tiles]:
 
 
 def brick_wall() -> Photo:
-    """scikit-image's `brick` (CC0), with its dull greys stretched over the whole range."""
+    """Return scikit-image's `brick` (CC0), with its dull greys stretched over the whole range."""
     from skimage import data, exposure
 
     content = io.BytesIO()

@@ -25,19 +25,31 @@ class Discriminator(nn.Module):
         self.conv6 = conv(8 * width, 1, 1)
 
     def forward(self, image: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """A logit for each patch, and the feature maps that feature matching compares."""
+        """Return a logit for each patch, and the feature maps that feature matching compares."""
         features = [F.leaky_relu(self.conv1[0](image), NEGATIVE_SLOPE)]
-        for conv, norm in self.blocks():
+        convs = (self.conv2, self.conv3, self.conv4, self.conv5)
+        for conv, norm in zip(convs, (self.bn2, self.bn3, self.bn4, self.bn5), strict=True):
             features.append(F.leaky_relu(norm(conv(features[-1])), NEGATIVE_SLOPE))
         return self.conv6(features[-1]).to(image.dtype), features
 
-    def blocks(self) -> list[tuple[nn.Conv2d, nn.BatchNorm2d]]:
-        convs = (self.conv2, self.conv3, self.conv4, self.conv5)
-        return list(zip(convs, (self.bn2, self.bn3, self.bn4, self.bn5), strict=True))
 
-
-def logits_and_gradient(discriminator: nn.Module, image: Tensor) -> tuple[Tensor, Tensor]:
-    """The logits, and the gradient of their sum with respect to the image, which R1 penalises."""
+def r1_gradient(discriminator: nn.Module, image: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the logits, and their sum's gradient with respect to the image, for R1."""
     image = image.detach().requires_grad_()
     logits, _ = discriminator(image)
     return logits, torch.autograd.grad(logits.sum(), image, create_graph=True)[0]
+
+
+def functional_r1_gradient(discriminator: nn.Module, image: Tensor) -> tuple[Tensor, Tensor]:
+    """Compute `r1_gradient` by `torch.func`, as `create_graph` cannot be compiled."""
+
+    def summed_logits(image: Tensor) -> tuple[Tensor, tuple[Tensor, dict[str, Tensor]]]:
+        # `torch.func` forbids writing to outside tensors, so batch norm updates copies.
+        buffers = {name: buffer.clone() for name, buffer in discriminator.named_buffers()}
+        logits, _ = torch.func.functional_call(discriminator, buffers, (image,))
+        return logits.sum(), (logits, buffers)
+
+    gradient, (logits, buffers) = torch.func.grad(summed_logits, has_aux=True)(image)
+    for name, buffer in discriminator.named_buffers():
+        buffer.copy_(buffers[name].detach())
+    return logits, gradient

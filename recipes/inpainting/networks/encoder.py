@@ -1,4 +1,4 @@
-"""ZITS's structure encoder (Dong et al., 2022): edges, lines and the hole's shape, for LaMa."""
+"""ZITS's structure encoder (Dong et al., 2022), which gives LaMa edges, lines and hole shape."""
 
 import torch
 from einops import rearrange
@@ -17,7 +17,7 @@ def sinusoid_table(rows: int, channels: int) -> Tensor:
 
 
 class Gated(nn.Module):
-    """Wraps a convolution with twice the wanted channels, whose second half gates the first."""
+    """A convolution with twice the wanted channels, whose second half gates the first."""
 
     def __init__(self, conv: nn.Module) -> None:
         super().__init__()
@@ -43,7 +43,7 @@ class DilatedBlock(nn.Module):
 
 
 class StructureEncoder(nn.Module):
-    """Its outputs are scaled by weights that start at 0 (ReZero), so ZITS starts as its LaMa."""
+    """The encoder. Its outputs' weights start at 0 (ReZero), so ZITS starts as its LaMa."""
 
     def __init__(self, shape: EncoderShape, width: int) -> None:
         super().__init__()
@@ -53,10 +53,8 @@ class StructureEncoder(nn.Module):
             return Gated(nn.ConvTranspose2d(channels, channels, 4, 2, 1))
 
         self.conv1, self.bn1 = Gated(conv7x7(3, 2 * width)), nn.BatchNorm2d(width)
-        self.conv2, self.bn2 = (
-            Gated(nn.Conv2d(width, 4 * width, 4, 2, 1)),
-            nn.BatchNorm2d(2 * width),
-        )
+        self.conv2 = Gated(nn.Conv2d(width, 4 * width, 4, 2, 1))
+        self.bn2 = nn.BatchNorm2d(2 * width)
         self.conv3, self.bn3 = nn.Conv2d(2 * width, 4 * width, 4, 2, 1), nn.BatchNorm2d(4 * width)
         self.conv4, self.bn4 = nn.Conv2d(4 * width, 8 * width, 4, 2, 1), nn.BatchNorm2d(8 * width)
         self.middle = nn.Sequential(*(DilatedBlock(8 * width) for _ in range(shape.blocks)))
@@ -72,7 +70,7 @@ class StructureEncoder(nn.Module):
     def forward(
         self, structure: Tensor, mask: Tensor, distance: Tensor, direction: Tensor
     ) -> list[Tensor]:
-        """The generator's guidance: the hole's embedding, then features from fine to coarse."""
+        """Return the guidance: the hole's embedding, then features from fine to coarse."""
         x = F.relu(self.bn1(self.conv1(torch.cat([structure, mask], 1))))
         x = F.relu(self.bn2(self.conv2(x)))
         x = F.relu(self.bn3(self.conv3(x)))
@@ -89,14 +87,13 @@ class StructureEncoder(nn.Module):
         ]
 
     def embed_hole(self, distance: Tensor, direction: Tensor) -> Tensor:
-        """From `[batch, 1, h, w]` distances and `[batch, 4, h, w]` direction flags."""
+        """Embed `[batch, 1, h, w]` distances and `[batch, 4, h, w]` direction flags."""
         if not self.shape.distances:
             return direction.new_zeros(())
         by_distance = self.rel_pos_emb(distance[:, 0].long())
         by_direction = rearrange(direction, "b flag h w -> b h w flag") @ self.direct_emb.weight
-        return rearrange(
-            self.alpha5 * by_distance + self.alpha6 * by_direction, "b h w c -> b c h w"
-        )
+        embedding = self.alpha5 * by_distance + self.alpha6 * by_direction
+        return rearrange(embedding, "b h w c -> b c h w")
 
 
 def _zero() -> nn.Parameter:

@@ -25,7 +25,7 @@ def smooth_fill(image: Tensor, mask: Tensor) -> Tensor:
 
 
 def _along_rows(image: Tensor, mask: Tensor, smooth: Tensor) -> Tensor:
-    """The known pixels of a band of rows, weighted by nearness; `smooth` where none is near."""
+    """Average the known pixels of a band of rows by nearness. Use `smooth` where none is near."""
     bands = F.avg_pool2d(torch.cat([image * (1 - mask), 1 - mask], 1), (7, 1), 1, (3, 0))
     places = torch.arange(image.shape[-1], device=image.device).to(image.dtype)
     sums = bands @ ((places[:, None] - places).abs() + 1) ** -2
@@ -34,7 +34,7 @@ def _along_rows(image: Tensor, mask: Tensor, smooth: Tensor) -> Tensor:
 
 
 def three_fills(image: Tensor, mask: Tensor) -> Tensor:
-    """The image filled smoothly, along its rows and along its columns: `[batch, fill, c, h, w]`."""
+    """Fill the image smoothly, along rows and along columns, as `[batch, fill, c, h, w]`."""
     smooth = smooth_fill(image, mask)
     down = _along_rows(*(maps.transpose(2, 3) for maps in (image, mask, smooth))).transpose(2, 3)
     fills = torch.stack([smooth, _along_rows(image, mask, smooth), down], 1)

@@ -7,8 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from recipes.inpainting.networks.fills import three_fills
-from recipes.inpainting.networks.fourier import FourierBlock, Halves
-from recipes.inpainting.networks.layers import conv7x7
+from recipes.inpainting.networks.layers import FourierBlock, Halves, conv7x7
 from recipes.inpainting.networks.shapes import GeneratorShape
 
 
@@ -61,7 +60,7 @@ class Generator(nn.Module):
         x = F.relu_(self.bn3(self.conv3(guided(x, 2))))
         x = F.relu(self.bn4(self.conv4(guided(x, 3))))
         local, spectral = guided(x, 4).split(self.halves, 1)
-        # Copied, so that the first block gets the others' strides and shares their compiled code.
+        # With copies, the first block gets the others' strides and shares their compiled code.
         return local.clone(), spectral.clone()
 
     def decode(self, halves: Halves) -> Tensor:
@@ -72,14 +71,14 @@ class Generator(nn.Module):
 
 
 class GuidedGenerator(nn.Module):
-    """What is trained against the discriminator: a generator and, for ZITS, its encoder."""
+    """A generator and, for ZITS, its structure encoder, which are trained as one network."""
 
     def __init__(self, generator: nn.Module, encoder: nn.Module | None) -> None:
         super().__init__()
         self.generator, self.encoder = generator, encoder
 
     def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
-        """Needs `image` and `mask`; with an encoder, `structure`, `distance` and `direction`."""
+        """Predict from `image` and `mask`, and for ZITS `structure`, `distance` and `direction`."""
         image, mask = batch["image"], batch["mask"]
         if self.encoder is None:
             return self.generator(image, mask)

@@ -1,10 +1,100 @@
-"""Layers and checks that several networks share."""
+"""The networks' layers: fast Fourier convolutions (Chi et al., 2020), and the 7×7 convolution."""
 
-from torch import nn
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+Halves = tuple[Tensor, Tensor]
+"""The local channels and the global ones."""
+
+
+class FourierUnit(nn.Module):
+    """A 1×1 convolution on the spectrum, which gives each pixel a view of the whole map."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.channels = channels
+        self.conv_layer = nn.Conv2d(2 * channels, 2 * channels, 1, bias=False)
+        self.bn = nn.BatchNorm2d(2 * channels)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        fft_dtype = torch.promote_types(maps.dtype, torch.float32)  # The FFT has no bf16.
+        spectrum = torch.view_as_real(torch.fft.rfft2(maps.to(fft_dtype), norm="ortho"))
+        spectrum = self.mix(rearrange(spectrum, "b c h w part -> b (c part) h w"))
+        spectrum = rearrange(spectrum.to(fft_dtype), "b (c part) h w -> b c h w part", part=2)
+        waves = torch.view_as_complex(spectrum.contiguous())
+        return torch.fft.irfft2(waves, maps.shape[-2:], norm="ortho").to(maps.dtype)
+
+    def mix(self, spectrum: Tensor) -> Tensor:
+        return F.relu(self.bn(self.conv_layer(spectrum)))
+
+
+class SpectralTransform(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        inner = channels // 2
+        self.conv1 = nn.Sequential(
+            nn.Conv2d(channels, inner, 1, bias=False), nn.BatchNorm2d(inner), nn.ReLU()
+        )
+        self.fu = FourierUnit(inner)
+        self.conv2 = nn.Conv2d(inner, channels, 1, bias=False)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        maps = self.conv1(maps)
+        return self.conv2(maps + self.fu(maps))
+
+
+class FourierConv(nn.Module):
+    """Four paths between the local and global halves, then batch norm and ReLU."""
+
+    def __init__(self, local: int, spectral: int) -> None:
+        super().__init__()
+        self.ffc = nn.ModuleDict(
+            {
+                "convl2l": nn.Conv2d(local, local, 3, bias=False),
+                "convl2g": nn.Conv2d(local, spectral, 3, bias=False),
+                "convg2l": nn.Conv2d(spectral, local, 3, bias=False),
+                "convg2g": SpectralTransform(spectral),
+            }
+        )
+        self.bn_l = nn.BatchNorm2d(local)
+        self.bn_g = nn.BatchNorm2d(spectral)
+
+    def forward(self, halves: Halves) -> Halves:
+        padded_local, padded_global = (F.pad(half, (1, 1, 1, 1), mode="reflect") for half in halves)
+        local, spectral = _convolve_both(self.ffc["convl2l"], self.ffc["convl2g"], padded_local)
+        local = local + self.ffc["convg2l"](padded_global)
+        spectral = spectral + self.ffc["convg2g"](halves[1])
+        return F.relu(self.bn_l(local)), F.relu(self.bn_g(spectral))
+
+
+def _convolve_both(first: Any, second: Any, maps: Tensor) -> tuple[Tensor, ...]:
+    """Return `first(maps), second(maps)`, from one convolution if both layers allow it."""
+    can_merge = all(
+        is_plain_conv(conv, padding=0) and conv.bias is None for conv in (first, second)
+    )
+    if not can_merge or first.kernel_size != second.kernel_size:
+        return first(maps), second(maps)
+    merged = F.conv2d(maps, torch.cat([first.weight, second.weight]))
+    return merged.split([first.out_channels, second.out_channels], 1)
+
+
+class FourierBlock(nn.Module):
+    def __init__(self, local: int, spectral: int) -> None:
+        super().__init__()
+        self.ffc1 = FourierConv(local, spectral)
+        self.ffc2 = FourierConv(local, spectral)
+
+    def forward(self, halves: Halves) -> Halves:
+        local, spectral = self.ffc2(self.ffc1(halves))
+        return halves[0] + local, halves[1] + spectral
 
 
 def conv7x7(inputs: int, outputs: int, bias: bool = True) -> nn.Conv2d:
-    """The first or last layer of most of the networks."""
+    """Make the convolution that most of the networks begin and end with."""
     return nn.Conv2d(inputs, outputs, 7, padding=3, bias=bias, padding_mode="reflect")
 
 
@@ -14,7 +104,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def is_plain_conv(layer: nn.Module, padding: int | None = None, mode: str = "zeros") -> bool:
-    """Whether `layer` is torch's own dense convolution, so that its weight may be used directly.
+    """Tell whether `layer` is torch's own dense convolution, whose weight may be used directly.
 
     With `padding`, it must also have that padding and a stride of 1.
     """

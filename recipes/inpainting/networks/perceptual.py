@@ -10,50 +10,30 @@ from toolkit import UserError, files, require
 from toolkit.checkpoint import load_weights, read_weights_file
 from toolkit.data import built_in_photos
 
-# Where LaMa's `weights_path` keeps the ADE20K encoder.
+# LaMa's `weights_path` keeps the ADE20K encoder here.
 _ADE20K_FILE = "ade20k/ade20k-resnet50dilated-ppm_deepsup/encoder_epoch_20.pth"
-# The mean square to which a timm network's stages are scaled; docs/inpainting.md has the method.
+# A timm network's stages are scaled to this mean square. The paper's weight then makes the term
+# about twice the L1 term on blurred fills; unscaled, it would be over a hundred times.
 _STAGE_ENERGY = 0.05
-
-
-class Bottleneck(nn.Module):
-    def __init__(self, inputs: int, inner: int, stride: int, dilation: int) -> None:
-        super().__init__()
-        self.conv1, self.bn1 = nn.Conv2d(inputs, inner, 1, bias=False), nn.BatchNorm2d(inner)
-        self.conv2 = nn.Conv2d(inner, inner, 3, stride, dilation, dilation, bias=False)
-        self.bn2 = nn.BatchNorm2d(inner)
-        self.conv3, self.bn3 = nn.Conv2d(inner, 4 * inner, 1, bias=False), nn.BatchNorm2d(4 * inner)
-        self.downsample = nn.Sequential()
-        if inputs != 4 * inner:
-            shortcut = nn.Conv2d(inputs, 4 * inner, 1, stride, bias=False)
-            self.downsample = nn.Sequential(shortcut, nn.BatchNorm2d(4 * inner))
-
-    def forward(self, maps: Tensor) -> Tensor:
-        x = F.relu(self.bn1(self.conv1(maps)))
-        x = F.relu(self.bn2(self.conv2(x)))
-        return F.relu(self.bn3(self.conv3(x)) + self.downsample(maps))
-
-
-def _stage(inputs: int, inner: int, blocks: int, stride: int = 1, dilation: int = 1) -> nn.Module:
-    first = Bottleneck(inputs, inner, stride, max(dilation // 2, 1))
-    return nn.Sequential(
-        first, *(Bottleneck(4 * inner, inner, 1, dilation) for _ in range(1, blocks))
-    )
 
 
 class Ade20kEncoder(nn.Module):
     """MIT CSAIL's ResNet-50 for scene parsing (Zhou et al., 2017)."""
 
     def __init__(self) -> None:
+        from torchvision.models.resnet import Bottleneck, resnet50
+
         super().__init__()
         self.conv1, self.bn1 = nn.Conv2d(3, 64, 3, 2, 1, bias=False), nn.BatchNorm2d(64)
         self.conv2, self.bn2 = nn.Conv2d(64, 64, 3, 1, 1, bias=False), nn.BatchNorm2d(64)
         self.conv3, self.bn3 = nn.Conv2d(64, 128, 3, 1, 1, bias=False), nn.BatchNorm2d(128)
         self.maxpool = nn.MaxPool2d(3, 2, 1)
-        self.layer1 = _stage(128, 64, 3)
-        self.layer2 = _stage(256, 128, 4, stride=2)
-        self.layer3 = _stage(512, 256, 6, dilation=2)
-        self.layer4 = _stage(1024, 512, 3, dilation=4)
+        resnet = resnet50(replace_stride_with_dilation=[False, True, True])
+        self.layer1, self.layer2 = resnet.layer1, resnet.layer2
+        self.layer3, self.layer4 = resnet.layer3, resnet.layer4
+        # The stem above gives twice the channels of torchvision's.
+        shortcut = nn.Sequential(nn.Conv2d(128, 256, 1, bias=False), nn.BatchNorm2d(256))
+        self.layer1[0] = Bottleneck(128, 64, downsample=shortcut)
 
     def forward(self, image: Tensor) -> list[Tensor]:
         x = F.relu(self.bn1(self.conv1(image)))
@@ -90,23 +70,19 @@ class PerceptualLoss(nn.Module):
         """Give each stage the same fixed energy. Networks differ in it by orders of magnitude."""
         photos = built_in_photos()
         chosen = (photos[index].rgb(128) for index in range(0, len(photos), 2))
-        batch = np.stack(
-            [cv2.resize(rgb, (128, 128), interpolation=cv2.INTER_AREA) for rgb in chosen]
-        )
-        features = self.features(torch.from_numpy(batch).permute(0, 3, 1, 2) / 255)
-        self.stage_weights = _STAGE_ENERGY / torch.stack(
-            [tensor.square().mean() for tensor in features]
-        )
+        squares = [cv2.resize(rgb, (128, 128), interpolation=cv2.INTER_AREA) for rgb in chosen]
+        features = self.features(torch.from_numpy(np.stack(squares)).permute(0, 3, 1, 2) / 255)
+        energies = torch.stack([maps.square().mean() for maps in features])
+        self.stage_weights = _STAGE_ENERGY / energies
 
 
 def load_perceptual_loss(
     name: str, batch_statistics: bool, pretrained: bool = True
 ) -> PerceptualLoss:
-    """From `timm/NAME`, or from the ADE20K encoder's file or LaMa's folder for it."""
+    """Load the loss on `timm/NAME`, or on the ADE20K encoder's file or LaMa's folder for it."""
     if not name.startswith("timm/"):
-        return PerceptualLoss(
-            _from_ade20k(name) if pretrained else Ade20kEncoder(), batch_statistics
-        )
+        encoder = _from_ade20k(name) if pretrained else Ade20kEncoder()
+        return PerceptualLoss(encoder, batch_statistics)
     loss = PerceptualLoss(_from_timm(name, pretrained), batch_statistics)
     if pretrained:
         loss.calibrate()
@@ -123,11 +99,8 @@ def _from_ade20k(name: str) -> nn.Module:
     )
     # The published file also holds the working buffers of its authors' own batch norm.
     leftovers = ("._tmp_running_mean", "._tmp_running_var", "._running_iter")
-    weights = {
-        key: tensor
-        for key, tensor in read_weights_file(path).items()
-        if not key.endswith(leftovers)
-    }
+    saved = read_weights_file(path)
+    weights = {key: tensor for key, tensor in saved.items() if not key.endswith(leftovers)}
     encoder = Ade20kEncoder()
     load_weights(encoder, weights, path)
     return encoder

@@ -1,4 +1,4 @@
-"""Between uint8 arrays with channels last, and the float tensors that the networks take."""
+"""Converting between uint8 arrays with channels last and the networks' float tensors."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ from torch import Tensor
 def to_floats(
     batch: Mapping[str, Tensor], layout: torch.memory_format = torch.channels_last
 ) -> dict[str, Tensor]:
-    """Maps become `[batch, channel, height, width]` floats. Those in uint8 are scaled to [0, 1]."""
+    """Convert maps to `[batch, channel, height, width]` floats, and scale uint8 ones to [0, 1]."""
     floats = dict(batch)
     for key, value in batch.items():
         if value.ndim > 2:

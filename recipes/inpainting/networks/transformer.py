@@ -49,7 +49,7 @@ def _mlp(width: int, activation: nn.Module) -> nn.Sequential:
 
 
 class AxialBlock(nn.Module):
-    """As in the published weights, the "row" attention runs down columns, and "col" along rows."""
+    """Axial attention. As in the published weights, "row" runs down columns, and "col" across."""
 
     def __init__(self, width: int, heads: int, side: int) -> None:
         super().__init__()
@@ -107,7 +107,7 @@ class StructureTransformer(nn.Module):
                 nn.init.zeros_(module.bias)
 
     def forward(self, image: Tensor, hole: Tensor, structure: Tensor, unknown: Tensor) -> Tensor:
-        """Logits for the structure maps, whose two channels are edges and lines.
+        """Return logits for the structure maps, whose two channels are edges and lines.
 
         The image, in [0, 1], is hidden in `hole`, and the maps in `unknown`, a part of the hole.
         """

@@ -23,7 +23,7 @@ class StructureUpsampler(nn.Module):
         )
 
     def forward(self, maps: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits at twice the size, and the auxiliary head's at the input's size."""
+        """Return logits at twice the size, and the auxiliary head's at the input's size."""
         logits = self._doubled(maps)
         return logits, self.out(logits)
 
@@ -31,7 +31,7 @@ class StructureUpsampler(nn.Module):
         return self.convs(F.interpolate(maps, scale_factor=2, mode="bilinear"))
 
     def enlarge(self, structure: Tensor, shift: float = 2, gain: float = 2) -> Tensor:
-        """Each channel at twice the size, thickened by `shift` and sharpened by `gain`."""
+        """Double each channel's size. `shift` thickens the lines, and `gain` sharpens them."""
         logits = self._doubled(rearrange(structure, "b c h w -> (b c) 1 h w"))
         logits = rearrange(logits.float(), "(b c) 1 h w -> b c h w", b=len(structure))
         return torch.sigmoid((logits + shift) * gain)

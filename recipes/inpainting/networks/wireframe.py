@@ -72,7 +72,7 @@ class StackedHourglasses(nn.Module):
         self.score_ = nn.ModuleList([nn.Conv2d(sum(_HEAD_CHANNELS), 256, 1)])
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        """The second stack's nine maps and its features, from RGB in 0–255."""
+        """Return the second stack's nine maps and its features, from RGB in 0–255."""
         mean, std = (image.new_tensor(values).view(3, 1, 1) for values in (_MEAN, _STD))
         x = self.layer1(F.relu(self.bn1(self.conv1((image - mean) / std))))
         x = self.layer3(self.layer2(F.max_pool2d(x, 2) if x.shape[2] >= 256 else x))
@@ -96,7 +96,7 @@ class WireframeDetector(nn.Module):
 
     @torch.no_grad()
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """One image's segments (x1, y1, x2, y2), their scores, and the junctions, as fractions."""
+        """Return one image's segments (x1, y1, x2, y2), scores and junctions, in fractions."""
         maps, features = self.backbone(image)
         junctions = _junctions(maps[0])
         if len(junctions) < 2:
@@ -114,7 +114,7 @@ class WireframeDetector(nn.Module):
     def _score(self, features: Tensor, segments: Tensor) -> Tensor:
         first, second = segments[..., None].unbind(1)
         x, y = (first * self.tspan + second * (1 - self.tspan) - 0.5).unbind(1)
-        # Not grid_sample: the weights come from the clamped corners, as they did in training.
+        # Unlike grid_sample's, the weights come from the clamped corners, as they did in training.
         corners = [
             features[:, row, column] * row_weight * column_weight
             for row, row_weight in _corners(y, features.shape[1])
@@ -132,7 +132,7 @@ def _corners(position: Tensor, size: int) -> list[tuple[Tensor, Tensor]]:
 
 
 def _cells(maps: Tensor) -> Tensor:
-    """The (x, y) of each cell, as `[2, height, width]`."""
+    """Return the (x, y) of each cell, as `[2, height, width]`."""
     axes = (torch.arange(size, device=maps.device) for size in (maps.shape[2], maps.shape[1]))
     return torch.stack(torch.meshgrid(*axes, indexing="xy"))
 
@@ -145,7 +145,7 @@ def _junctions(maps: Tensor) -> Tensor:
 
 
 def _proposed_ends(field: Tensor) -> list[Tensor]:
-    """Each cell's guesses at the two ends of the line nearest to it."""
+    """Return each cell's guesses at the two ends of the line nearest to it."""
     angle = 2 * math.pi * (field[0] - 0.5)
     distances = torch.stack([field[3] - field[4], field[3], field[3] + field[4]])[:, None]
     limit = field.new_tensor([field.shape[2] - 1, field.shape[1] - 1])

@@ -8,17 +8,17 @@ from torch.nn import functional as F
 
 SIDE = 256
 _DEEPEST = 128
-# Up-left, down-left, up-right, down-right, as (row, column) steps.
+# These (row, column) steps go up-left, down-left, up-right and down-right.
 _QUADRANTS = ((-1, -1), (1, -1), (-1, 1), (1, 1))
 
 
 def square_hole(hole: np.ndarray) -> np.ndarray:
-    """The hole resized to 256×256, where ZITS measures it whatever the image's size."""
+    """Resize the hole to 256×256, where ZITS measures it whatever the image's size."""
     return cv2.resize(hole.view(np.uint8) * 255, (SIDE, SIDE), interpolation=cv2.INTER_AREA) > 0
 
 
 def encode_holes(mask: Tensor, square: Tensor, distances: int) -> dict[str, Tensor]:
-    """For `[batch, 1, h, w]` masks: `distance`, an embedding's index, and 4 `direction` flags."""
+    """Encode `[batch, 1, h, w]` masks as a `distance` index and four `direction` flags."""
     depth = _depth(square[:, 0] == 0)[:, None].to(mask.dtype)
     padded = F.pad(depth, (1, 1, 1, 1), mode="reflect")
 
@@ -35,7 +35,7 @@ def encode_holes(mask: Tensor, square: Tensor, distances: int) -> dict[str, Tens
 
 
 def _depth(known: Tensor) -> Tensor:
-    """The chessboard distance to a known pixel, and at most `SIDE - 1`."""
+    """Return the chessboard distance to a known pixel, capped at `SIDE - 1`."""
     if known.device.type != "cpu":
         return _depth_by_search(known)
     depths = [cv2.distanceTransform(hole, cv2.DIST_C, 3) for hole in (~known).byte().numpy()]
@@ -43,7 +43,7 @@ def _depth(known: Tensor) -> Tensor:
 
 
 def _depth_by_search(known: Tensor) -> Tensor:
-    """A binary search for the largest empty square, which a GPU does without the host."""
+    """Find `_depth` by a binary search for the largest empty square, which stays on the GPU."""
     counts = F.pad(known.cumsum(1, dtype=torch.int32).cumsum(2, dtype=torch.int32), (1, 0, 1, 0))
     places = torch.arange(SIDE, device=known.device)
     depth = torch.zeros_like(known, dtype=torch.long)

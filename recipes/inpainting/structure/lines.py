@@ -41,13 +41,12 @@ def find_segments(
         found = torch.cat([lines[:, [1, 0, 3, 2]], scores[:, None]], 1)
         return found[scores > _LOWEST_SCORE].cpu().numpy()
     if hole.any():  # Without a fill, the hole's border would be the strongest line.
-        rgb = (
-            smooth_fill(image, mask[None, None].float())[0].permute(1, 2, 0).round().byte().numpy()
-        )
+        filled = smooth_fill(image, mask[None, None].float())
+        rgb = filled[0].permute(1, 2, 0).round().byte().numpy()
     lines = cv2.createLineSegmentDetector().detect(cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY))[0]
-    ends = (
-        np.zeros((0, 4)) if lines is None else (lines.reshape(-1, 4)[:, [1, 0, 3, 2]] + 0.5) / side
-    )
+    if lines is None:
+        return np.zeros((0, 5), np.float32)
+    ends = (lines.reshape(-1, 4)[:, [1, 0, 3, 2]] + 0.5) / side
     ends = ends[np.hypot(*(ends[:, :2] - ends[:, 2:]).T) >= _SHORTEST]
     return np.column_stack([ends.clip(0, 1 - 1e-6), np.ones(len(ends))]).astype(np.float32)
 
@@ -92,8 +91,8 @@ class DetectedLines:
             progress = tqdm(share, "lines", unit="photo", disable=distributed.rank() > 0)
             for count, index in enumerate(progress):
                 if count % 1000 == 0 and count < len(photos) // distributed.world_size():
-                    distributed.all_gather(None)  # In step, so that no wait nears the timeout.
-                with suppress(SkipSample):  # Reported when training reaches it.
+                    distributed.all_gather(None)  # Meeting often keeps each wait short.
+                with suppress(SkipSample):  # It is reported when training reaches it.
                     self(photos[index])
             self._detector.cpu()
             distributed.all_gather(None)
@@ -113,12 +112,12 @@ class _FloatType:
 
 
 class _WireframeUnpickler(InertUnpickler):
-    """Reads NumPy's float scalars from their bytes, without letting the file call into NumPy."""
+    """An unpickler that reads NumPy's float scalars without letting the file call NumPy."""
 
     def find_class(self, module: str, name: str) -> object:
         if module.startswith("numpy") and name in ("scalar", "dtype"):
             return _numpy_scalar if name == "scalar" else _FloatType
-        if (module, name) == ("_codecs", "encode"):  # How protocol 2 writes bytes.
+        if (module, name) == ("_codecs", "encode"):  # Protocol 2 writes bytes this way.
             return lambda text, _: text.encode("latin1")
         return super().find_class(module, name)
 

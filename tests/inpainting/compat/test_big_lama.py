@@ -17,7 +17,7 @@ from torch import nn
 from recipes import ftr
 from recipes.cli import main
 from recipes.inpainting import Inpainter
-from recipes.inpainting.compat import archives
+from recipes.inpainting.compat import checkpoints
 from recipes.inpainting.compat.downloads import PUBLISHED, fetch_if_published
 from recipes.inpainting.loading import open_network
 from tests.harness import Trap, final_weights
@@ -155,7 +155,7 @@ def test_torchscript_gives_its_tensors_and_is_not_run(release, prefix):
     ],
 )
 def test_a_wrong_archive_is_named(monkeypatch, members, message):
-    monkeypatch.setattr(archives, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(checkpoints, "MAX_UNPACKED_BYTES", 1000)
     with zipfile.ZipFile("a.zip", "w") as archive:
         for name, content in members.items():
             archive.writestr(name, content)

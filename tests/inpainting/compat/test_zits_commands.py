@@ -10,8 +10,7 @@ import torch
 from PIL import Image
 
 from recipes import ftr, tsr
-from recipes.inpainting.compat.ftr_train import ftr_flags
-from recipes.inpainting.compat.tsr_train import tsr_flags
+from recipes.inpainting.compat.command_lines import ftr_flags, tsr_flags
 from tests.harness import ROOT, metrics, run_script
 from tests.inpainting import published
 from tests.inpainting.tiny import box_hole, photo_folder

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from recipes.inpainting.data.mask_images import hole_in, read_mask
+from recipes.inpainting.data.masks import read_mask
 from tests.inpainting.tiny import box_hole, picture
 
 HOLE = box_hole()
@@ -35,6 +35,10 @@ def palette(indices, colours, **info):
 def jpeg(pixels):
     Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
     return Image.open(file)
+
+
+def hole_in(mask):
+    return read_mask(mask).hole
 
 
 def opened(mask):
@@ -92,8 +96,7 @@ def test_a_mask_gives_the_same_hole_however_it_was_saved(name):
 )
 def test_a_soft_mask_is_cut_at_half_its_peak(mask):
     levels = mask[..., -1] if mask.ndim == 3 else mask
-    for version in (1, 2):
-        assert np.array_equal(hole_in(opened(mask), version), levels > levels.max() / 2)
+    assert np.array_equal(hole_in(opened(mask)), levels > levels.max() / 2)
 
 
 def test_a_soft_black_brush_is_read_by_its_opacity():
@@ -116,8 +119,3 @@ def test_an_ambiguous_mask_says_how_it_was_read(mask, hole, rule):
     assert np.array_equal(reading.hole, hole)
     assert reading.is_ambiguous
     assert rule in reading.rule
-
-
-def test_version_1_keeps_its_reading():
-    assert np.array_equal(hole_in(opened(two_parts(1, 2)), 1), HOLE & ~LEFT)
-    assert np.array_equal(hole_in(opened(layer(0, ~WHITE)), 1), ~HOLE)

@@ -6,7 +6,7 @@ import datasets
 import pytest
 
 from recipes import ftr
-from recipes.inpainting.data.streaming import StreamedPhotos
+from recipes.inpainting.data.splits import StreamedPhotos
 from tests.harness import Fault, assert_same_weights, metrics, results, run_script
 from tests.inpainting.tiny import photo_folder, tiny_config, tiny_file
 from toolkit import Clock, UserError

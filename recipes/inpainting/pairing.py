@@ -1,11 +1,11 @@
-"""Which photo goes with which mask, and where its result is written."""
+"""Pairing photos with masks, and choosing where each result is written."""
 
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from recipes.inpainting.data.formats import FORMATS, format_of, result_suffix
+from recipes.inpainting.writing import FORMATS, format_of, result_suffix
 from toolkit import files, logger, require
 from toolkit.data import list_images
 
@@ -28,7 +28,7 @@ def plan_jobs(
     overwrite: bool = False,
     skip_existing: bool = False,
 ) -> list[Job]:
-    """One file each; a folder of photos under one mask; or two folders, which may be the same."""
+    """Plan the work for two files, a folder of photos and one mask, or two folders."""
     image, mask, out = map(files.user_path, (image, mask, out))
     for path in (image, mask):
         require(path.exists(), f"{path} does not exist")
@@ -77,7 +77,7 @@ def _check_targets(jobs: list[Job]) -> None:
 
 
 def _check_nothing_replaced_beside(inputs: list[Path], jobs: list[Job]) -> None:
-    """A file in an input's folder may well be the user's own, and not an earlier result."""
+    """Refuse to replace a file in an input's folder, since it may be the user's own."""
     folders = {path.parent.resolve() for path in inputs}
     for job in jobs:
         require(
@@ -106,7 +106,7 @@ def _stem(name: str) -> str:
 
 
 def _pair_folders(image: Path, mask: Path, out: Path) -> list[tuple[Path, Path, str]]:
-    """Each photo, its mask, and the name that their result takes."""
+    """Return each photo, its mask, and the name that their result takes."""
     photos, masks = _images(image, out), _images(mask, out)
     if mask.is_file():
         others = (name for name, path in photos.items() if not path.samefile(mask))
