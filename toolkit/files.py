@@ -120,6 +120,12 @@ def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
             partial.unlink()
 
 
+def require_replaceable(path: Path, overwrite: bool) -> None:
+    """Refuse to write a result over an existing file, unless the user has asked for that."""
+    require_no_dangling_link(path)
+    require(overwrite or not path.exists(), f"{path} exists; add --overwrite to replace it")
+
+
 def write_text(path: Path, text: str) -> None:
     """Write `text` to `path` atomically, as UTF-8."""
     with atomic(path) as partial:

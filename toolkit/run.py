@@ -557,7 +557,8 @@ class Run(Generic[Config]):
 
         Args:
             evaluation: The outcome.
-            data: What to call the test data, if not by the config's name for it.
+            data: The name of the test data, if that is neither the validation data nor
+                `config.test_data`.
             subject: What was tested, if not the checkpoint last loaded.
         """
         observing.observer.logged({"test": evaluation.means}, is_score=True)

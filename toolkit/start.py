@@ -194,15 +194,15 @@ def _review_data(config: Config, saved: SavedSettings[Config], data: Mapping[str
             )
     changed = " and ".join(key for key in data if not saved.has_fingerprint(key, data[key]))
     has_same_paths = (old, saved.config.val_data) == (new, config.val_data)
-    if changed and saved.listed_files_differently and has_same_paths:
+    if changed and saved.has_other_fingerprints and has_same_paths:
         logger.warning(
-            f"the files of {changed} are not listed as they were when {saved.folder} began, so it "
-            "goes on with the files as they are listed now"
+            f"{saved.folder} has no record of the content of {changed}, so it goes on with the "
+            "files as they are now, and records those"
         )
     elif changed:
         raise UserError(
-            f"{saved.folder} was trained on other data ({changed}: its files' names or sizes "
-            f"differ); {_NEW_RUN}"
+            f"{saved.folder} was trained on other data (the content of {changed} differs); "
+            + _NEW_RUN
         )
 
 

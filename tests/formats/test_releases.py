@@ -116,13 +116,15 @@ def test_the_run_trains_on_with_its_optimiser(name):
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_only_a_run_of_the_first_release_goes_on_with_files_that_it_did_not_list(release, capsys):
+def test_only_a_run_without_content_fingerprints_goes_on_with_files_listed_differently(
+    release, capsys
+):
     shutil.copytree(HERE / release / "zits", ".", dirs_exist_ok=True)
     Image.open("data/0.png").rotate(90).save("data/4.heic")
-    if release == "0.1.0":
+    if release in ("0.1.0", "0.2.0"):
         resume("zits", 31)
         assert newest_step() == 31
-        assert "are not listed as they were" in capsys.readouterr().err
+        assert "has no record of the content" in capsys.readouterr().err
     else:
         with pytest.raises(SystemExit):
             resume("zits", 31)

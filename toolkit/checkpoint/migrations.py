@@ -84,14 +84,12 @@ def _with_lr(value: Any) -> Any:
     return {renamed.get(key, key): _with_lr(item) for key, item in value.items()}
 
 
-def listed_files_differently(values: dict[str, Any]) -> bool:
-    """Tell from a stored config whether the same files may now have another fingerprint.
+def has_other_fingerprints(record: dict[str, Any]) -> bool:
+    """Tell from a record or a manifest whether the same files may now have another fingerprint.
 
-    A run that 0.1.0 began left out HEIC files and list lines that start with `#`, merged the
-    splits of a cloned dataset, and counted some videos' frames differently.
+    Formats 1 and 2 hashed the files' names and sizes, and listed and split them by other rules.
     """
-    is_format_1 = not values.keys() & {"data_version", "timeout_minutes"}
-    return is_format_1 or values.get("data_version") == "1"
+    return record.get("format_version", 3) < 3
 
 
 def lacks_checksum(manifest: dict[str, Any]) -> bool:

@@ -26,8 +26,11 @@ class SavedSettings(Generic[Config]):
     """The newest checkpoint's manifest. It is empty if there is none."""
     warnings: list[str]
     """One for each saved value that was passed over."""
-    listed_files_differently: bool
-    """Whether unchanged data may no longer have its recorded fingerprint."""
+
+    @property
+    def has_other_fingerprints(self) -> bool:
+        """Whether unchanged data may no longer have its recorded fingerprint."""
+        return migrations.has_other_fingerprints(self.record)
 
     def has_fingerprint(self, key: str, fingerprint: str) -> bool:
         """Compare with both records, as either may be damaged and neither can match by chance."""
@@ -48,8 +51,8 @@ def read_saved_settings(kind: type[Config], folder: Path) -> SavedSettings[Confi
     newest = discovery.newest_manifest(discovery.checkpoints_in_run(folder), only=[CONFIG_FILE])
     trusted, manifest = newest or (folder, manifest or {})
     versions = tuple(_version(place / CONFIG_FILE) for place in (folder, trusted))
-    config, warnings, is_relisted = copy.deepcopy(_read(kind, folder, trusted, versions))  # type: ignore[arg-type]
-    return SavedSettings(folder, config, record, manifest, warnings, is_relisted)
+    config, warnings = copy.deepcopy(_read(kind, folder, trusted, versions))  # type: ignore[arg-type]
+    return SavedSettings(folder, config, record, manifest, warnings)
 
 
 def _version(path: Path) -> object:
@@ -59,13 +62,13 @@ def _version(path: Path) -> object:
 
 # The command line, the recipe and `Run` all ask. The files are read again only if they change.
 @lru_cache(maxsize=8)
-def _read(kind: Any, folder: Path, trusted: Path, versions: object) -> tuple[Any, list[str], bool]:
+def _read(kind: Any, folder: Path, trusted: Path, versions: object) -> tuple[Any, list[str]]:
     stored, removed = settings.read_yaml(trusted / CONFIG_FILE), list[str]()
     config = loading.from_stored(kind, stored, trusted / CONFIG_FILE, removed)
     warnings = [f"the saved setting {key} no longer exists, and is ignored" for key in removed]
-    path, is_relisted = folder / CONFIG_FILE, migrations.listed_files_differently(stored)
+    path = folder / CONFIG_FILE
     if trusted == folder:
-        return config, warnings, is_relisted
+        return config, warnings
     try:
         text = files.read_text(path, settings.MAX_YAML_BYTES)
         own = settings.parse_mapping(text, path)
@@ -73,10 +76,10 @@ def _read(kind: Any, folder: Path, trusted: Path, versions: object) -> tuple[Any
         require(text.endswith("\n") and wanted - kept <= set(removed), f"{path} is cut short")
         changes = loading.differences(config, loading.from_stored(kind, own, path))
     except UserError as damage:
-        return config, [*warnings, f"{damage}; using the copy in {trusted}"], is_relisted
+        return config, [*warnings, f"{damage}; using the copy in {trusted}"]
     allowed = {key: new for key, (_, new) in changes.items() if config.allows_change(key)}
     if edits := [
         f"{key}: {old} -> {new}" for key, (old, new) in changes.items() if key not in allowed
     ]:
         warnings.append(f"{path} was edited ({'; '.join(edits)}); using the values in {trusted}")
-    return settings.override(config, allowed, []), warnings, is_relisted
+    return settings.override(config, allowed, []), warnings

@@ -18,6 +18,7 @@ _GENERIC_FOLDER_NAMES = {"data", "images", "train", "training"}
 _HARMLESS_KEYS = (
     *("steps", "save_every", "validate_every", "log_every", "keep", "timeout_minutes"),
     *("workers", "cache_dir", "data", "val_data", "save_minutes", "max_hours", "log_with"),
+    "test_data",
 )
 BIT_CHANGING_KEYS = (
     *("schedule_steps", "accumulate", "threads", "precision", "plain", "compile", "graphs"),
@@ -68,7 +69,7 @@ class RunConfig:
     data: str | None = None
     """The training data."""
     val_data: str | None = None
-    """The validation and test data. By default a stable part of the training data is held out."""
+    """The validation data. By default the data's own split, or a stable part that is held out."""
     seed: int = 0
     """Decides the initial weights, the sample order and every augmentation."""
     steps: int = 1000
@@ -107,6 +108,10 @@ class RunConfig:
     """Trackers to log to beside TensorBoard: any that Accelerate supports, such as wandb."""
     keep: int = 3
     """How many checkpoints to keep besides the best. 0 keeps all."""
+    test_data: str | None = field(default=None, kw_only=True)
+    """The data of the final test. By default the data's own test split, or the validation data."""
+    group_by: str | None = field(default=None, kw_only=True)
+    """A regular expression. Samples whose names give the same match stay in the same split."""
     epochs: float | None = field(default=None, kw_only=True)
     """Train for this many passes over the data, in place of `steps`."""
     graphs: bool = field(default=True, kw_only=True)
