@@ -18,6 +18,7 @@ from .data.loader import infinite_loader as infinite_loader
 from .data.sampling import Draw as Draw
 from .data.sampling import SkipSample as SkipSample
 from .ema import EMA as EMA
+from .errors import Crash as Crash
 from .errors import UserError as UserError
 from .errors import exit_on_user_error as exit_on_user_error
 from .errors import require as require

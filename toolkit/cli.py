@@ -24,7 +24,7 @@ from toolkit.config.loading import LAUNCH_KEYS, apply_layers
 from toolkit.config.run_config import Config
 from toolkit.config.user_code import require_code_is_named
 from toolkit.console import is_main_process, logger
-from toolkit.errors import exit_on_user_error, require
+from toolkit.errors import Diverged, exit_on_user_error, require
 from toolkit.stopping import time_limit
 
 
@@ -77,7 +77,6 @@ def _sweep_configs(kind: type[Config], argv: list[str], sweeps: list[str]) -> li
 def _train_sweep(train: Callable[[Config], object], configs: list[Config]) -> None:
     """Train or resume each run, and compare them. One that diverges holds up no other."""
     from toolkit.logs.comparing import compare_runs
-    from toolkit.logs.loss_window import Diverged
 
     diverged = []
     for number, config in enumerate(configs, 1):

@@ -12,6 +12,8 @@ from typing import NoReturn
 
 from toolkit.console import is_main_process, logger
 
+MISTAKE, UNFINISHED = 2, 75
+"""The exit statuses for a `UserError`, and for a run that has saved and stopped before its end."""
 _PATIENCE_SECONDS = 20
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _BAD_PLACE = (errno.EACCES, errno.EROFS, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)
@@ -39,13 +41,25 @@ _ADVICE_BY_WORDS = {
 class UserError(Exception):
     """A problem with the user's input or machine. Its message names the cause and the way on."""
 
+    status = MISTAKE
+
     def _render_traceback_(self) -> list[str]:
         """Return the one line that a notebook shows in place of a traceback."""
         return [f"error: {self}"]
 
 
+class Crash(UserError):
+    """A fault that may not come again, such as a dead worker. `--restarts` goes on after it."""
+
+    status = 1
+
+
+class Diverged(UserError):
+    """A loss or a weight that is not finite."""
+
+
 class Stopped(SystemExit):
-    """The exit after a stop request, once the run has saved. Uncaught, it gives status 0."""
+    """The exit after a stop request, once the run has saved."""
 
 
 class StoppedCell(KeyboardInterrupt):
@@ -57,7 +71,7 @@ class StoppedCell(KeyboardInterrupt):
 
 def stop_program() -> NoReturn:
     is_cell = "ipykernel" in sys.modules and multiprocessing.parent_process() is None
-    raise StoppedCell if is_cell else Stopped
+    raise StoppedCell if is_cell else Stopped(UNFINISHED)
 
 
 def require(condition: object, message: str) -> None:
@@ -94,7 +108,7 @@ def file_problems_as_user_errors() -> Iterator[None]:
 
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
-    """Turn a `UserError` into one line on stderr and exit status 2, and Ctrl-C into 130."""
+    """Turn a `UserError` into one line on stderr and its exit status, and Ctrl-C into 130."""
     try:
         with file_problems_as_user_errors():
             yield
@@ -109,7 +123,7 @@ def exit_on_user_error() -> Iterator[None]:
             # exit, which ends this process too, so that the message appears only once.
             time.sleep(_PATIENCE_SECONDS)
         print(f"error: {error}", file=sys.stderr, flush=True)
-        raise SystemExit(2) from None
+        raise SystemExit(error.status) from None
 
 
 def advice_for(error: BaseException | None, folder: Path) -> str | None:

@@ -19,7 +19,7 @@ from toolkit.files import user_path
 
 CONFIG_FILE = "config.yml"
 # These say how one launch finds its run. They are no part of the experiment, and are not saved.
-LAUNCH_KEYS = ("path", "job_name", "mode", "resume")
+LAUNCH_KEYS = ("path", "job_name", "mode", "resume", "mirror", "profile")
 # A launch fills these in itself.
 _SETTLED_AT_LAUNCH = ("threads", "schedule_steps")
 

@@ -18,7 +18,7 @@ _GENERIC_FOLDER_NAMES = {"data", "images", "train", "training"}
 _HARMLESS_KEYS = (
     *("steps", "save_every", "validate_every", "log_every", "keep", "timeout_minutes"),
     *("workers", "cache_dir", "data", "val_data", "save_minutes", "max_hours", "log_with"),
-    "test_data",
+    *("test_data", "restarts", "skip_bad_steps", "auto_accumulate"),
 )
 BIT_CHANGING_KEYS = (
     *("schedule_steps", "accumulate", "threads", "precision", "plain", "compile", "graphs"),
@@ -119,7 +119,17 @@ class RunConfig:
     sync_batch_norm: bool = field(default=True, kw_only=True)
     """Take batch norm's statistics over all processes. If not, results depend on their number."""
     timeout_minutes: float = field(default=120.0, kw_only=True)
-    """How long a process waits for the others before the launch fails."""
+    """How long a process may make no progress before the launch fails."""
+    restarts: int = field(default=0, kw_only=True)
+    """How often to go on from the last checkpoint after a crash or a hang."""
+    skip_bad_steps: int = field(default=0, kw_only=True)
+    """How many steps with a NaN or an infinity to undo, before the next one stops the run."""
+    auto_accumulate: bool = field(default=False, kw_only=True)
+    """Go on with more micro-batches after running out of memory. `--accumulate auto` sets it."""
+    mirror: str | None = field(default=None, kw_only=True)
+    """Keep a copy of the run at this fsspec URL, and restore it from there."""
+    profile: int = field(default=0, kw_only=True)
+    """Trace this many steps, and print where their time and memory go."""
 
     def check(self) -> None:
         """Raise a `UserError` for values that make no sense. Nested groups may have their own."""
@@ -128,10 +138,12 @@ class RunConfig:
             0, self, "seed", "steps", "workers", "keep", "max_hours", "save_minutes"
         )
         settings.check_at_least(0, self, "save_every", "validate_every", "log_every")
+        settings.check_at_least(0, self, "restarts", "skip_bad_steps", "profile")
         for name in ("timeout_minutes", *["epochs"] * self.epochs_set_length):
             value = getattr(self, name)
             require(value is None or value > 0, f"{name} must be more than 0, not {value}")
-        require("://" not in str(self.path), f"--path must be a local folder, not {self.path}")
+        advice = "to keep a copy of the run in a remote store, give its URL as --mirror"
+        require("://" not in str(self.path), f"--path must be a local folder; {advice}")
         require(
             self.job_name is None or Path(self.job_name).name == self.job_name != "..",
             f"job_name {self.job_name!r} must be a plain name; give a folder with --path",

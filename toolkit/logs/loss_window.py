@@ -8,14 +8,10 @@ import torch
 from torch import Tensor
 
 from toolkit.distributed import processes
-from toolkit.errors import UserError
+from toolkit.errors import Diverged
 from toolkit.metrics import Means
 
 _MOST_NAMED = 64
-
-
-class Diverged(UserError):
-    """The error for a loss that is not finite. All processes raise it together."""
 
 
 class _Step(NamedTuple):
