@@ -20,7 +20,8 @@ def add_commands(commands: Any) -> None:
     add("--refine", action="store_true", help="keep wide holes in large photos sharp; slow")
     add("--format", help="png (the default), jpg, tif, webp, bmp, or same as each photo")
     add("--skip_existing", action="store_true", help="leave out photos that have a result")
-    add("--overwrite", action="store_true", help="replace files in an input's folder too")
+    add("--overwrite", action="store_true", help="replace files that exist")
+    add("--strip_metadata", action="store_true", help="drop location, camera and all other tags")
     add("--window", type=int, help="the longest side that the network sees at once")
     for flag, name in (("tsr", "TSR"), ("ssu", "SSU"), ("detector", "LSM-HAWP")):
         add(f"--{flag}", metavar="FILE", help=f"{name} weights for a published ZITS generator")
@@ -52,6 +53,7 @@ def _inpaint(arguments: argparse.Namespace) -> None:
         return
     keep_freed_memory()
     inpainter = Inpainter(**flags("model", "tsr", "ssu", "detector", "window", "generator_factory"))
-    fill_jobs(inpainter, jobs, **flags("grow", "feather", "invert_mask", "refine"))
+    options = flags("grow", "feather", "invert_mask", "refine", "overwrite", "strip_metadata")
+    fill_jobs(inpainter, jobs, **options)
     written = jobs[0].out if len(jobs) == 1 else f"{len(jobs)} photos to {arguments.out}"
     logger.info(f"wrote {written}")

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from toolkit import require
-from toolkit.data import white_level
+from toolkit.data import white_of
 
 
 def check_margins(**margins: int) -> None:
@@ -54,36 +54,60 @@ class Patch(NamedTuple):
 
     rgb: np.ndarray
     opacity: np.ndarray
+    gain: float = 1
+    """How much brighter `rgb` is than the photo."""
+
+
+def alpha_of(image: Image.Image) -> np.ndarray | None:
+    return np.asarray(image.getchannel("A")) if image.mode in ("LA", "RGBA") else None
+
+
+def nearest_known(values: np.ndarray, unknown: np.ndarray) -> np.ndarray:
+    """Return the value of the nearest known pixel for each of the `unknown` ones."""
+    box = _box_around(unknown, 1)
+    values, unknown = values[box], unknown[box]
+    _, nearest = cv2.distanceTransformWithLabels(
+        unknown.astype(np.uint8), cv2.DIST_L2, 5, labelType=cv2.DIST_LABEL_PIXEL
+    )
+    return values[~unknown][nearest[unknown] - 1]
 
 
 def composite(image: Image.Image, patch: Patch) -> Image.Image:
-    """Lay `patch` over `image`, perhaps in place. A palette becomes colour, and alpha is kept."""
-    if not patch.opacity.any():
+    """Lay `patch` over `image`, perhaps in place. A palette becomes colour.
+
+    Alpha continues into the hole from its edge, so an object on a clear background goes too.
+    """
+    covered = patch.opacity > 0
+    if not covered.any():
         return image
-    has_colour_key = "transparency" in image.info and image.mode in ("L", "RGB")
-    if has_colour_key or image.mode in ("1", "P", "PA"):
-        is_grey = image.mode in ("1", "L")
-        image = image.convert(("L" if is_grey else "RGB") + "A" * image.has_transparency_data)
+    if image.mode in ("1", "P"):
+        image = image.convert("L" if image.mode == "1" else "RGB")
     if image.mode.startswith(("I", "F")):
-        result = Image.fromarray(composite_deep(np.array(image), patch, white_level(image)))
+        result = Image.fromarray(composite_deep(np.array(image), patch))
         result.info = image.info
         return result
-    fill = Image.fromarray(patch.rgb).convert(image.mode)
-    if image.mode in ("LA", "RGBA"):
-        fill.putalpha(image.getchannel("A"))
+    fill = Image.fromarray(patch.rgb).point(lambda level: level / patch.gain).convert(image.mode)
+    if (alpha := alpha_of(image)) is not None:
+        alpha = alpha.copy()
+        alpha[covered] = nearest_known(alpha, covered)
+        fill.putalpha(Image.fromarray(alpha))
     image.paste(fill, mask=Image.fromarray(patch.opacity))
     return image
 
 
-def composite_deep(pixels: np.ndarray, patch: Patch, white: float) -> np.ndarray:
-    """Lay `patch` over grey or RGB `pixels` of over 8 bits, in place. Alpha is kept."""
+def composite_deep(pixels: np.ndarray, patch: Patch) -> np.ndarray:
+    """Do what `composite` does, in place, to grey or RGB `pixels` of over 8 bits."""
     channels, covered = np.atleast_3d(pixels), patch.opacity > 0
-    is_grey = channels.shape[2] < 3
-    colours = channels[..., : 1 if is_grey else 3]
-    fill = np.asarray(Image.fromarray(patch.rgb).convert("L")) if is_grey else patch.rgb
-    share = patch.opacity[covered, None] / np.float32(255)
+    if not covered.any():
+        return pixels
+    colours = 1 if channels.shape[2] < 3 else 3
+    levels = np.asarray(Image.fromarray(patch.rgb).convert("L")) if colours == 1 else patch.rgb
+    fill = np.atleast_3d(levels)[covered] * (white_of(channels[..., :colours]) / 255 / patch.gain)
+    if channels.shape[2] > colours:
+        fill = np.hstack([fill, nearest_known(channels[..., colours:], covered)])
+    share = patch.opacity[covered, None] / 255
     # A float scan may mark what is missing with NaN.
-    mixed = np.nan_to_num(colours[covered]) * (1 - share)
-    mixed += np.atleast_3d(fill)[covered] * share * (white / 255)
-    colours[covered] = mixed if pixels.dtype.kind == "f" else mixed.round()
+    mixed = np.nan_to_num(channels[covered]) * (1 - share) + fill * share
+    is_float = pixels.dtype.kind == "f"
+    channels[covered] = mixed if is_float else mixed.round().clip(0, np.iinfo(pixels.dtype).max)
     return pixels

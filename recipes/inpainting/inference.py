@@ -10,16 +10,17 @@ from PIL import Image, ImageOps
 from tqdm import tqdm
 
 from recipes.inpainting import refinement
-from recipes.inpainting.compositing import Patch, check_margins, composite, feathered, grow_hole
+from recipes.inpainting.compositing import Patch, alpha_of, check_margins, feathered, grow_hole
 from recipes.inpainting.config import MAX_SIDE
 from recipes.inpainting.data.masks import read_mask
 from recipes.inpainting.loading import load_model
 from recipes.inpainting.pairing import Job, plan_jobs
 from recipes.inpainting.performance import optimize_for_inference
+from recipes.inpainting.picture import Picture
 from recipes.inpainting.windows import fill_in_windows, fill_wide_holes
-from recipes.inpainting.writing import format_of, save_result
+from recipes.inpainting.writing import format_of
 from toolkit import UserError, files, logger, require
-from toolkit.data import open_image, to_rgb
+from toolkit.data import open_image
 from toolkit.performance import Performance
 
 ImageLike = str | Path | Image.Image | np.ndarray
@@ -96,7 +97,12 @@ class Inpainter:
             invert_mask: Fill the other part of the mask.
             refine: Keep wide holes in large images sharp, by LaMa's refinement. It is slow.
         """
-        return composite(*self._inpaint(image, mask, grow, feather, invert_mask, refine))
+        if isinstance(image, str | Path):
+            picture = Picture.open(image)
+        else:
+            picture = Picture.from_image(_open(image))
+        margins = {"grow": grow, "feather": feather}
+        return self.fill(picture, mask, invert_mask=invert_mask, refine=refine, **margins).image
 
     def fill_file(
         self,
@@ -105,6 +111,7 @@ class Inpainter:
         out: PathLike,
         *,
         overwrite: bool = False,
+        strip_metadata: bool = False,
         **options: Any,
     ) -> None:
         """Fill from file to file, which also keeps metadata and 16-bit colour.
@@ -112,18 +119,16 @@ class Inpainter:
         Args:
             image: The image's path.
             mask: A path, a Pillow image or an array.
-            out: The file to write or replace. Its suffix chooses the format.
-            overwrite: Allow `out` to be the image or the mask itself.
+            out: The file to write. Its suffix chooses the format.
+            overwrite: Replace `out` if it exists.
+            strip_metadata: Keep only the colour space and the resolution.
             **options: `grow`, `feather`, `invert_mask` and `refine`, as in a call.
         """
-        image, out = files.user_path(image), files.user_path(out)
+        out = files.user_path(out)
         format_of(out)
-        inputs = [image, files.user_path(mask)] if isinstance(mask, str | Path) else [image]
-        require(
-            overwrite or not (out.exists() and any(map(out.samefile, filter(Path.exists, inputs)))),
-            f"{out} is one of the inputs; choose another file, or pass overwrite=True",
-        )
-        save_result(*self._inpaint(image, mask, **options), image, out)
+        files.require_replaceable(out, overwrite)
+        filled = self.fill(Picture.open(image), mask, **options)
+        filled.save(out, overwrite=overwrite, strip_metadata=strip_metadata)
 
     def fill_folder(
         self,
@@ -143,41 +148,46 @@ class Inpainter:
             masks: A folder of masks that are named after them, or one for all.
             out: The folder for the results.
             format: `png` (the default), `jpg`, `tif`, `webp`, `bmp`, or `same` as each image.
-            overwrite: Replace files in an input's folder too.
+            overwrite: Replace files that exist.
             skip_existing: Leave out the images that have a result.
-            **options: `grow`, `feather`, `invert_mask` and `refine`, as in a call.
+            **options: `strip_metadata`, and the options of a call.
         """
         jobs = plan_jobs(images, masks, out, format, overwrite, skip_existing)
-        fill_jobs(self, jobs, **options)
+        fill_jobs(self, jobs, overwrite=overwrite, **options)
         return [job.out for job in jobs]
 
-    def _inpaint(
+    def fill(
         self,
-        image: ImageLike,
+        picture: Picture,
         mask: ImageLike,
+        *,
         grow: int = 0,
         feather: int = 0,
         invert_mask: bool = False,
         refine: bool = False,
-    ) -> tuple[Image.Image, Patch]:
+    ) -> Picture:
+        """Do what a call does to a `Picture`, which can be filled again or saved without loss."""
         check_margins(grow=grow, feather=feather)
         require(
             not refine or refinement.can_refine(self._model),
             "refinement needs a generator whose residual blocks are an nn.Sequential, `middle`",
         )
-        opened = _open(image)
-        hole = _read_hole(mask, invert_mask, opened.size, _name(image, "the image"))
+        hole = _read_hole(mask, invert_mask, picture.image.size, str(picture.source))
+        alpha = alpha_of(picture.image)
+        if alpha is not None and hole.any() and np.array_equal(hole, alpha <= alpha.max() / 2):
+            hole = alpha < alpha.max()  # A soft eraser's rim would stay as a translucent ring.
         opacity = feathered(grow_hole(hole, grow), feather)
         require(
             not opacity.all(),
-            f"with these margins {_name(mask, 'the mask')} is all hole; lower grow or feather",
+            f"with these margins {_name(mask)} is all hole; lower grow or feather",
         )
-        rgb, hole = to_rgb(opened), opacity > 0
+        hole = opacity > 0
+        rgb, gain = picture.colours(hole)
         if refine and hole.any():
             rgb, hole = self._refine(rgb, hole)
         if hole.any():
             rgb = fill_in_windows(self._fill, rgb, hole, self._window)
-        return opened, Patch(rgb, opacity)
+        return picture.patched(Patch(rgb, opacity, gain))
 
     def _fill(self, rgb: np.ndarray, hole: np.ndarray) -> np.ndarray:
         return self._model.fill(rgb[None], hole[None])[0][0]
@@ -215,7 +225,7 @@ def fill_jobs(inpainter: Inpainter, jobs: list[Job], **options: Any) -> None:
 
 def _read_hole(mask: ImageLike, inverts: bool, size: tuple[int, int], image: str) -> np.ndarray:
     """Read the hole that `mask` marks in the image of this name and `size`."""
-    name, (hole, rule, is_ambiguous) = _name(mask, "the mask"), read_mask(_open(mask))
+    name, (hole, rule, is_ambiguous) = _name(mask), read_mask(_open(mask))
     height, width = hole.shape
     require(
         size == (width, height),
@@ -230,19 +240,26 @@ def _read_hole(mask: ImageLike, inverts: bool, size: tuple[int, int], image: str
     return hole
 
 
+def _name(mask: ImageLike) -> str:
+    return str(mask) if isinstance(mask, str | Path) else "the mask"
+
+
 def _open(image: ImageLike) -> Image.Image:
-    if isinstance(image, np.ndarray):
-        require(
-            image.ndim == 2 or (image.dtype == np.uint8 and image.shape[2:] in ((3,), (4,))),
-            f"an array must be [height, width], or uint8 RGB or RGBA, "
-            f"not {image.dtype} {image.shape}",
-        )
-        is_wide = image.dtype.itemsize == 8  # Pillow has no 64-bit modes.
-        return Image.fromarray(image.astype(np.float32) if is_wide else image)
+    if isinstance(image, str | Path):
+        return open_image(files.user_path(image))
     if isinstance(image, Image.Image):
         return ImageOps.exif_transpose(image)
-    return open_image(files.user_path(image))
+    array = image.numpy(force=True) if isinstance(image, torch.Tensor) else np.asarray(image)
+    # Models return their masks with a batch axis and a channel axis of length 1.
+    while array.ndim > 2 and 1 in (array.shape[0], array.shape[-1]) and not _is_colour(array):
+        array = array[..., 0] if array.shape[-1] == 1 else array[0]
+    require(
+        array.ndim == 2 or _is_colour(array),
+        f"an array must be [height, width], or uint8 RGB or RGBA, not {array.dtype} {array.shape}",
+    )
+    has_mode = array.dtype.name in ("bool", "uint8", "uint16", "int16", "int32")
+    return Image.fromarray(array if has_mode else array.astype(np.float32))
 
 
-def _name(image: ImageLike, otherwise: str) -> str:
-    return str(image) if isinstance(image, str | Path) else otherwise
+def _is_colour(array: np.ndarray) -> bool:
+    return array.dtype == np.uint8 and array.shape[2:] in ((3,), (4,))

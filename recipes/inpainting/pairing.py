@@ -33,7 +33,6 @@ def plan_jobs(
     for path in (image, mask):
         require(path.exists(), f"{path} does not exist")
     suffix = result_suffix(format, image)
-    is_named = False
     if image.is_file() and mask.is_file():
         is_named = bool(out.suffix) and not out.is_dir()
         jobs = [Job(image, mask, out if is_named else out / f"{image.stem}{suffix}")]
@@ -52,37 +51,27 @@ def plan_jobs(
         ]
     _check_targets(jobs)
     if skip_existing:
-        missing = [job for job in jobs if not job.out.is_file()]
+        missing = [job for job in jobs if not job.out.is_file() or job.out.samefile(job.image)]
         if skipped := len(jobs) - len(missing):
             logger.info(f"skipping {skipped} of {len(jobs)}, whose results are there already")
-        return missing
-    if not overwrite:
-        # A name that the user did not type could also be that of another mask.
-        masks = [] if is_named else [job.mask for job in jobs]
-        _check_nothing_replaced_beside([*(job.image for job in jobs), *masks], jobs)
+        jobs = missing
+    for job in jobs:
+        files.require_replaceable(job.out, overwrite)
     return jobs
 
 
 def _check_targets(jobs: list[Job]) -> None:
-    inputs = {path.resolve() for job in jobs for path in (job.image, job.mask)}
-    uses = Counter(job.out for job in jobs)
+    """Refuse jobs that would spoil each other's input or result."""
+    uses = Counter(
+        path
+        for job in jobs
+        for path in {job.image.resolve(), job.mask.resolve(), job.out.resolve()}
+    )
     for job in jobs:
         require(
-            job.out.resolve() not in inputs, f"{job.out} is one of the inputs; choose another -o"
-        )
-        require(
-            uses[job.out] == 1,
-            f"{job.image} and a file of the same stem would both be written to {job.out}",
-        )
-
-
-def _check_nothing_replaced_beside(inputs: list[Path], jobs: list[Job]) -> None:
-    """Refuse to replace a file in an input's folder, since it may be the user's own."""
-    folders = {path.parent.resolve() for path in inputs}
-    for job in jobs:
-        require(
-            not (job.out.exists() and job.out.parent.resolve() in folders),
-            f"{job.out} exists, in an input's folder; add --overwrite, or choose another -o",
+            uses[job.out.resolve()] == 1,
+            f"the result of {job.image} would be {job.out}, which is also another photo's input or "
+            "result; rename one, or choose another -o",
         )
 
 

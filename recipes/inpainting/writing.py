@@ -1,22 +1,22 @@
-"""Writing a filled photo to a file, with its bit depth and its metadata."""
+"""Writing a photo to a file, with as much of its depth and metadata as the format holds."""
 
 import io
 import struct
-import warnings
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-import cv2
+import imagecodecs
 import numpy as np
 import tifffile
 import tifftools
-from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin
-from PIL.ExifTags import IFD, Base
+from PIL import Image, PngImagePlugin
+from PIL.ExifTags import Base
 from tifftools import Datatype, Tag
 
-from recipes.inpainting.compositing import Patch, composite, composite_deep
-from toolkit import UserError, files, logger, require
-from toolkit.data import read_deep_tiff, to_rgb, upright, white_of
+from recipes.inpainting.colour import needs_png
+from recipes.inpainting.metadata import TEXT_KEYWORDS, resolution_tags
+from toolkit import UserError, files, require
+from toolkit.data import to_rgb
 
 FORMATS = {".png": "PNG", ".tif": "TIFF", ".tiff": "TIFF", ".webp": "WEBP", ".bmp": "BMP"}
 FORMATS |= {".jpg": "JPEG", ".jpeg": "JPEG", ".jfif": "JPEG"}
@@ -27,21 +27,20 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "JPEG": {"quality": 95, "subsampling": 0},
 }
 _MODES = {
-    "PNG": ("L", "LA", "RGB", "RGBA", "I;16", "I;16B", "P", "1"),
+    "PNG": ("L", "LA", "RGB", "RGBA", "P", "1"),
     "WEBP": ("RGB", "RGBA"),
     "BMP": ("L", "RGB", "P", "1"),
     "JPEG": ("L", "RGB", "CMYK"),
 }
-# The other tags say how the source's pixels are stored, or hold a thumbnail of the unfilled photo.
-_DESCRIPTIVE_TAGS = {
-    *(Base.DocumentName, Base.ImageDescription, Base.PageName, Base.Artist, Base.Copyright),
-    *(Base.Make, Base.Model, Base.Software, Base.ProcessingSoftware, Base.HostComputer),
-    *(Base.DateTime, Base.DateTimeOriginal, Base.Rating, Base.RatingPercent, IFD.Exif, IFD.GPSInfo),
-    *(Base.XPTitle, Base.XPComment, Base.XPAuthor, Base.XPKeywords, Base.XPSubject),
+# The name of each kind of metadata, and the formats that hold it.
+_HOLDERS = {
+    "icc_profile": ("the colour profile", ("PNG", "TIFF", "WEBP", "JPEG")),
+    "exif": ("EXIF", ("PNG", "TIFF", "WEBP", "JPEG")),
+    "xmp": ("XMP", ("PNG", "TIFF", "WEBP", "JPEG")),
+    "iptc": ("IPTC", ("TIFF", "JPEG")),
+    **{key: (f"the {key} text", ("PNG",)) for key in TEXT_KEYWORDS},
+    "Comment": ("the comment", ("PNG", "JPEG")),
 }
-# tifffile, ImageJ and OME describe the array's layout in the description, and trust it on reading.
-_LAYOUT_DESCRIPTIONS = ('{"shape"', "ImageJ=", "<?xml")
-_PNG_KEYWORDS = ("Title", "Author", "Description", "Copyright", "Creation Time", "Comment")
 _JPEG_SEGMENT_BYTES = 65500
 
 
@@ -60,45 +59,59 @@ def result_suffix(format: str | None, photo: Path) -> str:
     return suffix
 
 
-def save_result(image: Image.Image, patch: Patch, source: Path, out: Path) -> None:
-    """Write `image`, which was read from `source`, under `patch`: losslessly, if `out` can be."""
-    kind = format_of(out)
-    metadata = _inherited_metadata(image, source, kind)
-    may_be_deeper = ("LA", "RGB", "RGBA", "I", "F") if kind == "TIFF" else ("LA", "RGB", "RGBA")
-    deep = _read_deep(source, kind) if image.mode in may_be_deeper else None
+def write_photo(
+    out: Path, image: Image.Image, deep: np.ndarray | None, info: dict[str, Any]
+) -> list[str]:
+    """Write the `deep` pixels if they fit the format, else `image`. Returns what is left out."""
+    kind, lost = format_of(out), []
+    if deep is not None and kind != "TIFF" and (kind, deep.dtype) != ("PNG", np.uint16):
+        lost.append(f"more than 8 bits (a .tif holds its {deep.dtype} pixels)")
+        deep = None
+    if deep is None and image.mode not in _MODES.get(kind, [image.mode]):
+        image, changes = _convert(image, _MODES[kind])
+        lost += changes
+        if image.mode != "L" and info.get("icc_profile", b"")[16:20] not in (b"", b"RGB "):
+            lost.append("the colour profile")  # It describes the old channels.
+            info = info | {"icc_profile": None}
+    if kind != "PNG" and needs_png(info):
+        lost.append("the HDR or video colour space (a .png holds it)")
+    info = {key: value for key, value in info.items() if value}
+    for key, (name, kinds) in _HOLDERS.items():
+        is_too_long = kind == "JPEG" and len(info.get(key, "")) > _JPEG_SEGMENT_BYTES
+        if key in info and (kind not in kinds or (is_too_long and key != "icc_profile")):
+            lost.append(name)
+            del info[key]
     try:
-        if deep is None:
-            content = _encode(composite(image, patch), kind, metadata, source)
-        else:
-            content = _encode_deep(composite_deep(deep, patch, white_of(deep)), kind, metadata)
+        options = _save_options(info, kind)
+        content = (
+            _encode(image, kind, options) if deep is None else _encode_deep(deep, kind, options)
+        )
         with files.atomic(out) as partial:
             partial.write_bytes(content)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"cannot write {out}: {cause}") from None
+    return lost
 
 
-def _encode(image: Image.Image, kind: str, metadata: dict[str, Any], source: Path) -> bytes:
-    if image.mode not in _MODES.get(kind, [image.mode]):
-        if Image.getmodebase(image.mode) != "RGB" or image.mode == "CMYK":
-            metadata.pop("icc_profile", None)  # It describes the old channels.
-        loses_alpha = image.has_transparency_data and kind != "WEBP"
-        if loses_alpha or image.mode not in ("L", "LA", "1", "P"):
-            _warn_of_lost_pixels(kind, image.mode, source)
-        has_alpha = image.has_transparency_data and kind == "WEBP"
-        image = image.convert("RGBA") if has_alpha else Image.fromarray(to_rgb(image))
+def _convert(image: Image.Image, modes: tuple[str, ...]) -> tuple[Image.Image, list[str]]:
+    """Convert `image` to the nearest of `modes`, and name what that loses."""
+    if image.has_transparency_data and "RGBA" in modes:
+        return image.convert("RGBA"), []
+    lost = ["transparency"] * image.has_transparency_data
+    if image.mode in ("CMYK", "LAB"):
+        lost.append(f"{image.mode} colour (a .tif holds it)")
+    is_grey = Image.getmodebase(image.mode) == "L" and "L" in modes
+    return Image.fromarray(to_rgb(image)).convert("L" if is_grey else "RGB"), lost
+
+
+def _encode(image: Image.Image, kind: str, metadata: dict[str, Any]) -> bytes:
     file = io.BytesIO()
     if kind == "TIFF":
-        for tags in (getattr(image, name, {}) for name in ("tag", "tag_v2")):
-            tags.pop(ExifTags.IFD.GPSInfo, None)  # Pillow would copy this offset into the source.
         image.save(file, kind, compression="tiff_adobe_deflate")
         return _tiff_with(metadata, file)
     image.save(file, kind, **_OPTIONS.get(kind, {}), **metadata)
     return file.getvalue()
-
-
-def _warn_of_lost_pixels(kind: str, mode: str, source: Path) -> None:
-    logger.warning(f"{kind} cannot hold the {mode} pixels of {source}; a .tif output would")
 
 
 def _encode_deep(pixels: np.ndarray, kind: str, metadata: dict[str, Any]) -> bytes:
@@ -109,8 +122,7 @@ def _encode_deep(pixels: np.ndarray, kind: str, metadata: dict[str, Any]) -> byt
         layout["extrasamples"] = ["unassalpha"] * (channels in (2, 4))
         tifffile.imwrite(file, pixels, compression="zlib", metadata=None, software=False, **layout)
         return _tiff_with(metadata, file)
-    bgr = pixels[..., [2, 1, 0, 3][:channels] if channels > 2 else [0, 0, 0, 1]]
-    png = cv2.imencode(".png", bgr)[1].tobytes()
+    png = bytes(imagecodecs.png_encode(pixels, level=3))
     # Metadata is the chunks between a PNG's header and its pixels. Take those of a one-pixel file.
     Image.new("RGB", (1, 1)).save(file, kind, **metadata)
     header, stub = 33, file.getvalue()
@@ -127,79 +139,31 @@ def _tiff_with(metadata: dict[str, Any], file: io.BytesIO) -> bytes:
         tags[Tag.ICCProfile.value] = {"datatype": Datatype.UNDEFINED, "data": profile}
     if xmp := metadata.get("xmp"):
         tags[Tag.XMLPacket.value] = {"datatype": Datatype.BYTE, "data": list(xmp)}
+    if iptc := metadata.get("iptc"):
+        tags[Base.IPTCNAA] = {"datatype": Datatype.UNDEFINED, "data": iptc}
     tifftools.write_tiff(tiff, merged := io.BytesIO())
     return merged.getvalue()
 
 
-def _read_deep(source: Path, kind: str) -> np.ndarray | None:
-    """Read the upright pixels of a file of over 8 bits, if the format `kind` can hold them."""
-    if kind not in ("PNG", "TIFF"):
-        return None
-    pixels = read_deep_tiff(source)
-    if pixels is None:
-        return _read_16_bit_png(source)
-    if kind == "PNG" and pixels.dtype != np.uint16:
-        _warn_of_lost_pixels(kind, str(pixels.dtype), source)
-        return None
-    return pixels
-
-
-def _read_16_bit_png(source: Path) -> np.ndarray | None:
-    with Image.open(source) as image:
-        if image.format != "PNG" or ";16" not in str(image.tile[0].args):
-            return None
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-    pixels = cv2.imdecode(np.fromfile(source, np.uint8), cv2.IMREAD_UNCHANGED)
-    if pixels is None or pixels.ndim < 3:
-        return None
-    return upright(pixels[..., [2, 1, 0, 3][: pixels.shape[2]]], orientation).copy()
-
-
-def _inherited_metadata(image: Image.Image, source: Path, kind: str) -> dict[str, Any]:
-    """Return the metadata of `source`, opened as `image`, as Pillow's `save` options for `kind`."""
-    options = {key: image.info[key] for key in ("icc_profile", "xmp", "dpi") if image.info.get(key)}
-    if not min(options.get("dpi", [0])) > 1:  # Pillow reports 1 for a TIFF that has none.
-        options.pop("dpi", None)
-    try:
-        with warnings.catch_warnings(action="ignore"), source.open("rb") as file:
-            options |= _exif_option(_read_exif(file, image), options.get("dpi"))
-    except (OSError, SyntaxError, ValueError, TypeError, KeyError, struct.error):
-        logger.warning(f"the EXIF data of {source} is damaged, and is left out")
-    for key in ("exif", "xmp") if kind == "JPEG" else ():
-        if len(options.get(key, b"")) > _JPEG_SEGMENT_BYTES:
-            logger.warning(f"the {key.upper()} data of {source} is too long for a JPEG file")
-            del options[key]
+def _save_options(info: dict[str, Any], kind: str) -> dict[str, Any]:
+    """Restate a photo's metadata as the options of Pillow's `save`."""
+    options = {key: info[key] for key in ("exif", "xmp", "iptc", "dpi") if key in info}
+    options["icc_profile"] = info.get("icc_profile")  # Without this key, Pillow takes the image's.
+    if "dpi" in info and "exif" not in info and kind in ("TIFF", "WEBP"):
+        exif = Image.Exif()  # These formats have no other place for the resolution.
+        exif.update(resolution_tags(info["dpi"]))
+        options["exif"] = exif.tobytes()
+    if kind == "JPEG":
+        options["comment"] = info.get("Comment")
+    if kind == "JPEG" and (iptc := info.get("iptc")):
+        # IPTC is resource 0x0404 of Photoshop's APP13 segment.
+        block = b"Photoshop 3.0\08BIM\4\4\0\0" + struct.pack(">I", len(iptc)) + iptc
+        block += bytes(len(block) % 2)
+        options["extra"] = b"\xff\xed" + struct.pack(">H", len(block) + 2) + block
     if kind == "PNG":
-        texts = {key: image.info[key] for key in _PNG_KEYWORDS if key in image.info}
-        if "xmp" in options:
-            texts["XML:com.adobe.xmp"] = options["xmp"]
-        options["pnginfo"] = PngImagePlugin.PngInfo()
-        for key, text in texts.items():
-            options["pnginfo"].add_itxt(key, text)
+        options["pnginfo"] = chunks = PngImagePlugin.PngInfo()
+        for name, data in info.get("colour_chunks", {}).items():
+            chunks.add(name, data)
+        for key in filter(info.get, ("xmp", *TEXT_KEYWORDS)):
+            chunks.add_itxt("XML:com.adobe.xmp" if key == "xmp" else key, info[key])
     return options
-
-
-def _read_exif(file: BinaryIO, image: Image.Image) -> Image.Exif:
-    """Read EXIF from the file, since turning an image upright rewrites its copy with some loss."""
-    exif = Image.Exif()
-    if file.read(4) in TiffImagePlugin.PREFIXES:
-        file.seek(0)
-        exif.load_from_fp(file)
-    elif image.info.get("exif"):
-        exif = Image.open(file).getexif()
-    return exif
-
-
-def _exif_option(exif: Image.Exif, dpi: tuple[float, float] | None) -> dict[str, bytes]:
-    for tag in set(exif) - _DESCRIPTIVE_TAGS:
-        del exif[tag]
-    if str(exif.get(Base.ImageDescription)).startswith(_LAYOUT_DESCRIPTIONS):
-        del exif[Base.ImageDescription]
-    for tag, value in dict(exif).items():
-        if isinstance(value, str) and not value.isascii():
-            exif[tag] = value.encode("latin-1")  # Pillow would write © as a question mark.
-    if dpi:
-        inches = 2
-        exif.update({Base.XResolution: dpi[0], Base.YResolution: dpi[1]})
-        exif[Base.ResolutionUnit] = inches
-    return {"exif": exif.tobytes()} if exif else {}

@@ -6,6 +6,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -63,6 +64,13 @@ def test_a_scratch_is_filled_at_full_resolution():
     assert not any(greys)
 
 
+def test_a_mask_may_come_as_a_model_returns_it(zits_run):
+    inpainter, batch = Inpainter(zits_run / "stages/lama"), torch.from_numpy(HOLE)[None, None]
+    logits = np.where(HOLE, np.linspace(0.1, 9, 80), -12)
+    for mask in (HOLE[..., None] * np.uint8(255), HOLE[None], batch, batch.half(), logits[None]):
+        assert np.array_equal(inpainter(picture(0), mask), inpainter(picture(0), HOLE))
+
+
 def test_an_empty_mask_returns_the_photo(inpaint):
     Image.new("L", (80, 60)).save("empty.png")
     inpaint("photo.png", "empty.png", "out.png")
@@ -74,11 +82,11 @@ def test_an_empty_mask_returns_the_photo(inpaint):
     [
         ("photo.png full.png out.png", "full.png is all hole"),
         ("photo.png small.png out.png", "small.png is 8×6, but photo.png is 80×60"),
-        ("photo.png mask.png photo.png", "photo.png is one of the inputs"),
+        ("photo.png mask.png photo.png", "photo.png exists; add --overwrite"),
         ("photo.png mask.png out.xyz", "out.xyz must end in one of"),
         ("absent.png mask.png out.png", "absent.png does not exist"),
-        ("photo.png mask.png photo.png --overwrite", "photo.png is one of the inputs"),
-        ("photo.png mask.png small.png", "small.png exists, in an input's folder"),
+        ("photo.png mask.png photo.png --skip_existing", "photo.png exists; add --overwrite"),
+        ("photo.png mask.png small.png", "small.png exists; add --overwrite"),
         ("photo.png mask.png out.png --grow -1", "grow must be 0 or more"),
         ("photo.png mask.png out.png --grow 40 --feather 40", "lower grow or feather"),
         ("photo.png mask.png out.png --format jpg", "ask for different formats"),
@@ -135,12 +143,12 @@ def test_a_mask_that_may_be_inverted_is_explained_and_can_be(inpaint, capsys):
     assert not capsys.readouterr().err
 
 
-def test_fill_file_replaces_an_input_only_if_asked(inpaint, zits_run):
+def test_fill_file_replaces_a_file_only_if_asked(inpaint, zits_run):
     inpainter = Inpainter(zits_run / "stages/lama")
     inpainter.fill_file("photo.png", HOLE, "~/filled.png")
     assert not Path("~").exists()
-    for out in ("photo.png", "home/../photo.png", "mask.png"):
-        with pytest.raises(UserError, match="is one of the inputs"):
+    for out in ("photo.png", "~/filled.png", "mask.png"):
+        with pytest.raises(UserError, match="exists; add --overwrite"):
             inpainter.fill_file("photo.png", "mask.png", out)
     assert np.array_equal(read_rgb("photo.png"), picture(0))
     with ThreadPoolExecutor() as pool:

@@ -72,6 +72,10 @@ def _open_with_pillow(file: BinaryIO, at_least: int) -> Image.Image:
             raise Image.DecompressionBombError
         if at_least and image.format != "HEIF":  # That would be the file's small preview.
             image.draft(None, (at_least, at_least))
+        if image.format == "PNG" and image.mode == "L" and "transparency" in image.info:
+            # Pillow scales grey of 2 or 4 bits up to 8, but not the level that is transparent.
+            white = {"L;2": 3, "L;4": 15}.get(str(image.tile[0].args), 255)
+            image.info["transparency"] = (image.info["transparency"] & white) * 255 // white
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
         return image

@@ -102,6 +102,11 @@ def _pixels(page: tifffile.TiffPage) -> np.ndarray:
         pixels = (pixels * (65535 / (2**page.bitspersample - 1))).round().astype(np.uint16)
     if page.photometric == _KINDS.MINISWHITE:
         pixels[..., 0] = white_of(pixels) - pixels[..., 0]
+    if has_alpha and page.extrasamples[0] == tifffile.EXTRASAMPLE.ASSOCALPHA:
+        opaque = white_of(pixels)
+        straight = pixels[..., :-1] / np.where(pixels[..., -1:], pixels[..., -1:] / opaque, 1)
+        is_float = pixels.dtype.kind == "f"
+        pixels[..., :-1] = straight if is_float else straight.round().clip(0, opaque)
     pixels = upright(pixels, int(page.tags.valueof("Orientation") or 1))
     return np.ascontiguousarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
@@ -116,6 +121,7 @@ def _metadata(page: tifffile.TiffPage) -> dict:
     found = {
         "exif": len(exif) and exif.tobytes(),
         "icc_profile": page.tags.valueof("InterColorProfile"),
+        "xmp": page.tags.valueof("XMP"),
         "dpi": per_inch and tuple(per_inch * count for count in page.resolution),
     }
     return {key: value for key, value in found.items() if value}

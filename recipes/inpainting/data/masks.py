@@ -141,6 +141,8 @@ def read_mask(mask: Image.Image) -> Reading:
 
 
 def _read_opaque(mask: Image.Image, levels: np.ndarray) -> Reading:
+    if levels.dtype.kind == "f" and levels.min() < -max(levels.max() / 2, 1):
+        return Reading(levels > 0, "a positive logit is the hole")
     bright = _over_half(levels)
     dim = (levels > max(levels.min(), 0)) & ~bright
     if not dim.any() or (levels[dim] % 1).any():

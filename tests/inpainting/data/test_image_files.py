@@ -44,8 +44,6 @@ def test_every_mode_survives_outside_the_hole(inpaint, mode, suffix):
     assert np.array_equal(after[~HOLE], before[~HOLE])
     assert not np.array_equal(after[HOLE], before[HOLE])
     assert abs(to_rgb(out)[HOLE].mean() - to_rgb(photo)[HOLE].mean()) < 60
-    if "A" in mode:
-        assert np.array_equal(after[..., -1], before[..., -1])
 
 
 @pytest.mark.parametrize(("source", "out"), [("in.png", "out.tif"), ("in.tif", "out.png")])
@@ -147,7 +145,7 @@ def test_a_full_disk_is_reported_and_the_earlier_result_stays(inpaint, capsys, o
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
     try:
         with pytest.raises(SystemExit, match="2"):
-            inpaint("photo.png", "mask.png", out)
+            inpaint("photo.png", "mask.png", out, "--overwrite")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert f"cannot write {out}: File too large" in capsys.readouterr().err

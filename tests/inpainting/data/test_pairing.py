@@ -40,7 +40,7 @@ def test_one_folder_may_hold_photos_masks_and_results(inpaint):
     copies("photo.png", "both/a.png")
     copies("mask.png", "both/a_mask000.png")
     for _ in range(2):
-        inpaint("both", "both", "both/out")
+        inpaint("both", "both", "both/out", "--overwrite")
     assert written("both/out") == ["a.png"]
 
 
@@ -75,21 +75,25 @@ def test_an_interrupted_folder_carries_on(inpaint, zits_run, capsys):
     inpaint("in", "mask.png", "out", "--skip_existing")
     assert "skipping 2 of 2" in capsys.readouterr().out
     assert Path("out/a.png").read_bytes() == Path("mask.png").read_bytes()
-    inpaint("in", "mask.png", "out")
+    inpainter.fill_folder("in", "mask.png", "out", overwrite=True)
     assert Path("out/a.png").read_bytes() == Path("out/b.png").read_bytes()
 
 
-@pytest.mark.parametrize(
-    ("mask", "out"), [("mask.png", "p"), ("mask.png", "link"), ("m/b.png", "m")]
-)
-def test_a_file_in_an_inputs_folder_is_replaced_only_if_asked(inpaint, capsys, mask, out):
-    copies("photo.png", "p/a.jpg")
-    copies("mask.png", "m/b.png")
-    Path("link").symlink_to("p")
-    Path(out, "a.png").write_text("mine")
+def test_one_existing_file_stops_a_folder_before_any_work(inpaint, capsys):
+    copies("photo.png", "album/small/a.png", "album/small/b.png")
+    Path("album/b.png").write_text("mine")
     with pytest.raises(SystemExit, match="2"):
-        inpaint("p/a.jpg", mask, out)
-    assert "add --overwrite" in capsys.readouterr().err
-    assert Path(out, "a.png").read_text() == "mine"
-    inpaint("p/a.jpg", mask, out, "--overwrite")
-    assert Image.open(Path(out, "a.png")).size == (80, 60)
+        inpaint("album/small", "mask.png", "album", "--format", "same")
+    assert "album/b.png exists; add --overwrite" in capsys.readouterr().err
+    assert (Path("album/b.png").read_text(), Path("album/a.png").exists()) == ("mine", False)
+    inpaint("album/small", "mask.png", "album", "--overwrite")
+    assert Image.open("album/b.png").size == (80, 60)
+
+
+@pytest.mark.parametrize("other", ["in/a.jpg", "in/mask.png"])
+def test_no_result_may_spoil_another_photos_files(inpaint, capsys, other):
+    copies("photo.png", "in/a.png", other)
+    with pytest.raises(SystemExit, match="2"):
+        inpaint("in", "mask.png", ".", "--overwrite")
+    assert "another photo's input or result" in capsys.readouterr().err
+    assert not Path("a.png").exists()
