@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -97,7 +98,6 @@ class Graphed:
         self._captures: dict[Hashable, _Capture] = {}
         self._stream: Any = self._unshared_stream()
         self._is_eager = self._stream is None
-        self._is_first_call = True
         if not self._is_eager:
             Graphed._alive.add(self)
 
@@ -113,11 +113,8 @@ class Graphed:
     def __call__(self, *arguments: Any) -> Any:
         if Graphed.is_paused:
             return self._step(*arguments)
-        if self._is_first_call:  # An eager step needs this too, to have the same bits.
-            self._is_first_call = False
-            for group in (group for item in self._optimizers for group in item.param_groups):
-                lr = torch.as_tensor(group["lr"], device=group["params"][0].device)
-                group.update(lr=lr, capturable=True)
+        for optimizer in self._optimizers:  # An eager step needs this too, to have the same bits.
+            _make_capturable(optimizer)
         if self._is_eager or self._failure.reason:
             return self._step(*arguments)
         leaves = tree_leaves(arguments)
@@ -167,6 +164,7 @@ class Graphed:
     def _rehearse(self, arguments: tuple, signature: Hashable) -> Any:
         """Run the step and watch for host syncs, which would fail a capture beyond repair."""
         self._watched[signature], generators = self._reachable(arguments), self._host_generators()
+        lr_writes = self._lr_writes()
         with warnings.catch_warnings(record=True, action="always") as caught:
             cuda.set_sync_debug_mode("warn")
             try:
@@ -177,7 +175,14 @@ class Graphed:
             self._stay_eager(f"{waits[0].filename}:{waits[0].lineno} waits for the GPU")
         elif self._host_generators() != generators:
             self._stay_eager("it draws random numbers on the host, which a replay would repeat")
+        elif self._lr_writes() != lr_writes:
+            self._stay_eager("it sets the learning rate. Step the scheduler outside it")
         return outputs
+
+    def _lr_writes(self) -> list[int | None]:
+        """Count the writes to each learning rate, since a scheduler may repeat a value at first."""
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        return [getattr(group["lr"], "_version", None) for group in groups]
 
     def _host_generators(self) -> object:
         _, key, *position = np.random.get_state()
@@ -234,6 +239,17 @@ class Graphed:
             return
         way_on = "Run the same command" if self._failure.path else "Set STEADYLOOP_GRAPHS=false"
         raise UserError(f"{reason}, and left CUDA unusable. {way_on} to go on without graphs")
+
+
+def _make_capturable(optimizer: torch.optim.Optimizer) -> None:
+    """Keep the learning rates and step counts on the device. A resume loads them on the host."""
+    for group in (group for group in optimizer.param_groups if group["params"]):
+        device = group["params"][0].device
+        group["lr"] = torch.as_tensor(group["lr"], device=device)
+        if not group["capturable"]:
+            group["capturable"] = True
+            for state in filter(None, map(optimizer.state.get, group["params"])):
+                state.update(tree_map_only(Tensor, partial(Tensor.to, device=device), state))
 
 
 def _outcome(outputs: Any, state: SavedState) -> Outcome:

@@ -178,3 +178,39 @@ def test_where_cuda_is_left_unusable_the_same_command_goes_on_without_graphs(mon
     train("run")
     train("eager", graphs=False)
     assert_same_weights("run", "eager")
+
+
+def test_a_scheduler_inside_the_step_is_not_frozen(monkeypatch, capsys):
+    imitate_graphs(monkeypatch)
+    weight = nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.Adam([weight], 1.0, fused=True)
+    # The rate changes only long after a capture would have been made.
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5 ** (step // 6))
+
+    def update():
+        weight.square().backward()
+        optimizer.step()
+        scheduler.step()
+
+    step = Performance(CPU).graph(update, optimizer)
+    for _ in range(12):
+        step()
+    assert (optimizer.param_groups[0]["lr"], RecordedGraph.replays) == (0.25, 0)
+    assert capsys.readouterr().err.count("Step the scheduler outside it") == 1
+
+
+@pytest.mark.parametrize("kind", [torch.optim.RMSprop, torch.optim.NAdam, torch.optim.RAdam])
+def test_resumed_step_counts_and_added_groups_move_to_the_device(kind, monkeypatch):
+    imitate_graphs(monkeypatch)
+    trained, resumed = nn.Linear(1, 1), nn.Linear(1, 1, device="meta")
+    saved, optimizer = kind([trained.weight]), kind([resumed.weight])
+    trained(torch.ones(1)).backward()
+    saved.step()
+    optimizer.load_state_dict(saved.state_dict())
+    assert optimizer.state[resumed.weight]["step"].is_cpu
+    step = Performance(CPU).graph(lambda: None, optimizer)
+    step()
+    assert all(value.is_meta for value in optimizer.state[resumed.weight].values())
+    optimizer.add_param_group({"params": [resumed.bias]})
+    step()
+    assert all(group["capturable"] and group["lr"].is_meta for group in optimizer.param_groups)
