@@ -4,8 +4,9 @@ compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 fsdp_config:
   fsdp_version: 2
-  fsdp_auto_wrap_policy: SIZE_BASED_WRAP
-  fsdp_min_num_params: 10000000
+  # A transformers model names its own blocks. For another, add
+  # `fsdp_transformer_layer_cls_to_wrap: MyBlock`, or it is gathered whole for each step.
+  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
   fsdp_reshard_after_forward: true
   fsdp_cpu_ram_efficient_loading: false
   fsdp_state_dict_type: SHARDED_STATE_DICT

@@ -3,6 +3,7 @@ import os
 # Tests run on the CPU, but for those marked `gpu`, whose processes get the GPUs back.
 os.environ.setdefault("TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+os.environ["ACCELERATE_USE_CPU"] = "true"  # Nothing else hides a Mac's GPU.
 # Or a processor with AMX would choose bf16, and miss the tolerances.
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
 
@@ -33,6 +34,7 @@ def gpus(request, monkeypatch):
     """A test marked `gpu` does its work through `tests.harness`, in processes that see the GPUs."""
     if not (mark := request.node.get_closest_marker("gpu")):
         return
+    monkeypatch.delenv("ACCELERATE_USE_CPU")
     if os.environ["TEST_GPUS"] == "all":
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     else:

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="a CP
 
 
 def pretend_to_have_a_gpu():
+    del os.environ["ACCELERATE_USE_CPU"]
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cuda:0"
     torch.cuda.amp.common.amp_definitely_not_available = lambda: False
     torch.cuda.is_bf16_supported = lambda *_, **__: True

@@ -16,6 +16,7 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import (
     AutocastKwargs,
     DistributedDataParallelKwargs,
+    DistributedType,
     GradientAccumulationPlugin,
     InitProcessGroupKwargs,
     parse_flag_from_env,
@@ -24,13 +25,17 @@ from accelerate.utils import (
 from toolkit.config.run_config import RunConfig
 from toolkit.console import logger
 from toolkit.distributed import processes
-from toolkit.distributed.launching import check_connected, check_launch, start_dropped_processes
+from toolkit.distributed.launching import (
+    check_connected,
+    check_launch,
+    launched_processes,
+    start_dropped_processes,
+)
 from toolkit.distributed.processes import best_device, has_fast_bf16
 from toolkit.errors import require
 
 
-def _precision(config: RunConfig) -> str:
-    device = best_device()
+def _precision(config: RunConfig, device: torch.device) -> str:
     if config.precision != "auto":
         require(
             device.type == "cuda" or config.precision != "fp16",
@@ -80,11 +85,13 @@ def make_accelerator(
     was_distributed = dist.is_initialized()
     timeout = timedelta(minutes=config.timeout_minutes)
     if not was_distributed:
-        if kind == "cpu":
+        if kind != "cuda":
             start_dropped_processes()
         check_launch(kind)
         if is_notebook_worker():
             connect_notebook_worker(kind, timeout)
+        elif launched_processes() > 1 and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+            _connect(kind, timeout, "attempt")
         PartialState._shared_state = {}  # A notebook's may have come through the fork.
     # Looking for unused parameters also stops DDP from rearranging its buckets after the first
     # step, which would change the order of a sum, and so the bits, after a resume.
@@ -98,18 +105,30 @@ def make_accelerator(
     ]
     defaults = {
         "cpu": kind == "cpu",
-        "mixed_precision": _precision(config).replace("fp32", "no"),
+        "mixed_precision": _precision(config, torch.device(kind)).replace("fp32", "no"),
         "gradient_accumulation_plugin": GradientAccumulationPlugin(num_steps=config.accumulate),
         "kwargs_handlers": list({type(handler): handler for handler in handlers}.values()),
     }
     if "dynamo_plugin" not in options:
         defaults["dynamo_backend"] = "no"  # A profile's would compile networks whole.
     forget_accelerate_state()
+    has_own_policy = getattr(options.get("fsdp_plugin"), "mixed_precision_policy", None)
     accelerator = Accelerator(**defaults | options)
+    if uses_fsdp() and not has_own_policy:
+        from torch.distributed.fsdp import MixedPrecisionPolicy
+
+        # Accelerate's policy casts weights, inputs and gradient sums to bf16. We autocast instead.
+        policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
+        accelerator.state.fsdp_plugin.mixed_precision_policy = policy
     if dist.is_initialized() and not was_distributed:
         atexit.register(_leave_process_group)
     check_connected(accelerator.num_processes)
     return accelerator
+
+
+def uses_fsdp() -> bool:
+    """Tell whether the latest Accelerator shards the networks that it prepares."""
+    return AcceleratorState._shared_state.get("distributed_type") == DistributedType.FSDP
 
 
 def _check_sharding(options: Mapping[str, Any], kind: str) -> None:
@@ -168,10 +187,17 @@ def connect_notebook_worker(kind: str, timeout: timedelta) -> None:
     )
     if os.environ["WORLD_SIZE"] != os.environ["LOCAL_WORLD_SIZE"]:
         return  # Several machines have no name for their launch in common.
-    # An interrupted launch's store lives on in the kernel, with its dead workers' addresses.
-    launch = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parents[2].name
+    _connect(kind, timeout, Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parents[2].name)
+
+
+def _connect(kind: str, timeout: timedelta, launch: str) -> None:
+    """Connect the processes under keys of their own.
+
+    The store outlives a restart or an interrupted cell, with the dead workers' addresses.
+    """
     store, rank, count = next(dist.rendezvous("env://"))
-    backend, own_store = "nccl" if kind == "cuda" else "gloo", dist.PrefixStore(launch, store)
+    prefix = f"{launch}-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+    backend, own_store = "nccl" if kind == "cuda" else "gloo", dist.PrefixStore(prefix, store)
     dist.init_process_group(backend, store=own_store, rank=rank, world_size=count, timeout=timeout)
 
 

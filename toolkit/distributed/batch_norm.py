@@ -1,6 +1,6 @@
 """Batch norm over all processes. Unlike torch's, it runs on a CPU and differentiates twice."""
 
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +9,10 @@ from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from toolkit.console import logger
 from toolkit.distributed import processes
+from toolkit.errors import require
+
+_STATISTICS = {"mean", "sum", "var", "std", "var_mean", "std_mean", "batch_norm"}
 
 
 def _synced_batch_norm(
@@ -47,34 +49,38 @@ def _synced_batch_norm(
 class _GlobalStatistics(TorchFunctionMode):
     """A mode in which `F.batch_norm` takes its training statistics over all processes."""
 
-    was_called = False
+    was_called = has_own_statistics = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.batch_norm:
             self.was_called = True
             func = _synced_batch_norm if kwargs["training"] else func
+        elif getattr(func, "__name__", "") in _STATISTICS:
+            self.has_own_statistics = True
         return func(*args, **(kwargs or {}))
 
 
-def _synced_forward(norm: _BatchNorm, *args: Any, **kwargs: Any) -> Any:
+def _synced_forward(norm: nn.Module, *args: Any, **kwargs: Any) -> Any:
     # The layer's own `forward` runs, so a subclass keeps whatever it adds.
     is_torchs = type(norm).forward is nn.SyncBatchNorm.forward
-    forward = _BatchNorm.forward if is_torchs else type(norm).forward
+    forward: Any = _BatchNorm.forward if is_torchs else type(norm).forward
     if not norm.training or processes.world_size() == 1:
         return forward(norm, *args, **kwargs)
     with _GlobalStatistics() as mode:
         output = forward(norm, *args, **kwargs)
-    if not mode.was_called:
-        _warn_of_local_statistics(type(norm).__name__)
+    require(
+        mode.was_called or not (mode.has_own_statistics and isinstance(norm, _BatchNorm)),
+        f"{type(norm).__name__} computes its own statistics, which would be those of one process. "
+        "Have it call torch.nn.functional.batch_norm, or accept that with --sync_batch_norm false",
+    )
     return output
 
 
-@cache
-def _warn_of_local_statistics(layer: str) -> None:
-    logger.warning(
-        f"{layer} does not call torch's batch_norm, so it is not synchronised: any batch "
-        "statistics that it takes are those of one process"
-    )
+def _is_batch_norm(module: nn.Module) -> bool:
+    """Tell whether `module` is one of torch's batch norms, or its `forward` calls the function."""
+    code = getattr(getattr(type(module), "forward", None), "__code__", None)
+    calls_it = code and "batch_norm" in code.co_names and not hasattr(module, "batch_norm")
+    return isinstance(module, _BatchNorm) or bool(calls_it)
 
 
 def synchronise_batch_norms(model: nn.Module) -> None:
@@ -83,5 +89,5 @@ def synchronise_batch_norms(model: nn.Module) -> None:
     `Run.prepare` does this. Call it yourself only for a network that you do not prepare.
     """
     for module in model.modules():
-        if isinstance(module, _BatchNorm):
+        if _is_batch_norm(module):
             module.forward = partial(_synced_forward, module)  # type: ignore[method-assign]

@@ -100,7 +100,7 @@ def relaunch(
             "mixed_precision": os.environ.get("ACCELERATE_MIXED_PRECISION", "no"),
             "dynamo_backend": "no",
         }
-        launcher = ["-m", "accelerate.commands.launch", "--multi_gpu", "--same_network"]
+        launcher = ["-m", "toolkit.distributed.launcher", "--multi_gpu", "--same_network"]
         command = [*launcher, *(f"--{key}={value}" for key, value in options.items()), *command]
     sys.stdout.flush()
     os.execv(sys.executable, [sys.executable, *command, *flags])

@@ -1,5 +1,6 @@
 """Talking to the other processes of a launch, and ending with them."""
 
+import multiprocessing
 import os
 import signal
 import socket
@@ -10,12 +11,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import cv2
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from toolkit.errors import UserError
+from toolkit.distributed.launching import launched_processes
+from toolkit.errors import UserError, require
 from toolkit.stopping import STOP_SIGNALS
 
 T = TypeVar("T")
@@ -96,9 +97,16 @@ def die_with_parent() -> None:
         threading.Thread(target=watch, name="parent-watch", daemon=True).start()
 
 
+def disable_opencv_threads() -> None:
+    """Turn off OpenCV's thread pool, which does not survive a fork, without importing OpenCV."""
+    os.environ["OPENCV_FOR_THREADS_NUM"] = "1"  # This is for an import that is yet to come.
+    if cv2 := sys.modules.get("cv2"):
+        cv2.setNumThreads(0)
+
+
 def start_worker(_: int = 0) -> None:
     """Call first in a helper process, such as a loader's. It then ends with its parent."""
-    cv2.setNumThreads(0)
+    disable_opencv_threads()
     # Only the thread that hands tensors over reports this way, when the parent hangs up on it.
     sys.excepthook = lambda *_: None
     # A stop signal reaches the whole process group, and a dying worker would abort the save.
@@ -107,16 +115,23 @@ def start_worker(_: int = 0) -> None:
     die_with_parent()
 
 
-def has_accelerator() -> bool:
-    wants_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
-    return not wants_cpu and (torch.cuda.is_available() or torch.backends.mps.is_available())
-
-
 def best_device() -> torch.device:
-    """Return the device for using a model outside a run."""
-    if not has_accelerator():
+    """Return the fastest device, unless the CPU was asked for. An unusable GPU is an error."""
+    if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
         return torch.device("cpu")
-    return torch.device("cuda" if torch.cuda.is_available() else "mps")
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    # The count comes from NVML, which also sees GPUs whose driver is too old for this torch.
+    require(
+        not torch.cuda.device_count() or torch.cuda._is_in_bad_fork(),
+        f"this machine has a GPU, but torch's CUDA {torch.version.cuda} cannot use it. CUDA 13 "
+        "needs NVIDIA driver 580 or newer, and nvidia-smi shows yours. Update the driver, or "
+        "install a CUDA 12 build: pip install --force-reinstall torch torchvision --index-url "
+        "https://download.pytorch.org/whl/cu126. To use the CPU, set CUDA_VISIBLE_DEVICES=",
+    )
+    # MPS has no backend through which processes could talk.
+    uses_mps = torch.backends.mps.is_available() and launched_processes() == 1
+    return torch.device("mps" if uses_mps else "cpu")
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -135,7 +150,10 @@ def cores_per_process() -> int:
 
 
 def default_workers(device: torch.device) -> int:
-    return 0 if device.type == "cpu" else min(cores_per_process() - 1, 16)
+    """Choose the number of loader workers. Without fork, they could not be sent a lambda."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    forks = (chosen or multiprocessing.get_all_start_methods()[0]) == "fork"
+    return min(cores_per_process() - 1, 16) if forks and device.type != "cpu" else 0
 
 
 def describe_devices(device: torch.device) -> str:

@@ -5,10 +5,10 @@ import os
 import platform
 from functools import cache
 
-import cv2
 import torch
 
 from toolkit.config.run_config import RunConfig
+from toolkit.distributed.processes import disable_opencv_threads
 
 
 @cache
@@ -30,8 +30,7 @@ def configure_kernels(config: RunConfig, device: torch.device) -> None:
     """Set this process's threads, fused kernels and determinism from `config`."""
     if config.threads:
         torch.set_num_threads(config.threads)
-    # OpenCV's pool does not survive a fork, and would only compete with torch for the cores.
-    cv2.setNumThreads(0)
+    disable_opencv_threads()
     fuse_attention(not config.plain)
     if device.type == "cpu" and not config.plain:
         keep_freed_memory()

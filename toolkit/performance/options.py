@@ -14,6 +14,7 @@ from torch import nn
 
 from toolkit.config.run_config import RunConfig
 from toolkit.distributed import processes
+from toolkit.distributed.accelerator import uses_fsdp
 from toolkit.distributed.processes import best_device, has_fast_bf16
 from toolkit.performance.compiling import compile_with_fallback, compiler_works
 from toolkit.performance.graphs import Graphed, GraphFailure
@@ -45,10 +46,12 @@ class Performance:
     precision: str = "fp32"
     compiles: bool = False
     keeps_layout: bool = False
-    """For a network that is slower channels-last."""
+    """For a network that is slower channels-last, and for FSDP, which refuses that layout."""
     graphs: bool = True
     graph_failure: GraphFailure = field(default_factory=GraphFailure, compare=False, repr=False)
     """Why CUDA graphs are off, if a capture has failed."""
+    requests: set[str] = field(default_factory=set, compare=False, repr=False)
+    """What the loop has asked for, granted or not, so that a run can refuse an idle flag."""
     _kept_graphs: dict[Callable, Graphed] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
@@ -63,6 +66,7 @@ class Performance:
             config.plain,
             precision,
             compiles=wanted and not config.plain,
+            keeps_layout=uses_fsdp(),
             graphs=config.graphs,
             graph_failure=GraphFailure(config.folder),
         )
@@ -127,6 +131,7 @@ class Performance:
 
     def compile(self, function: Function, fixed_shapes: bool = True) -> Function:
         """Compile `function` if this run compiles, for fixed shapes or for varying ones."""
+        self.requests.add("compile")
         return (
             cast(Function, compile_with_fallback(function, fixed_shapes))
             if self.is_compiled
@@ -144,6 +149,7 @@ class Performance:
             *kinds: The classes of the parts to compile.
             method: Which of their methods.
         """
+        self.requests.add("compile")
         for module in network.modules() if self.is_compiled else ():
             if isinstance(module, kinds):
                 _compile_method(module, method, self.compile)

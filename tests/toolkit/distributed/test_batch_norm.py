@@ -6,6 +6,7 @@ from timm.layers import BatchNormAct2d
 from torch import nn
 
 from tests.harness import in_processes
+from toolkit import UserError
 from toolkit.distributed import all_gather, rank, synchronise_batch_norms
 
 
@@ -23,12 +24,23 @@ class ByHand(nn.BatchNorm2d):
         return x - x.mean(0)
 
 
+class Fixed(nn.BatchNorm2d):
+    def forward(self, x):
+        return x - self.running_mean[:, None, None]
+
+
+class Functional(nn.Module):
+    def forward(self, x):
+        return nn.functional.batch_norm(x, None, None, training=True).tanh()
+
+
 def compare_subclasses():
     torch.distributed.init_process_group("gloo")
     torch.manual_seed(0)
     x = torch.randn(4, 2, 3, 3)
     local = slice(2 * rank(), 2 * rank() + 2)
     plain = nn.Sequential(Gated(2), BatchNormAct2d(2, act_layer=nn.Tanh), nn.BatchNorm2d(2))
+    plain.extend([Fixed(2), Functional()])
     synced = copy.deepcopy(plain)
     synchronise_batch_norms(synced)
     # A copy, as an EMA makes, must use its own statistics and weights.
@@ -39,13 +51,12 @@ def compare_subclasses():
 
     unknown = ByHand(2)
     synchronise_batch_norms(unknown)
-    return [torch.equal(unknown(x[local]), x[local] - x[local].mean(0)) for _ in range(2)]
+    with pytest.raises(UserError, match="ByHand computes its own statistics"):
+        unknown(x[local])
 
 
-def test_a_subclass_keeps_its_forward_and_an_unknown_one_is_named():
-    outcome = in_processes(2, compare_subclasses).succeeded()
-    assert outcome.values == [[True, True]] * 2
-    assert outcome.output.count("ByHand does not call torch's batch_norm") == 1
+def test_a_subclass_keeps_its_forward_and_an_unknown_one_is_refused():
+    in_processes(2, compare_subclasses).succeeded()
 
 
 def penalised_step(network, x):
