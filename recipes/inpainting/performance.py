@@ -30,7 +30,7 @@ def training_performance(run: Run[FtrConfig]) -> Performance:
     config, performance = run.config, run.performance
     # Channels-last slows wide fp32 convolutions on a CPU, and a CUDA graph needs fixed shapes.
     is_fp32_cpu = run.device.type == "cpu" and performance.precision == "fp32"
-    keeps_layout = is_fp32_cpu and config.generator.width >= _WIDE
+    keeps_layout = performance.keeps_layout or (is_fp32_cpu and config.generator.width >= _WIDE)
     graphs = performance.graphs and config.has_fixed_size
     return dataclasses.replace(performance, keeps_layout=keeps_layout, graphs=graphs)
 
@@ -53,7 +53,7 @@ def optimize(
     for network in filter(None, (generator, restorer, discriminator)):
         performance.place(network)
     run.performance.place(g_loss)
-    if config.losses.perceptual_batch_statistics:
+    if config.losses.perceptual_batch_statistics and config.sync_batch_norm:
         distributed.synchronise_batch_norms(g_loss)
     if not _uses_gpu_layers(performance):
         return

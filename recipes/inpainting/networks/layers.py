@@ -26,10 +26,21 @@ class FourierUnit(nn.Module):
         spectrum = self.mix(rearrange(spectrum, "b c h w part -> b (c part) h w"))
         spectrum = rearrange(spectrum.to(fft_dtype), "b (c part) h w -> b c h w part", part=2)
         waves = torch.view_as_complex(spectrum.contiguous())
-        return torch.fft.irfft2(waves, maps.shape[-2:], norm="ortho").to(maps.dtype)
+        return _irfft2(waves, maps.shape[-1]).to(maps.dtype)
 
     def mix(self, spectrum: Tensor) -> Tensor:
         return F.relu(self.bn(self.conv_layer(spectrum)))
+
+
+def _irfft2(waves: Tensor, width: int) -> Tensor:
+    """Compute `torch.fft.irfft2` as a CPU does, for a spectrum that need not be Hermitian.
+
+    cuFFT's result is undefined unless the columns of frequency 0 and Nyquist are real.
+    """
+    rows = torch.fft.ifft(waves, dim=-2, norm="ortho")
+    is_real = 2 * torch.arange(rows.shape[-1], device=rows.device) % width == 0
+    rows = torch.complex(rows.real, rows.imag.masked_fill(is_real, 0))
+    return torch.fft.irfft(rows, width, norm="ortho")
 
 
 class SpectralTransform(nn.Module):

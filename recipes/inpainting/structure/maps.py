@@ -130,6 +130,8 @@ def _hysteresis(weak: Tensor, strong: Tensor) -> Tensor:
     Each pixel points at another of its chain, and strong ones at an extra node, 0. Following the
     pointers doubles their reach each round (FastSV: Zhang, Azad and Hu, 2020).
     """
+    if weak.is_mps:  # MPS may lack `scatter_reduce` for integers.
+        return _hysteresis(weak.cpu(), strong.cpu()).to(weak.device)
     count = weak[0].numel()
     nodes = torch.arange(1, count + 1, device=weak.device)
     parents = F.pad(torch.where(strong.flatten(1), 0, nodes), (1, 0))
