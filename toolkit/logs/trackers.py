@@ -1,5 +1,6 @@
 """`--log_with`: Accelerate's experiment trackers, each carrying on its own run after a resume."""
 
+import re
 import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ from accelerate import tracking
 
 from toolkit import files
 from toolkit.config import settings
+from toolkit.config.loading import LAUNCH_KEYS
 from toolkit.config.run_config import RunConfig
 from toolkit.console import logger
 from toolkit.errors import UserError, require
@@ -49,12 +51,19 @@ def check_trackers(names: list[str]) -> list[str]:
     return wanted
 
 
-def _log(tracker: tracking.GeneralTracker, values: dict[str, float], step: int) -> None:
+def _with_valid_keys(name: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace the characters that MLflow refuses, such as the brackets in "kidney (left)"."""
+    if name != "mlflow":
+        return dict(values)
+    return {re.sub(r"[^/\w.\- ]", "_", key): value for key, value in values.items()}
+
+
+def _log(tracker: tracking.GeneralTracker, values: Mapping[str, float], step: int) -> None:
     if tracker.name == "wandb":
         # wandb's steps may only rise, but the final test is logged at the best checkpoint's step.
         tracker.log({**values, "step": step})
     else:
-        tracker.log(values, step=step)
+        tracker.log(_with_valid_keys(tracker.name, values), step=step)
 
 
 class Trackers:
@@ -85,11 +94,16 @@ class Trackers:
         if name == "wandb":
             tracker.tracker.define_metric("*", step_metric="step")
         if not saved_id:  # Some refuse to have a setting changed.
-            tracker.store_init_configuration(dict(settings.flatten(settings.as_plain(config))))
+            # A launch's keys say nothing of the experiment, and a mirror's URL may hold a secret.
+            plain = settings.as_plain(config)
+            flat = dict(
+                settings.flatten({key: plain[key] for key in plain if key not in LAUNCH_KEYS})
+            )
+            tracker.store_init_configuration(_with_valid_keys(name, flat))
         return run_id or _GIVEN_IDS[name](tracker.tracker)
 
     def log(self, values: Mapping[str, float], step: int) -> None:
-        self._each(lambda tracker: _log(tracker, dict(values), step))
+        self._each(lambda tracker: _log(tracker, values, step))
 
     def image(self, name: str, image: np.ndarray, step: int) -> None:
         # The trackers other than wandb have no common way to take images.
