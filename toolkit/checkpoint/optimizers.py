@@ -8,15 +8,23 @@ import torch
 from toolkit.checkpoint import migrations
 from toolkit.checkpoint.shards import is_sharded, laid_out_like, read_shards
 from toolkit.checkpoint.weights import Weights
+from toolkit.errors import require
 
 # Optimiser options that depend on this launch's device, so a checkpoint must not restore them.
 _KERNEL_OPTIONS = ("capturable", "foreach", "fused")
 _SHARDED = ".sharded"
+_GROUPS = ".groups"
 
 
 def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     """Load the state dict `saved` into `optimizer`, keeping this launch's choice of kernels."""
     saved = migrations.optimizer_state(saved, optimizer)
+    before, now = group_sizes(saved["param_groups"]), group_sizes(optimizer.param_groups)
+    require(
+        before == now,
+        f"an optimiser was saved with groups of {before} parameters, and now has {now}. Build it "
+        "as before, from networks that run.resume is given, or start a new run with --init",
+    )
     for group, current in zip(saved["param_groups"], optimizer.param_groups, strict=True):
         group.update(
             {key: current[key] for key in _KERNEL_OPTIONS if key in current}, lr=float(group["lr"])
@@ -27,6 +35,31 @@ def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> N
         for key, moment in moments.items():
             if torch.is_tensor(moment) and moment.ndim and moment.shape == parameter.shape:
                 moments[key] = torch.empty_like(parameter).copy_(laid_out_like(moment, parameter))
+
+
+def group_sizes(groups: list[dict[str, Any]]) -> list[int]:
+    return [len(group["params"]) for group in groups]
+
+
+def with_group_names(
+    state: dict[str, Any], optimizer: torch.optim.Optimizer, parameters: Weights
+) -> dict[str, Any]:
+    """Add to `state` which of the named `parameters` each group holds, for `regroup`."""
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    groups = [[names.get(id(one)) for one in group["params"]] for group in optimizer.param_groups]
+    return {**state, _GROUPS: groups}
+
+
+def regroup(optimizer: torch.optim.Optimizer, saved: dict[str, Any], parameters: Weights) -> None:
+    """Give `optimizer` the groups and parameters that the loop had added when it saved."""
+    groups = optimizer.param_groups
+    for number, names in enumerate(saved.pop(_GROUPS, ())):
+        if not parameters.keys() >= set(names):
+            continue
+        if number < len(groups):
+            groups[number]["params"] = [parameters[key] for key in names]
+        else:
+            optimizer.add_param_group({"params": [parameters[key] for key in names]})
 
 
 def take_shards(state: dict[str, Any], name: str, shards: Weights) -> dict[str, Any]:

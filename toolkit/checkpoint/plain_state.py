@@ -45,6 +45,20 @@ def _read(source: Path | io.BytesIO) -> Any:
         return torch.load(source, map_location="cpu", weights_only=True)
 
 
+def as_bytes(value: Any) -> torch.Tensor:
+    """Serialise what `on_host` returned, as a tensor that a safetensors file can hold."""
+    torch.save(value, file := io.BytesIO())
+    return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
+
+
+def from_bytes(tensor: torch.Tensor, source: Path) -> Any:
+    """Invert `as_bytes`, without running anything. An error names `source`."""
+    try:
+        return _read(io.BytesIO(tensor.numpy().tobytes()))
+    except pickle.UnpicklingError:
+        raise UserError(f"{source} holds objects that only running code could rebuild") from None
+
+
 def read_state(path: Path) -> dict[str, Any]:
     """Read a checkpoint's `state.pt`, without running anything in it."""
     try:

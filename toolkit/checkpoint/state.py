@@ -11,20 +11,30 @@ import torch.distributed as dist
 from torch import nn
 
 from toolkit.checkpoint.discovery import checkpoint_name
-from toolkit.checkpoint.optimizers import load_optimizer, take_shards, with_shards
+from toolkit.checkpoint.freezing import changed_switches, read_switches, set_switches
+from toolkit.checkpoint.optimizers import (
+    group_sizes,
+    load_optimizer,
+    regroup,
+    take_shards,
+    with_group_names,
+    with_shards,
+)
 from toolkit.checkpoint.plain_state import on_host, read_state
+from toolkit.checkpoint.schedulers import load_scheduler, torch_scheduler
 from toolkit.checkpoint.shards import SHARDS, is_sharded, write_shards
 from toolkit.checkpoint.storage import PARTIAL_PREFIX, atomic_checkpoint, verify
 from toolkit.checkpoint.weights import Network, TrainableOnly, Weights, copy_to_host, to_safetensors
 from toolkit.clock import Clock
 from toolkit.config.loading import CONFIG_FILE
-from toolkit.console import logger
 from toolkit.data.fingerprints import content_digest
 from toolkit.distributed import processes
-from toolkit.errors import UserError, require
+from toolkit.ema import RUNNING_STATISTICS
+from toolkit.errors import Diverged, UserError, require
 
 STATE_FILE = "state.pt"
 _PER_PROCESS = ".per_process"
+_SWITCHES = ".switches"
 
 
 @dataclass
@@ -71,11 +81,12 @@ def _staged(folder: Path) -> Path:
 def _require_finite(weights: Weights, prefix: str, step: int) -> None:
     for key, tensor in weights.items():
         # Integer buffers cannot be NaN, and -inf is a fair value for a fixed mask.
-        require(
-            not tensor.is_floating_point() or not (tensor.isnan() | tensor.isposinf()).any(),
-            f"{prefix}{key} is not finite at step {step}, so it was not saved. "
-            "Earlier checkpoints are intact",
-        )
+        is_float = torch.is_tensor(tensor) and tensor.is_floating_point()
+        if is_float and (tensor.isnan() | tensor.isposinf()).any():
+            raise Diverged(
+                f"{prefix}{key} is not finite at step {step}, so it was not saved. "
+                "Earlier checkpoints are intact, and --skip_bad_steps N goes past such steps"
+            )
 
 
 class TrainingState:
@@ -110,6 +121,24 @@ class TrainingState:
             if name in self._declared or not isinstance(stateful, torch.optim.Optimizer)
         ]
         self._unclaimed: dict[str, Any] = {}
+        self._initial_switches = {name: read_switches(net) for name, net in self._networks.items()}
+        self._initial_groups = {
+            name: group_sizes(stateful.param_groups)
+            for name, stateful in self.others.items()
+            if isinstance(stateful, torch.optim.Optimizer)
+        }
+
+    def forget_set_up(self) -> None:
+        """Save all that is frozen and all groups, where the state at set-up is not known."""
+        self._initial_groups.clear()
+        self._initial_switches.clear()
+
+    def _parameters(self) -> Weights:
+        return {
+            f"{name}/{key}": parameter
+            for name, network in self._networks.items()
+            for key, parameter in network.parameters().items()
+        }
 
     def holds(self, stateful: Any) -> bool:
         return any(stateful is other for other in self.others.values())
@@ -118,11 +147,14 @@ class TrainingState:
         """Add an object after `load`, and give it its saved state if there is one."""
         self.others[name] = stateful
         if name in self._unclaimed:
-            stateful.load_state_dict(self._unclaimed.pop(name))
+            _load_other(stateful, self._unclaimed.pop(name))
 
     def check(self) -> None:
         """Refuse state that could not be saved, without waiting for the first save."""
         self._copy({name: self.others[name].state_dict() for name in self._compared})
+        for network in self._networks.values():
+            state = network.buffers()
+            self._copy({key: state[key] for key in state if not torch.is_tensor(state[key])})
 
     def snapshot(self) -> Snapshot:
         """Copy the state to the host, where training cannot change it.
@@ -142,11 +174,16 @@ class TrainingState:
         for name, stateful in self.others.items():
             if isinstance(stateful, torch.optim.Optimizer):
                 states[name] = take_shards(states[name], name, snapshot.shards)
+                if group_sizes(stateful.param_groups) != self._initial_groups.get(name):
+                    states[name] = with_group_names(states[name], stateful, self._parameters())
         snapshot.state = self._copy(
             {name: state for name, state in states.items() if is_main or name in self._compared}
         )
         if per_process := self._per_process(snapshot.state):
             snapshot.state[_PER_PROCESS] = per_process
+        for name, network in self._networks.items():
+            if changed := changed_switches(network, self._initial_switches.get(name, {})):
+                snapshot.state.setdefault(_SWITCHES, {})[name] = changed
         return snapshot
 
     def _copy(self, states: dict[str, Any]) -> dict[str, Any]:
@@ -171,14 +208,13 @@ class TrainingState:
             differing |= {name for part in others for name in part if part[name] != main.get(name)}
         return {name: gather_states(local[name], name) for name in sorted(differing)}
 
-    def load_weights(self, folder: Path) -> None:
+    def load_weights(self, folder: Path, buffers: Mapping[str, Weights] | None = None) -> None:
         for name, network in self._networks.items():
             path = folder / f"{name}.safetensors"
             require(path.is_file(), f"{folder} holds no {name} weights")
-            network.load(path)
+            network.load(path, (buffers or {}).get(name), is_own=True)
 
     def load(self, folder: Path) -> None:
-        self.load_weights(folder)
         require(
             (folder / STATE_FILE).is_file(),
             f"{folder} holds weights but no training state; start from it with --init",
@@ -186,20 +222,32 @@ class TrainingState:
         saved = read_state(folder / STATE_FILE)
         per_process = {name: [saved[name]] for name in self._declared if name in saved}
         for name, states in (per_process | saved.pop(_PER_PROCESS, {})).items():
-            saved[name] = state_for_this_process(states, name, self._declared.get(name))
+            if name in self._networks:
+                saved[name] = _buffers_for_this_process(states, name)
+            else:
+                saved[name] = _state_for_this_process(states, name, self._declared.get(name))
+        self.load_weights(folder, saved)
         for name, network in self._networks.items():
-            if name in saved:
-                for key, buffer in network.buffers().items():
-                    buffer.copy_(saved[name][key])
+            set_switches(network, saved.get(_SWITCHES, {}).get(name, {}))
         self._unclaimed = {name: state for name, state in saved.items() if name not in self.others}
-        for name, stateful in self.others.items():
+        # A scheduler comes after its optimiser, whose learning rate it may set.
+        for name in sorted(self.others, key=lambda name: bool(torch_scheduler(self.others[name]))):
+            stateful = self.others[name]
             if name == "scaler" and name not in saved:
                 continue  # The precision changed to fp16.
             require(name in saved, f"{folder} holds no state for {name}")
             if isinstance(stateful, torch.optim.Optimizer):
+                regroup(stateful, saved[name], self._parameters())
                 load_optimizer(stateful, with_shards(saved[name], name, stateful, folder))
             else:
-                stateful.load_state_dict(saved[name])
+                _load_other(stateful, saved[name])
+
+
+def _load_other(stateful: Any, state: Any) -> None:
+    if scheduler := torch_scheduler(stateful):
+        load_scheduler(scheduler, state)
+    else:
+        stateful.load_state_dict(state)
 
 
 def _is_nothing(state: Any) -> bool:
@@ -232,17 +280,29 @@ def gather_states(state: Any, name: str) -> list[Any]:
     return on_host(states or [], name)
 
 
-def state_for_this_process(states: list[Any], name: str, declared: PerProcess | None) -> Any:
+def _state_for_this_process(states: list[Any], name: str, declared: PerProcess | None) -> Any:
     rank, count = processes.rank(), processes.world_size()
     if len(states) == count:
         return states[rank]
     if declared and declared.redistribute:
         return declared.redistribute(states, rank, count)
-    cause = f"{name} was saved per process, by {len(states)}, and this launch has {count}"
-    require(not declared, f"{cause}. Resume on {len(states)}, or give PerProcess a redistribute=")
-    logger.warning(
-        f"{cause}, so all take the first one's. PerProcess(..., redistribute=) can share it out"
+    raise UserError(
+        f"{name} was saved per process, by {len(states)}, and this launch has {count}. Resume on "
+        f"{len(states)}, or share it out with run.resume({name}=PerProcess(..., redistribute=))"
     )
+
+
+def _buffers_for_this_process(states: list[Weights], name: str) -> Weights:
+    if len(states) == processes.world_size():
+        return states[processes.rank()]
+    # Each process's running statistics estimate the same thing, so the first one's serve for all.
+    for key in (key for key in states[0] if not key.endswith(RUNNING_STATISTICS)):
+        require(
+            len({content_digest(state.get(key)) for state in states}) == 1,
+            f"{name}.{key} differs between the {len(states)} processes that saved it, and this "
+            f"launch has {processes.world_size()}. Resume on {len(states)}, or start a new run "
+            "from the first one's weights with --init",
+        )
     return states[0]
 
 
@@ -256,7 +316,9 @@ def save_checkpoint(folder: str | Path, clock: Clock, /, **objects: Any) -> Path
     """
     checkpoint = Path(folder) / checkpoint_name(clock.step)
     manifest = {"recipe": None, "step": clock.step, "clock": clock.state_dict(), "best": None}
-    snapshot = TrainingState(objects).snapshot()
+    state = TrainingState(objects)
+    state.forget_set_up()
+    snapshot = state.snapshot()
     snapshot.stage_shards(checkpoint, clock.step)
 
     def write() -> None:

@@ -6,14 +6,18 @@ import types
 import warnings
 import zipfile
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
+from toolkit.checkpoint.plain_state import as_bytes, from_bytes, on_host
 from toolkit.checkpoint.shards import is_sharded, laid_out_like, read_shards
 from toolkit.data.fingerprints import content_digest
 from toolkit.errors import UserError, require
@@ -37,10 +41,14 @@ def plain_key(key: str) -> str:
     return key.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
-def copy_to_host(weights: Mapping[str, Tensor]) -> Weights:
+def copy_to_host(weights: Mapping[str, Any]) -> Weights:
+    """Copy a state dict, with any extra state, but without lazy layers that have yet to run."""
     return {
-        plain_key(key): tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for key, tensor in weights.items()
+        plain_key(key): value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        if torch.is_tensor(value)
+        else on_host(value, key)
+        for key, value in weights.items()
+        if not is_lazy(value)
     }
 
 
@@ -52,8 +60,11 @@ def weights_of(module: nn.Module) -> Weights:
 def to_safetensors(weights: Weights, layout: Mapping[str, Any] | None) -> bytes:
     """Serialise `weights`.
 
-    The layout names the tied, frozen and sharded tensors that are left out.
+    The layout names the tied, frozen and sharded tensors that are left out, and the extra state
+    that is not a tensor.
     """
+    if objects := {key: as_bytes(one) for key, one in weights.items() if not torch.is_tensor(one)}:
+        weights, layout = weights | objects, {**(layout or {}), "objects": list(objects)}
     return safetensors.torch.save(weights, {_LAYOUT: json.dumps(layout)} if layout else None)
 
 
@@ -71,6 +82,7 @@ def read_safetensors(path: Path, models: Mapping[str, Tensor] | None = None) -> 
     places = {key: f"{path.stem}/{key}" for key in layout.get("sharded", ())}
     shards = read_shards(path.parent, {places[key]: (models or {}).get(key) for key in places})
     weights |= {key: shards[place] for key, place in places.items()}
+    weights |= {key: from_bytes(weights[key], path) for key in layout.get("objects", ())}
     return weights | {key: weights[first] for key, first in layout.get("tied", {}).items()}
 
 
@@ -90,18 +102,27 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: objec
     weights = {**counters, **weights}
     problems = [f"it lacks {key}" for key in keys if key not in weights]
     problems += [f"it has an extra {key}" for key in weights if key not in keys]
-    problems += [
-        f"{key} has shape {list(tensor.shape)}, not {list(current[keys[key]].shape)}"
-        for key, tensor in weights.items()
-        if key in keys and tensor.shape != current[keys[key]].shape
+    misfits = [
+        f"{name} has shape {list(weights[name].shape)}, not {list(current[key].shape)}"
+        for name, key in keys.items()
+        if name in weights and _has_other_shape(current[key], weights[name])
     ]
-    if problems:
-        more = f", and {len(problems) - 2} more differences" if len(problems) > 2 else ""
-        cause = "; ".join(problems[:2]) + more
-        raise UserError(f"{source} does not fit this {type(module).__name__}: {cause}")
-    module.load_state_dict(
-        {key: laid_out_like(weights[name], current[key]) for name, key in keys.items()}
-    )
+    if not problems:
+        # Reusing the state dict keeps the layers' version numbers, which their loaders read.
+        current |= {key: laid_out_like(weights[name], current[key]) for name, key in keys.items()}
+        # Some layers, such as quantisation's observers, resize themselves as they load.
+        with suppress(RuntimeError) if misfits else nullcontext():
+            module.load_state_dict(current)
+            return
+    problems += misfits
+    more = f", and {len(problems) - 2} more differences" if len(problems) > 2 else ""
+    cause = "; ".join(problems[:2]) + more
+    raise UserError(f"{source} does not fit this {type(module).__name__}: {cause}")
+
+
+def _has_other_shape(current: Any, saved: Any) -> bool:
+    have_shapes = all(torch.is_tensor(one) and not is_lazy(one) for one in (current, saved))
+    return have_shapes and current.shape != saved.shape
 
 
 def with_prefix(weights: Mapping[str, Any], prefix: str) -> Weights:
@@ -189,15 +210,17 @@ class Network:
         return {plain_key(key): tensor for key, tensor in state.items()}
 
     def buffers(self) -> Weights:
+        """Return what may differ between processes: the buffers and any extra state."""
         names = {plain_key(name) for name, _ in unwrapped(self.module).named_buffers()}
-        return {key: tensor for key, tensor in self.tensors().items() if key in names}
+        state = self.tensors()
+        return {key: state[key] for key in state if key in names or key.endswith("_extra_state")}
 
     def ties(self) -> dict[str, str]:
         """Map each further name of a tied parameter to its first name."""
         first_keys: dict[int, str] = {}
         return {
             key: first
-            for key, parameter in self._parameters().items()
+            for key, parameter in self.parameters().items()
             if (first := first_keys.setdefault(id(parameter), key)) != key
         }
 
@@ -219,7 +242,14 @@ class Network:
         layout = {"frozen": frozen, "tied": tied, "sharded": sharded}
         return kept, {kind: entries for kind, entries in layout.items() if entries}
 
-    def load(self, path: Path) -> None:
+    def load(self, path: Path, buffers: Weights | None = None, is_own: bool = False) -> None:
+        """Load a weights file.
+
+        Args:
+            path: The file.
+            buffers: This process's own, which win over the file's.
+            is_own: Whether this run saved it. Its buffers then take whatever size they had.
+        """
         current = self.tensors()
         frozen = read_layout(path).get("frozen", {})
         for key, checksum in frozen.items():
@@ -229,9 +259,29 @@ class Network:
                 "trained with. Build the same base, in the same dtype, on every launch",
             )
         weights = read_safetensors(path, current) | {key: current[key] for key in frozen}
+        unused = {key: tensor for key, tensor in current.items() if is_lazy(tensor)}
+        weights = unused | weights | (buffers or {})
+        self._resize_buffers(weights, only_empty=not is_own)
         load_weights(self.module, weights, path)
 
-    def _parameters(self) -> dict[str, nn.Parameter]:
+    def _resize_buffers(self, weights: Weights, only_empty: bool) -> None:
+        devices = (one.device for one in chain(self.module.parameters(), self.module.buffers()))
+        device = next(devices, None)
+        for prefix, layer in self.layers().items():
+            for name, buffer in layer._buffers.items():
+                if (saved := weights.get(prefix + name)) is None:
+                    continue
+                if buffer is None:
+                    setattr(layer, name, saved.to(device, copy=True))
+                elif _has_other_shape(buffer, saved) and not (only_empty and buffer.numel()):
+                    setattr(layer, name, saved.to(buffer.device, copy=True))
+
+    def layers(self) -> dict[str, nn.Module]:
+        """Return every module by the prefix of its keys."""
+        named = unwrapped(self.module).named_modules(remove_duplicate=False)
+        return {plain_key(f"{name}.".lstrip(".")): layer for name, layer in named}
+
+    def parameters(self) -> dict[str, nn.Parameter]:
         named = unwrapped(self.module).named_parameters(remove_duplicate=False)
         return {plain_key(name): parameter for name, parameter in named}
 
@@ -239,8 +289,8 @@ class Network:
         tensors = self.tensors()
         return {
             key: _checksum(tensors[key])
-            for key, parameter in self._parameters().items()
-            if key in tensors and not parameter.requires_grad
+            for key, parameter in self.parameters().items()
+            if key in tensors and not parameter.requires_grad and not is_lazy(parameter)
         }
 
 
