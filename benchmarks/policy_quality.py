@@ -60,7 +60,7 @@ def measure(name: str, out: Path) -> None:
             train(config)
         result = files.read_json(path / "results.json")[-1]
         print(
-            f"{name}, {run}: reward {result['reward']:.4g}, success {result['success']:.2f}, "
+            f"{name}, {run}: reward {result['reward']:.4g}, success {result.get('success')}, "
             f"length {result['ep_length']:.4g}, from step {result['training_steps']}, "
             f"{sum(os.times()[:4]) - start:.0f} s",
             flush=True,

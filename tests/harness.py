@@ -43,6 +43,11 @@ class Outcome:
         assert self.codes == [0] * len(self.codes), self.output
         return self
 
+    def stopped(self):
+        """The first process to leave ends the others, as a launcher would."""
+        assert 75 in self.codes and set(self.codes) <= {75, -signal.SIGKILL}, self.output
+        return self
+
 
 @dataclass
 class Fault:

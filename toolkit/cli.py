@@ -2,7 +2,9 @@
 
 import argparse
 import gc
+import os
 import sys
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -41,17 +43,37 @@ def launch(
         kind: Its subclass of `RunConfig`.
         argv: The flags. By default the program's.
     """
-    with exit_on_user_error(), time_limit(psutil.Process().create_time()):
+    with exit_on_user_error(), time_limit(_start_of_launch()):
         launch_flags, flags = split_launch_flags(sys.argv[1:] if argv is None else argv)
         # A recipe may have a setting of that name.
         has_sweep = "sweep" in {field.name for field in fields(kind)} | set(kind.key_aliases)
         sweeps, shared = ([], flags) if has_sweep else split_sweeps(flags)
         configs = _sweep_configs(kind, shared, sweeps) if sweeps else [parse_config(kind, flags)]
         use_launch_flags(launch_flags, flags)
+        if any(config.restarts or config.auto_accumulate for config in configs):
+            _supervise(max(config.restarts for config in configs))
         if sweeps:
             _train_sweep(train, configs)
         else:
             train(configs[0])
+
+
+def _start_of_launch() -> float:
+    """Return when this program, or whatever restarted it, began, on the monotonic clock."""
+    is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    began = psutil.Process(os.getppid() if is_restart else None).create_time()
+    return time.monotonic() - max(time.time() - began, 0)
+
+
+def _supervise(restarts: int) -> None:
+    """Become the supervisor of a copy of this program, unless this is that copy."""
+    from toolkit.distributed.processes import die_with_parent
+    from toolkit.unattended.supervisor import NEEDS_LAUNCH, is_supervised, supervise
+
+    if not is_supervised():
+        require("ipykernel" not in sys.modules, NEEDS_LAUNCH)
+        supervise(restarts)
+    die_with_parent()
 
 
 def _sweep_configs(kind: type[Config], argv: list[str], sweeps: list[str]) -> list[Config]:
@@ -70,7 +92,9 @@ def _sweep_configs(kind: type[Config], argv: list[str], sweeps: list[str]) -> li
     configs = []
     for setting in combinations:
         swept = (f"--{key}={value}" for key, value in setting.items())
-        configs.append(parse_config(kind, [*argv, *swept], path=str(root / folder_name(setting))))
+        name = folder_name(setting)
+        places = {"path": str(root / name), "mirror": base.mirror and f"{base.mirror}/{name}"}
+        configs.append(parse_config(kind, [*argv, *swept], **places))
     return configs
 
 
@@ -124,9 +148,13 @@ def parse_config(kind: type[Config], argv: Sequence[str] | None = None, **chosen
     flags = parse_flags(kind, sys.argv[1:] if argv is None else argv)
     values = {key: value for key, value in flags.items() if key != "config"}
     asked = apply_layers(kind(), flags.get("config"), values | chosen)
-    from toolkit.start import find_start  # It loads torch, for which `--help` should not wait.
+    # This loads torch, for which `--help` should not wait.
+    from toolkit.start import find_start, restore_from_mirror
 
     config = find_start(asked, flags).config
+    if config.mirror:  # What it restores may hold the settings.
+        restore_from_mirror(config)
+        config = find_start(asked, flags).config
     require_code_is_named(config, flags)
     settings.check_settings(config)
     return config

@@ -18,8 +18,8 @@ _PATIENCE_SECONDS = 20
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _BAD_PLACE = (errno.EACCES, errno.EROFS, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR)
 _MEMORY_ADVICE = (
-    "the run is out of memory. Raise --accumulate, use --precision bf16, or start a run with a "
-    "smaller --batch_size or input size"
+    "the run is out of memory. Raise --accumulate or set it to auto, use --precision bf16, or "
+    "start a run with a smaller --batch_size or input size"
 )
 # torch reports each of these as a plain RuntimeError, so only its words tell them apart.
 _ADVICE_BY_WORDS = {
@@ -52,6 +52,10 @@ class Crash(UserError):
     """A fault that may not come again, such as a dead worker. `--restarts` goes on after it."""
 
     status = 1
+
+
+class OutOfMemory(UserError):
+    """The host or the device has refused an allocation."""
 
 
 class Diverged(UserError):
@@ -126,8 +130,15 @@ def exit_on_user_error() -> Iterator[None]:
         raise SystemExit(error.status) from None
 
 
-def advice_for(error: BaseException | None, folder: Path) -> str | None:
-    """Return advice if `error`, raised in the run in `folder`, comes from the machine or DDP."""
+def explained(error: BaseException | None, folder: Path, step: int) -> UserError | None:
+    """Return an error with advice, if `error` in the run in `folder` is the machine's or DDP's."""
+    advice = _advice_for(error, folder)
+    kind: type[UserError] = OutOfMemory if advice == _MEMORY_ADVICE else UserError
+    kind = Crash if advice and advice.startswith("a loader worker") else kind
+    return kind(f"at step {step}, {advice}") if advice else None
+
+
+def _advice_for(error: BaseException | None, folder: Path) -> str | None:
     if isinstance(error, OSError):
         is_ours = isinstance(error.filename, str) and Path(error.filename).is_relative_to(folder)
         if error.errno in (*NO_ROOM, errno.EROFS) or (error.errno == errno.EACCES and is_ours):

@@ -1,13 +1,14 @@
 """One launch of a recipe: its folder, devices, clock, logs and checkpoints."""
 
 import dataclasses
-import difflib
 import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
-from typing import Any, Generic, Literal, Self
+from typing import Any, Generic, Literal, Self, SupportsFloat
 
 import numpy as np
 import torch
@@ -15,13 +16,16 @@ from accelerate.scheduler import AcceleratedScheduler
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from toolkit import errors, files, observing, start, stopping
-from toolkit.checkpoint import final_test, models
+from toolkit import errors, files, loop_checks, observing, start, stopping
+from toolkit.checkpoint import final_test, models, run_folder
+from toolkit.checkpoint.hyperparameters import Hyperparameters
+from toolkit.checkpoint.mirror import Mirror
 from toolkit.checkpoint.saver import Saver
 from toolkit.checkpoint.shards import has_shards
 from toolkit.checkpoint.state import TrainingState
 from toolkit.checkpoint.storage import MANIFEST
 from toolkit.clock import Clock
+from toolkit.config import unread
 from toolkit.config.loading import CONFIG_FILE, to_yaml
 from toolkit.config.run_config import Config
 from toolkit.config.settings import check_settings
@@ -31,12 +35,18 @@ from toolkit.data.sampling import Collate, Indexable, Transform
 from toolkit.distributed import accelerator, processes
 from toolkit.distributed.batch_norm import synchronise_batch_norms
 from toolkit.errors import UserError, require
+from toolkit.logs import provenance
 from toolkit.logs.loss_window import LossWindow, is_on_device
+from toolkit.logs.profiling import Profile
 from toolkit.logs.progress import Throughput, loader_advice
 from toolkit.logs.writers import Logs, summarise
 from toolkit.metrics import Evaluation, RepeatedIndex, format_values
 from toolkit.performance.kernels import configure_kernels, fuse_attention
 from toolkit.performance.options import Performance
+from toolkit.unattended import memory, supervisor
+from toolkit.unattended.bad_steps import BadSteps, find_nan_samples
+from toolkit.unattended.watchdog import Watchdog
+from toolkit.updates import guard_accumulation
 
 # Reading a loss waits for the device, so a GPU is asked only this often, and before each save.
 _STEPS_BETWEEN_DEVICE_READS = 10
@@ -86,6 +96,12 @@ class Run(Generic[Config]):
         require(better in ("higher", "lower"), f"better must be higher or lower, not {better!r}")
         observing.observer.starting(config)
         check_settings(config)
+        is_restartable = supervisor.is_supervised() or config.mode == "test"
+        require(
+            is_restartable or not (config.restarts or config.auto_accumulate),
+            supervisor.NEEDS_LAUNCH,
+        )
+        config = memory.with_chosen_accumulation(config)
         self.config = config if epoch_size is None else config.with_epochs_counted(epoch_size)
         self.folder = config.folder
         self.accelerator = accelerator.make_accelerator(config, accelerator_options, ddp_options)
@@ -101,16 +117,22 @@ class Run(Generic[Config]):
         self._data, self._trains = dict(data or {}), config.mode == "train"
         self._cleanup, self._stop = ExitStack(), stopping.StopRequest(config.max_hours)
         self._state = TrainingState({})
-        self._saver = Saver(self.folder, best, 1 if better == "higher" else -1)
+        self._saver = Saver(config, best, better)
         self._logs = Logs(self.folder) if self.accelerator.is_main_process else None
-        self._losses, self._pace = LossWindow(), Throughput()
+        self._losses, self._pace = LossWindow(self._samples_with_nan), Throughput()
+        self._watchdog = Watchdog(config.timeout_minutes, lambda: self._stop.is_pending)
+        self._hyperparameters = Hyperparameters({})
+        self._bad_steps: BadSteps | None = None
+        self._profile: Profile | None = None
+        self._trained: Config | None = None
+        self._reload: Callable[[int], list[str]] | None = None
         self._schedulers: list[AcceleratedScheduler] = []
         self._sample_names: list[str] = []
         self._unchecked_best, self._validated = best, set[str]()
         self._steps_at_early_stop: int | None = None
         self._position_in_batch = 0
-        self._handles_init = self._has_shards = self._has_stepped = self._is_testing = False
-        self._draws_batches = False
+        self._has_shards = self._has_stepped = self._is_testing = False
+        self._draws_batches = self._is_branch = False
         self._unseeded_generator: Tensor | None = None
         """The state of torch's generator at `resume`, until a step has been seeded."""
 
@@ -121,6 +143,14 @@ class Run(Generic[Config]):
             begun = start.begin(self.config, self._data, cleanup)
             self.config, self.is_fresh = begun.config, begun.is_fresh
             self.checkpoint = begun.checkpoint if self._trains else None
+            self._is_branch = begun.is_branch
+            self._trained = begun.saved.config if begun.saved else None
+            if self._logs and self.config.mirror:
+                self._saver.mirror = Mirror(self.config)
+                cleanup.callback(self._saver.mirror.close)
+            self._watchdog.start(self.folder, processes.rank(), cleanup)
+            if processes.world_size() > 1:  # Its own timer would go on while the job is suspended.
+                torch.distributed.group.WORLD.set_timeout(timedelta(days=20))  # type: ignore[union-attr]
             self.performance = self._choose_performance()
             how = f"threads: {self.config.threads} each; {self.performance.precision}"
             logger.info(f"{processes.describe_devices(self.device)} ({how})")
@@ -135,20 +165,43 @@ class Run(Generic[Config]):
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
         observing.observer.closed(self)
-        if not error and self._has_stopped_early and not self._is_testing:
-            self._cleanup.callback(self.save)
+        self._watchdog.is_in_step = False
+        if not error:
+            self._cleanup.callback(self._end)
+        self._cleanup.callback(self._require_folder)
         try:
             self._cleanup.__exit__(kind, error, traceback)
         except OSError as closing_error:  # The logs are on the same full disk.
             error = error or closing_error
-            if not isinstance(error, UserError) and not errors.advice_for(error, self.folder):
+            if not (isinstance(error, UserError) or errors.explained(error, self.folder, 0)):
                 raise
-        if advice := errors.advice_for(error, self.folder):
-            raise UserError(f"at step {self.clock.step}, {advice}") from None
+        if advice := errors.explained(error, self.folder, self.clock.step):
+            if isinstance(advice, errors.OutOfMemory):
+                memory.retry_with_more(self.config)
+            raise advice from None
+        if isinstance(error, errors.Stopped):
+            processes.any_process(True)  # A launcher ends the others as soon as one has left.
         # `notebook_launcher` waits for ever for a worker that exits instead of returning.
         must_return = isinstance(error, errors.Stopped) and accelerator.is_notebook_worker()
         stopping.StopRequest.has_stopped_worker |= must_return
         return must_return
+
+    def _require_folder(self) -> None:
+        if self._logs:  # The other processes may outlast the main one's lock.
+            run_folder.require_still_there(self.folder)
+
+    def _end(self) -> None:
+        """Complete a run whose loop has ended without an error."""
+        if not self._trains:
+            return
+        unread.require_read(self.config, *unread.DATA_KEYS * self._has_stepped)
+        if self._profile:
+            self._profile.finish()
+        if self._has_stopped_early and not self._is_testing:
+            self.save()
+        if self._logs and (self._is_over or self._is_testing or self._has_stepped):
+            self._saver.close()
+            run_folder.mark_finished(self.folder)
 
     def _choose_performance(self) -> Performance:
         precision = self.accelerator.mixed_precision.replace("no", "fp32")
@@ -180,13 +233,12 @@ class Run(Generic[Config]):
             **networks: The networks, under the names that a checkpoint has for them. A lone
                 weights file is loaded whatever the name.
         """
-        self._handles_init = True
         if self.is_fresh and self.config.init:
+            unread.note_read("init", self.config.init)
             models.load_initial_weights(self.config.init, networks)
 
     def start_at(self, step: int) -> None:
         """Start a fresh run's clock at `step`, for weights trained elsewhere, before `resume`."""
-        self._handles_init = True
         samples = step * self.clock.batch_size
         self.clock.load_state_dict({"step": step, "samples": samples, "epoch": 0})
 
@@ -226,21 +278,13 @@ class Run(Generic[Config]):
             errors.stop_program()
         self._state = TrainingState({**objects, "scaler": self.accelerator.scaler})
         self._has_shards = any(map(has_shards, self._state.modules.values()))
-        if self.config.init and self.is_fresh and not self._handles_init:
-            models.warn_unless_loaded(self.config.init, self._state.modules.values())
         logger.info(summarise(self._state.modules))
         processes.on_main_process(
             lambda: self._logs.trackers.start(self.config) if self._logs else None
         )
         if not self._trains:
             return self.clock
-        if self.checkpoint:
-            self._state.load(self.checkpoint)
-            self.clock.load_state_dict(files.read_json(self.checkpoint / MANIFEST)["clock"])
-            logger.info(f"resuming at step {self.clock.step} from {self.checkpoint}")
-        for number, scheduler in enumerate(self._schedulers):
-            if not (self._state.holds(scheduler) or self._state.holds(scheduler.scheduler)):
-                self._state.add(f"prepared_scheduler_{number}", scheduler)
+        self._load()
         self._saver.start_from(self.checkpoint, self.clock.step)
         self._steps_at_early_stop = self._saver.early_stop_at(self.clock.step)
         if self._logs:
@@ -250,8 +294,46 @@ class Run(Generic[Config]):
             self._cleanup.enter_context(self._stop)
             self._position_in_batch = self.offsets[0]
             self._unseeded_generator = torch.get_rng_state()
+            self._get_ready_to_step()
         observing.observer.resumed(self, self._state)
         return self.clock
+
+    def _load(self) -> None:
+        """Restore the checkpoint, if there is one, under this launch's hyperparameters."""
+        others = self._state.others
+        self._hyperparameters = Hyperparameters(others)
+        if self.checkpoint:
+            self._state.load(self.checkpoint)
+        for number, scheduler in enumerate(self._schedulers):
+            if not (self._state.holds(scheduler) or self._state.holds(scheduler.scheduler)):
+                self._state.add(f"prepared_scheduler_{number}", scheduler)
+        if self.checkpoint:
+            manifest = files.read_json(self.checkpoint / MANIFEST)
+            self.clock.load_state_dict(manifest["clock"])
+            logger.info(f"resuming at step {self.clock.step} from {self.checkpoint}")
+            loaded = self._hyperparameters.read() if self._is_branch else {}
+            old = manifest.get("hyperparameters", loaded)
+            self._hyperparameters.apply_changes(old, others.values())
+
+    def _get_ready_to_step(self) -> None:
+        config, optimizers = self.config, list(self._hyperparameters.optimizers.values())
+        modules = list(self._state.modules.values())
+        if self._logs:
+            provenance.record_launch(config, processes.world_size())
+        if config.accumulate > 1:
+            guard_accumulation(self.accelerator, optimizers)
+            memory.warn_of_batch_norm(config, modules)
+        if config.skip_bad_steps:
+            self._bad_steps = BadSteps(modules, optimizers, self.folder, config.skip_bad_steps)
+        if config.profile:
+            self._profile = Profile(config, self.clock.step, self.accelerator, self._pace)
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        supervisor.note_place(self.folder, self.clock.step)
+        self._hyperparameters.begin_step()
+        if self._profile:
+            self._profile.begin_step()
 
     # The loop
 
@@ -315,18 +397,24 @@ class Run(Generic[Config]):
             loads = loader.training_loader(
                 source, self.clock, transform, config, workers, self.device, collate
             )
+            if not isinstance(source, streams.Stream):
+                self._reload = partial(find_nan_samples, source, transform, config, self.clock)
             timed, self._draws_batches = self._pace.timed(loads, loader_advice(workers)), True
             try:
                 while not self._is_over:
+                    self._watchdog.is_in_step = True
                     loaded = next(timed)
                     self._seed_step()
                     self._sample_names = loaded.names
                     yield loaded.batch
             finally:
-                self._draws_batches = False
+                self._draws_batches = self._watchdog.is_in_step = False
                 loads.close()
 
         return observing.observer.batches(load, transform, collate)
+
+    def _samples_with_nan(self, step: int) -> list[str]:
+        return self._reload(step) if self._reload else []
 
     def _attach(self, samples: Any) -> Indexable | streams.Stream:
         """Save a stream's place with each checkpoint, or count epochs by a dataset's length."""
@@ -383,29 +471,32 @@ class Run(Generic[Config]):
             collate=collate,
             dealt=not self._has_shards,
         )
-        if self._has_shards:
-            return (([*map(RepeatedIndex, indices)], batch) for indices, batch in pairs)
-        return pairs
+        for indices, batch in pairs:
+            self._watchdog.has_advanced = True
+            yield [*map(RepeatedIndex, indices)] if self._has_shards else indices, batch
 
-    def log(self, losses: Mapping[str, Tensor | float], **gauges: float) -> None:
+    def log(self, losses: Mapping[str, Tensor | float], **gauges: SupportsFloat | None) -> None:
         """Record a step's losses. Call it after each tick.
 
         Args:
             losses: They are averaged over `log_every` steps and over the processes. One that is
                 not finite stops the run before it can be saved.
-            **gauges: Values to log as they are, such as `lr=lr`.
+            **gauges: Values to log as they are. `lr` is by default the first optimiser's.
         """
         observing.observer.logged({**losses, **gauges})
         clock, interval = self.clock, self.config.log_every
         names = self._sample_names or [f"the samples drawn since step {clock.previous_step}"]
-        self._losses.add(clock.step, losses, names)
+        self._watchdog.has_advanced, self._watchdog.is_in_step = True, False
+        is_skipped = self._bad_steps and self._bad_steps.undo_if_bad(clock.step, losses)
+        self._losses.add(clock.step, {} if is_skipped else losses, names)
         is_due = clock.every(interval) or (self._is_over and interval > 0)
         patience = _STEPS_BETWEEN_DEVICE_READS if any(map(is_on_device, losses.values())) else 1
         latest = self._losses.read() if is_due or len(self._losses) >= patience else {}
         if is_due:
             means, speed = self._losses.take_means(), self._pace.read(clock.samples)
+            gauges = {"lr": self._hyperparameters.lr} | gauges
             if self._logs:
-                self._logs.add_to_row("train", {**means, **gauges}, clock.state_dict())
+                self._logs.add_to_row("train", _floats(means | gauges), clock.state_dict())
                 self._logs.add_speed(speed, clock.step)
         if self._logs:
             self._logs.show_progress(clock.step, self.config.steps, latest)
@@ -416,7 +507,7 @@ class Run(Generic[Config]):
         interval = self.config.validate_every
         return interval > 0 and (self.clock.every(interval) or self._is_over)
 
-    def report(self, split: str, outcome: Evaluation | Mapping[str, float]) -> None:
+    def report(self, split: str, outcome: Evaluation | Mapping[str, SupportsFloat]) -> None:
         """Log an evaluation's means.
 
         Args:
@@ -424,22 +515,24 @@ class Run(Generic[Config]):
                 checkpoint.
             outcome: An `Evaluation`, or the means by name.
         """
-        means = outcome.means if isinstance(outcome, Evaluation) else outcome
+        means = _floats(outcome.means if isinstance(outcome, Evaluation) else outcome)
         observing.observer.logged({split: means}, is_score=split == "val")
         if self._logs:
             self._logs.add_to_row(split, means, self.clock.state_dict())
         if split == "val":
+            unread.require_read(self.config, "val_data")
             logger.info(f"step {self.clock.step}: val {format_values(means)}")
             self._saver.consider(means, self.clock.step)
             # A score that is not finite is only in the records, and not among the means.
             self._validated.update(means, *getattr(outcome, "tasks", ())[:1])
 
-    def log_image(self, name: str, image: np.ndarray) -> Path | None:
+    def log_image(self, name: str, image: np.ndarray | Tensor) -> Path | None:
         """Send an image to TensorBoard and `samples/`. Only the main process does.
 
         Args:
             name: Its tag, such as "val/prediction".
-            image: A uint8 array, `[height, width]` or `[height, width, 3]`.
+            image: An array or tensor with 1, 3 or 4 channels first or last, or with none. Floats
+                run from 0 to 1, and integers to 255.
         """
         return self._logs.image(name, image, self.clock.step) if self._logs else None
 
@@ -449,7 +542,10 @@ class Run(Generic[Config]):
         """End a step: save at an interval, a new best or the end. If asked to, save and stop."""
         observing.observer.step_ended()
         clock, config, saver = self.clock, self.config, self._saver
+        self._watchdog.has_advanced, self._watchdog.is_in_step = True, False
         self._check_loop()
+        if self._bad_steps:
+            self._bad_steps.end_step()
         reason, is_overdue = None, False
         # The processes must agree to stop, which takes a collective and so a device sync. That is
         # done only on steps that have synced already, to read their losses.
@@ -469,8 +565,14 @@ class Run(Generic[Config]):
                 self._logs.end_progress()
             logger.info(f"{reason}: saved step {clock.step}. Run the same command to go on.")
             errors.stop_program()
+        self._begin_step()
         if not self._draws_batches:
+            self._watchdog.is_in_step = not self._is_over
             self._seed_step()
+
+    def _require_init_used(self) -> None:
+        if self.is_fresh:
+            unread.require_read(self.config, "init", advice="; call run.load_init(model=model)")
 
     def _check_loop(self) -> None:
         """Refuse at the first step, or the first validation, what would spoil the run later."""
@@ -478,28 +580,21 @@ class Run(Generic[Config]):
             self._has_stepped = True
             require(not self.config.pending_epochs, _UNKNOWN_EPOCH)
             self._state.check()
-            unseeded = self._unseeded_generator
-            if unseeded is not None and not unseeded.equal(torch.get_rng_state()):
-                logger.warning(
-                    "this loop draws random numbers that a resume will not repeat. Loop with "
-                    "`for batch in run.batches(...)` or `while not run.finished`"
-                )
+            self._require_init_used()
+            loop_checks.check_first_step(self.config, self.performance, self._unseeded_generator)
         if not (self._unchecked_best and self._validated):
             return
         best, self._unchecked_best = self._unchecked_best, None
         if self._saver.has_best or best in self._validated:
             return
-        names = sorted(self._validated - {"num_tasks_evaled"})
-        problem = f"best={best!r} is not among the validation's metrics ({', '.join(names)})"
-        overlapping = [n for n in names if n.lower() in best.lower() or best.lower() in n.lower()]
-        if close := difflib.get_close_matches(best, names, n=1) or overlapping:
+        if problem := loop_checks.misspelling_of(best, self._validated):
             self.save()
-            raise UserError(f"{problem}; did you mean {close[0]!r}?")
-        logger.warning(f"{problem}. Until it is, no best checkpoint is kept")
+            raise UserError(problem)
 
     def save(self, wait: bool = True) -> None:
         """Save now. Without `wait`, a snapshot is taken now and written in the background."""
         self._losses.read()
+        self._require_folder()
         if self._logs:
             self._logs.flush()
         if self._has_stopped_early:
@@ -510,6 +605,7 @@ class Run(Generic[Config]):
             "clock": self.clock.state_dict(),
             "data": self._data,
             "processes": self.accelerator.num_processes,
+            "hyperparameters": self._hyperparameters.as_built,
         }
         self._saver.begin(self._state, self.config, manifest)
         self.checkpoint = self._saver.folder_for(self.clock.step)
@@ -532,6 +628,9 @@ class Run(Generic[Config]):
         Args:
             every: Of many checkpoints, test only the one nearest each multiple of so many steps.
         """
+        self._watchdog.is_in_step = False
+        if self._profile:
+            self._profile.finish()
         if self._trains:
             self.save()
         self._is_testing = True
@@ -542,7 +641,10 @@ class Run(Generic[Config]):
             yield Path(self.config.init)
             return
         trained = self.clock.step
-        for folder, step, is_tested in final_test.chosen_checkpoints(self.config, every):
+        conditions = final_test.conditions_of(self.config, self._data)
+        for folder, step, is_tested in final_test.chosen_checkpoints(
+            self.config, every, conditions
+        ):
             self._state.load_weights(folder)
             self.checkpoint, self.clock = folder, Clock(self.config.batch_size, step=step)
             if is_tested:
@@ -561,9 +663,31 @@ class Run(Generic[Config]):
                 `config.test_data`.
             subject: What was tested, if not the checkpoint last loaded.
         """
+        config = self.config
+        self._require_init_used()
+        unread.require_read(config, "test_data" if config.test_data else "val_data")
+        split, name = final_test.name_of_data(config, data, self._trained)
+        evaluation = Evaluation(evaluation.tasks, _floats(evaluation.means))
         observing.observer.logged({"test": evaluation.means}, is_score=True)
         if self._logs:
-            self._logs.scalars("test", evaluation.means, self.clock.step)
+            self._logs.scalars(split, evaluation.means, self.clock.step)
             self._logs.flush()
         tested = subject or self.checkpoint or str(self.config.init)
-        final_test.record_result(self.config, evaluation, tested, self.clock.step, data)
+        final_test.record_result(
+            config,
+            evaluation,
+            tested,
+            self.clock.step,
+            data=name,
+            split=split,
+            conditions=final_test.conditions_of(config, self._data),
+        )
+
+
+def _floats(values: Mapping[str, Any]) -> dict[str, float]:
+    """Convert tensors and NumPy scalars to Python's numbers, and leave out any None."""
+    return {
+        key: value.item() if hasattr(value, "item") else value
+        for key, value in values.items()
+        if value is not None
+    }

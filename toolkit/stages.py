@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from toolkit import observing, stopping
+from toolkit.checkpoint.run_folder import require_still_there
 from toolkit.config.run_config import Config, RunConfig
 from toolkit.config.settings import check_settings
 from toolkit.console import logger
@@ -15,7 +16,7 @@ from toolkit.data.sampling import check_batch_size
 from toolkit.distributed import processes
 from toolkit.distributed.accelerator import forget_accelerate_state, make_accelerator
 from toolkit.errors import UserError, require
-from toolkit.start import begin, find_start, review_settings
+from toolkit.start import begin, find_start, restore_from_mirror, review_settings
 
 
 def stage_config(config: RunConfig, name: str, kind: type[Config], **settings: Any) -> Config:
@@ -28,7 +29,7 @@ def stage_config(config: RunConfig, name: str, kind: type[Config], **settings: A
         **settings: The values in which the stage differs.
     """
     require(re.fullmatch(r"[\w-]+", name), f"the stage name {name!r} must be letters, digits or _")
-    names = {field.name for field in dataclasses.fields(kind)} - {"stages", "resume"}
+    names = {field.name for field in dataclasses.fields(kind)} - {"stages", "resume", "profile"}
     names -= {"steps", "schedule_steps", *["epochs"] * kind.epochs_set_length}
     inherited = {key: value for key, value in vars(config).items() if key in names}
     settings["path"] = str(config.folder / "stages" / name)
@@ -57,6 +58,7 @@ def earlier_stages(
     observing.observer.starting(config)
     make_accelerator(config)  # This connects the processes.
     forget_accelerate_state()
+    processes.on_main_process(lambda: restore_from_mirror(config))
     if not processes.on_main_process(lambda: find_start(config).is_fresh):
         return
     processes.on_main_process(lambda: _check(stages))
@@ -66,6 +68,7 @@ def earlier_stages(
         plan = (f"  {run.describe_training()}, in {run.folder}" for run in runs)
         logger.info("\n".join(["stages:", *plan]))
         for stage in stages:
+            require_still_there(config.folder)
             yield stage
             gc.collect()  # Prepared networks refer to themselves, and would keep their memory.
             if stopping.StopRequest.has_stopped_worker:

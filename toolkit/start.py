@@ -6,21 +6,26 @@
 - The weights are those of `--resume`, the newest whole checkpoint or `--init`, or else fresh.
 - The data is the same as before, or the launch is refused.
 
+A branch is a new folder with `--resume` from another run's checkpoint. Its settings may differ.
+
 `find_start` decides, and only reads. `begin` locks the folder, and then records that decision.
 """
 
 import dataclasses
 import os
+import uuid
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Generic
 
 from toolkit import files
 from toolkit.checkpoint import discovery, results, run_folder, storage
-from toolkit.checkpoint.models import SavedModel, find_model
+from toolkit.checkpoint.mirror import Mirror
+from toolkit.checkpoint.models import SavedModel, find_model, identity_of
 from toolkit.checkpoint.saved_settings import SavedSettings, read_saved_settings
 from toolkit.config import loading
 from toolkit.config.run_config import BIT_CHANGING_KEYS, Config
@@ -34,6 +39,8 @@ from toolkit.logs.trackers import check_trackers
 
 _NEW_RUN = "start a new run with another --path, adding --init to begin from this one's weights"
 _OTHER_BITS = "(no longer bit-identical to an unchanged run)"
+# The runs for which this program's command names no initial weights, but takes the saved name.
+_named_by_folder: set[Path] = set()
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,10 @@ class Start(Generic[Config]):
         found = (
             discovery.find_checkpoints(resume) if resume else discovery.checkpoints_in_run(folder)
         )
+        require(
+            not resume or len({checkpoint.parent for checkpoint in found}) == 1,
+            f"{resume} holds several runs; name the one to resume",
+        )
         if resume and len(found) == 1:
             storage.verify(found[0])
             return found[0]
@@ -67,6 +78,12 @@ class Start(Generic[Config]):
         if self.config.mode == "test":
             return not discovery.checkpoints_in_run(self.config.folder)
         return self.checkpoint is None
+
+    @property
+    def is_branch(self) -> bool:
+        """Whether this launch begins a new run from another's checkpoint."""
+        is_foreign = self.saved and self.saved.folder != self.config.folder
+        return bool(is_foreign and self.config.mode == "train")
 
     @property
     def tested_model(self) -> SavedModel | Path | None:
@@ -92,12 +109,15 @@ def find_start(config: Config, flags: Mapping[str, Any] | None = None) -> Start[
 
     source = flags.get("config")
     others = {key: value for key, value in flags.items() if key != "config"}
-    others |= {"path": config.path, "resume": config.resume}
+    others |= {"path": config.path, "resume": config.resume, "mirror": config.mirror}
+    _named_by_folder.discard(config.folder.absolute())
     names_folder = config.job_name or flags.keys() & {"path", "resume"}
     if saved and (config.mode == "test" or (names_folder and not source)):
         # A test that repeats the run's preset must not undo the flags that it was trained with.
         is_repeated = source in loading.preset_names(kind) and source == saved.record.get("config")
         others["path"] = str(config.folder)
+        if not flags.keys() & set(kind.weight_keys):
+            _named_by_folder.add(config.folder.absolute())
         config = loading.apply_layers(saved.config, None if is_repeated else source, others)
     elif not source and (preset := config.default_preset()):
         return find_start(loading.apply_layers(kind(), preset, others))
@@ -162,10 +182,17 @@ def review_settings(start: Start[Config]) -> list[str]:
         change = f"{key}: {old} -> {new}"
         if key in BIT_CHANGING_KEYS:
             notes.append(f"{change} {_OTHER_BITS}")
-        elif not (config.allows_change(key) or key.startswith(unchecked)):
+        elif not (start.is_branch or config.allows_change(key) or key.startswith(unchecked)):
             refused.append(change)
         elif not (config.pending_epochs and key in ("steps", "epochs", "schedule_steps")):
             notes.append(change)
+    if not (start.is_branch or config.folder.absolute() in _named_by_folder):
+        recorded = saved.record.get("weights", {})
+        refused += [
+            f"{key} has other weights now"
+            for key, identity in _initial_weights(config).items()
+            if identity and recorded.get(key) not in (None, identity)
+        ]
     require(
         not refused,
         f"{saved.folder} was trained with other settings ({'; '.join(refused)}). To go on with "
@@ -173,6 +200,11 @@ def review_settings(start: Start[Config]) -> list[str]:
         f"Or {_NEW_RUN}",
     )
     return notes
+
+
+def _initial_weights(config: Config) -> dict[str, str | None]:
+    named = {key: attrgetter(key)(config) for key in config.weight_keys}
+    return {key: identity_of(model) for key, model in named.items() if model}
 
 
 def _review_data(config: Config, saved: SavedSettings[Config], data: Mapping[str, str]) -> None:
@@ -192,7 +224,8 @@ def _review_data(config: Config, saved: SavedSettings[Config], data: Mapping[str
             raise UserError(
                 f"{saved.folder} was trained on other data ({old} -> {new}); {_NEW_RUN}"
             )
-    changed = " and ".join(key for key in data if not saved.has_fingerprint(key, data[key]))
+    used = data.keys() - {"test_data"}
+    changed = " and ".join(sorted(key for key in used if not saved.has_fingerprint(key, data[key])))
     has_same_paths = (old, saved.config.val_data) == (new, config.val_data)
     if changed and saved.has_other_fingerprints and has_same_paths:
         logger.warning(
@@ -204,6 +237,13 @@ def _review_data(config: Config, saved: SavedSettings[Config], data: Mapping[str
             f"{saved.folder} was trained on other data (the content of {changed} differs); "
             + _NEW_RUN
         )
+
+
+def restore_from_mirror(config: Config) -> None:
+    """Fetch the run from `config.mirror`, if that has come further than the run folder has."""
+    if config.mirror and not run_folder.is_stage(config.folder):
+        run_folder.check_usable(config)
+        Mirror(config).restore()
 
 
 def begin(config: Config, data: Mapping[str, str], cleanup: ExitStack) -> Start[Config]:
@@ -228,6 +268,7 @@ def begin(config: Config, data: Mapping[str, str], cleanup: ExitStack) -> Start[
 @file_problems_as_user_errors()
 def _begin(config: Config, data: Mapping[str, str], cleanup: ExitStack) -> Start[Config]:
     check_trackers(config.log_with)
+    restore_from_mirror(config)
     run_folder.check_usable(config)
     cleanup.enter_context(run_folder.locked(config.folder))
     results.set_aside_if_damaged(config.folder)
@@ -248,6 +289,9 @@ def _begin(config: Config, data: Mapping[str, str], cleanup: ExitStack) -> Start
             logger.warning(warning)
         run_folder.write(
             config,
+            id=run_folder.record_of(config.folder).get("id") or uuid.uuid4().hex,
+            parent=str(start.checkpoint) if start.is_branch else earlier.get("parent"),
+            weights=earlier.get("weights", {}) if trained else _initial_weights(config),
             config=source,
             processes=processes.world_size(),
             data=dict(data),

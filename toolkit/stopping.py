@@ -17,11 +17,11 @@ _handed_on: list[float] = []
 
 @contextmanager
 def time_limit(start: float | None = None, hands_on: bool = False) -> Iterator[None]:
-    """Count `max_hours` from `start`, by default now, unless an enclosing count has begun.
+    """Count `max_hours` from the monotonic time `start`, or now, unless a count has begun.
 
     With `hands_on` the next count goes on from this one, as a run's does from its stages'.
     """
-    _starts.append(_handed_on.pop() if _handed_on else start or time.time())
+    _starts.append(_handed_on.pop() if _handed_on else start or time.monotonic())
     try:
         yield
     finally:
@@ -40,10 +40,10 @@ class StopRequest:
         self._received_at = 0.0
         self._previous: dict[signal.Signals, Any] = {}
         self._limit = 3600 * max_hours
-        self._asked_at, self._longest_gap = time.time(), 0.0
+        self._asked_at, self._longest_gap = time.monotonic(), 0.0
 
     def __enter__(self) -> "StopRequest":
-        self._asked_at = time.time()
+        self._asked_at = time.monotonic()
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
         return self
@@ -52,6 +52,13 @@ class StopRequest:
         while self._previous:
             signal.signal(*self._previous.popitem())
 
+    @property
+    def is_pending(self) -> bool:
+        """Whether a signal has come, or the time is up."""
+        return bool(
+            self._signal_name or (_starts and 0 < self._limit < time.monotonic() - _starts[0])
+        )
+
     def reason(self) -> str | None:
         """Return the reason to stop now, if any.
 
@@ -59,7 +66,7 @@ class StopRequest:
         """
         if self._signal_name or not self._limit:
             return self._signal_name
-        before, self._asked_at = self._asked_at, time.time()
+        before, self._asked_at = self._asked_at, time.monotonic()
         self._longest_gap = max(self._longest_gap, self._asked_at - before)
         left = self._limit * (1 - _RESERVE) - (self._asked_at - _starts[0])
         return "max_hours" if left < 2 * self._longest_gap else None

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 from accelerate import Accelerator
@@ -10,8 +11,10 @@ from torch import Tensor, nn
 
 from toolkit.batching import split
 from toolkit.distributed.processes import sum_over_processes
+from toolkit.errors import require
 
 Batch = TypeVar("Batch")
+_splitting: WeakSet[Accelerator] = WeakSet()
 
 
 class Wrapper(nn.Module):
@@ -44,11 +47,32 @@ def micro_batches(batch: Batch, accelerator: Accelerator, *models: nn.Module) ->
         step_optimizer(optimizer, accelerator)
     """
     count = accelerator.gradient_accumulation_steps
+    _splitting.add(accelerator)
     for number, part in enumerate(split(batch, count)):
         with ExitStack() as stack:
             for model in models if number < count - 1 else ():
                 stack.enter_context(accelerator.no_sync(model))
             yield part
+
+
+def guard_accumulation(accelerator: Accelerator, optimizers: Iterable[Any]) -> None:
+    """Refuse an update that was not split, since `accelerator.backward` has divided its loss."""
+    count, backward, passes = accelerator.gradient_accumulation_steps, accelerator.backward, [0]
+
+    def counted(*args: Any, **kwargs: Any) -> None:
+        passes[0] = (passes[0] + 1) % count
+        backward(*args, **kwargs)
+
+    def check(*_: object) -> None:
+        require(
+            accelerator in _splitting and not passes[0],
+            f"--accumulate {count} needs each backward pass inside "
+            "`for part in micro_batches(batch, accelerator, model)`, and this loop's is not",
+        )
+
+    accelerator.backward = counted
+    for optimizer in optimizers:
+        optimizer.register_step_pre_hook(check)
 
 
 def global_denominator(count: Tensor | float, accelerator: Accelerator) -> Tensor:

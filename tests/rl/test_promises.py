@@ -58,7 +58,7 @@ def test_the_process_count_does_not_change_the_experiment(memory):
     flags = (*SHORT, "--network.memory", memory, "--steps", 160)
     policy("one", *flags).succeeded()
     stop = Fault(80, signal=signal.SIGTERM, rank=1)
-    stopped = policy("mixed", *flags, "--accumulate", 2, processes=2, fault=stop).succeeded()
+    stopped = policy("mixed", *flags, "--accumulate", 2, processes=2, fault=stop).stopped()
     assert "SIGTERM: saved step 80" in stopped.output
     policy("mixed").succeeded()
     torch.testing.assert_close(final_weights("mixed"), final_weights("one"), atol=1e-4, rtol=1e-4)

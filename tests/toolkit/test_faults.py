@@ -36,8 +36,8 @@ def saved_steps():
     return [step_of(one) for one in verified(checkpoints_in_run(Path("run")))]
 
 
-def assert_one_error(outcome, *words):
-    assert outcome.codes[0] == 2, outcome.output
+def assert_one_error(outcome, *words, status=2):
+    assert outcome.codes[0] == status, outcome.output
     (line,) = (line for line in outcome.output.splitlines() if line.startswith("error:"))
     assert all(word in line for word in words), line
     assert "Traceback" not in outcome.output
@@ -65,7 +65,7 @@ def ten_minutes_a_step(run):
 
 def test_the_time_limit_stops_all_with_a_step_to_spare_and_starts_anew_each_launch():
     for step in (10, 20):
-        stopped = in_processes(2, train_with, ten_minutes_a_step, "--max_hours", 2).succeeded()
+        stopped = in_processes(2, train_with, ten_minutes_a_step, "--max_hours", 2).stopped()
         assert f"max_hours: saved step {step}. Run the same command" in stopped.output
     assert saved_steps() == [10, 20]
 
@@ -155,4 +155,4 @@ nothing.transform = dying
 
 def test_a_killed_loader_worker_is_named_and_nothing_hangs():
     failed = in_processes(1, train_with, nothing, "--workers", 2, timeout=60)
-    assert_one_error(failed, "a loader worker died", "--workers")
+    assert_one_error(failed, "a loader worker died", "--workers", status=1)

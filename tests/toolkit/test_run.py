@@ -73,7 +73,7 @@ def test_the_process_count_does_not_change_the_experiment():
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
 def test_a_signal_to_one_process_saves_and_stops_all(number):
     fault = Fault(5, signal=number, rank=1)
-    stopped = regression("run", processes=2, fault=fault).succeeded()
+    stopped = regression("run", processes=2, fault=fault).stopped()
     assert f"{number.name}: saved step 5" in stopped.output
     assert saved_steps("run")[-1] == 5
     assert not Path("run/results.json").exists()

@@ -126,15 +126,13 @@ def test_a_mistake_in_any_stage_is_refused_before_the_first_trains():
     assert not Path("run").exists()
 
 
-def test_a_loop_that_loads_init_itself_is_not_warned(capsys):
-    torch.save(nn.Linear(1, 3).state_dict(), "weights.pt")
-    for path, loads in (("loaded", True), ("ignored", False)):
-        with Run(load_config(Config, path=path, init="weights.pt", seed=1)) as run:
-            model = nn.Linear(1, 3)
-            if run.is_fresh and loads:
-                model.load_state_dict(torch.load("weights.pt"))
-            run.resume(model=model)
-        assert ("has no effect" in capsys.readouterr().err) != loads
+def test_init_is_refused_unless_the_loop_uses_it():
+    torch.save(nn.Linear(1, 3).state_dict(), "unused.pt")
+    config = load_config(Config, init="unused.pt")
+    with pytest.raises(UserError, match=r"--init unused.pt would have no effect.*load_init"):
+        train(config)
+    assert torch.load(config.init)
+    assert train(config).clock.step == 2
 
 
 def test_a_sweep_has_the_commands_settings_too(capsys):

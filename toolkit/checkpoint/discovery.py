@@ -1,5 +1,6 @@
 """Finding checkpoints, choosing among them, and pruning them."""
 
+import bisect
 import itertools
 import re
 import shutil
@@ -71,7 +72,7 @@ def find_checkpoints(pattern: str) -> list[Path]:
     """Return the checkpoints that a user's path or glob stands for. Finding none is an error."""
     path, matches = files.user_path(pattern), files.matching(pattern)
     # A file inside a checkpoint stands for the checkpoint.
-    folders = (match.parent if manifest_of(match.parent) else match for match in matches)
+    folders = (one.parent if one.is_file() and manifest_of(one.parent) else one for one in matches)
     found = list(dict.fromkeys(itertools.chain.from_iterable(map(checkpoints_under, folders))))
     advice = "; another program's weights go with --init" if path.is_file() else ""
     require(found, f"there is no checkpoint at {pattern}{advice}")
@@ -112,12 +113,36 @@ def best_record(folder: Path) -> dict[str, Any] | None:
 
 
 def best_or_newest(folder: Path) -> Path | None:
-    """Return the checkpoint to test or use: the one that scored best, else the newest."""
+    """Return the checkpoint to test or use: the one that scored best, else the newest.
+
+    A folder of runs, such as a sweep's, stands for its best run.
+    """
     candidates = checkpoints_under(folder)[::-1]
+    if len(parents := {candidate.parent for candidate in candidates}) > 1:
+        candidates = checkpoints_under(_best_run(folder, sorted(parents)))[::-1]
     if len(candidates) > 1 and (record := best_record(candidates[0].parent)):
         best = candidates[0].with_name(checkpoint_name(record["step"]))
         candidates.sort(key=lambda candidate: candidate != best)
     return next(verified(candidates), None)
+
+
+def _best_run(folder: Path, parents: list[Path]) -> Path:
+    """Choose among the runs that hold these `checkpoints` folders, if their scores compare."""
+    scores, scales = {}, set()
+    for parent in parents:
+        _, manifest = newest_manifest(checkpoints_under(parent)) or (None, {})
+        if best := manifest.get("best"):
+            scores[parent.parent] = best["value"] * (-1 if best.get("better") == "lower" else 1)
+            validation = manifest.get("data", {}).get("val_data")
+            scales.add((manifest["recipe"], best["metric"], best.get("better"), validation))
+    names = files.count_and_name([parent.parent.name for parent in parents])
+    require(
+        len(scales) == 1 and next(iter(scales))[2],
+        f"{folder} holds runs whose validation scores do not tell the best: {names}. Name one",
+    )
+    run = max(scores, key=scores.__getitem__)
+    logger.info(f"using {run}, which validated best of the runs in {folder}")
+    return run
 
 
 def nearest_multiples(steps: Sequence[int], every: int) -> list[int]:
@@ -125,14 +150,18 @@ def nearest_multiples(steps: Sequence[int], every: int) -> list[int]:
     ordered = sorted(set(steps))
     # Only the multiples on either side of a step can be nearest to it.
     multiples = {0} | {n * every for step in ordered for n in (step // every, -(-step // every))}
-    nearest = (min(ordered, key=lambda step: abs(step - multiple)) for multiple in multiples)
-    return sorted(set(nearest)) if ordered else []
+    nearest = set()
+    for multiple in multiples if ordered else ():
+        place = bisect.bisect(ordered, multiple)
+        neighbours = ordered[max(place - 1, 0) : place + 1]
+        nearest.add(min(neighbours, key=lambda step: abs(step - multiple)))
+    return sorted(nearest)
 
 
 def prune(run: Path, keep: int, best_step: int | None) -> None:
-    """Remove all but the newest `keep` and the best. 0 keeps all."""
+    """Remove all but the newest `keep` and the best. 0 keeps all, and a link is always kept."""
     for folder in checkpoints_in_run(run)[:-keep] if keep else []:
-        if step_of(folder) != best_step:
+        if step_of(folder) != best_step and not folder.is_symlink():
             # It is renamed first, since a half-removed folder must not look like a checkpoint.
             shutil.rmtree(folder.rename(folder.with_name(PARTIAL_PREFIX + folder.name)))
 
@@ -147,7 +176,12 @@ def rewind(run: Path, step: int) -> None:
             places = (run / "checkpoints" / "set-aside" / name for name in names)
             place = next(place for place in places if not place.exists())
             place.parent.mkdir(exist_ok=True)
-            logger.warning(f"moved {folder.name} to {folder.rename(place)}")
+            if folder.is_symlink():  # A relative link would lead nowhere once it had moved.
+                place.symlink_to(folder.resolve())
+                folder.unlink()
+            else:
+                folder.rename(place)
+            logger.warning(f"moved {folder.name} to {place}")
 
 
 def newest_saved_state(folder: Path) -> Path | None:

@@ -4,6 +4,7 @@ Release 0.1.0 wrote format 1, and 0.2.0 wrote format 2. Each function takes stor
 returns it in today's form, in memory. Content that is already current comes back unchanged.
 """
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -100,6 +101,13 @@ def lacks_checksum(manifest: dict[str, Any]) -> bool:
 def record(content: dict[str, Any]) -> dict[str, Any]:
     """Migrate a `run.json`. Format 1 did not record steps, and always handed its settings on."""
     return {"stepped": True, **content}
+
+
+def result(row: dict[str, Any]) -> dict[str, Any]:
+    """Migrate an entry of `results.json`. Formats 1 and 2 called every score a test."""
+    is_own = bool(re.search(r"^the held-out strip|, seeds 0 to", str(row.get("data"))))
+    is_named = not row.get("after_training") and "the validation part" not in str(row.get("data"))
+    return {"split": "test" if is_own or is_named else "validation", **row}
 
 
 def log_row(row: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Finding a trained model from what a user typed."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +8,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from toolkit.checkpoint.discovery import best_or_newest, checkpoints_under
-from toolkit.checkpoint.shards import is_sharded
-from toolkit.checkpoint.storage import manifest_of, verify
+from toolkit.checkpoint.storage import MANIFEST, manifest_of, verify, weights_id
 from toolkit.checkpoint.weights import (
     Network,
     Weights,
@@ -23,7 +21,7 @@ from toolkit.checkpoint.weights import (
 from toolkit.config.loading import CONFIG_FILE, from_stored
 from toolkit.config.run_config import Config
 from toolkit.config.settings import read_yaml
-from toolkit.console import logger
+from toolkit.data.fingerprints import fingerprint
 from toolkit.errors import UserError, require, require_no_dangling_link
 from toolkit.files import is_hub_id, user_path
 
@@ -86,7 +84,12 @@ def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
+        # A missing manifest shows another project's model before any of its weights are fetched.
+        if not Path(snapshot_download(name, allow_patterns=MANIFEST), MANIFEST).is_file():
+            raise UserError(f"{name} is not a Steadyloop model; download it, and name its file")
         return Path(snapshot_download(name))
+    except UserError:
+        raise
     except Exception as error:  # The client's errors share no base class.
         cause = type(error).__name__
         raise UserError(
@@ -114,22 +117,12 @@ def load_initial_weights(init: str, networks: Mapping[str, nn.Module]) -> None:
         load_weights(module, tied | weights, source)
 
 
-def warn_unless_loaded(init: str, networks: Iterable[nn.Module]) -> None:
-    """Warn if the loop has ignored `--init`: its networks hold none of those weights."""
-
-    def first_values(tensors: Iterable[Any]) -> set[tuple[float, ...]]:
-        matrices = (one for one in tensors if torch.is_tensor(one) and one.ndim > 1)
-        return {tuple(one.flatten()[:16].bfloat16().tolist()) for one in matrices}
-
-    given: list[Any] = []
+def identity_of(model: str) -> str | None:
+    """Return a hash of the weights that `model` stands for now, if they are on this disk."""
     with suppress(UserError):
-        source = find_model(init)
-        folder = source.folder if isinstance(source, SavedModel) else source
-        paths = folder.glob("*.safetensors") if folder.is_dir() else [folder]
-        given = tree_leaves([read_weights_file(path) for path in paths])
-    held = (tensor for network in networks for tensor in network.parameters())
-    if first_values(given).isdisjoint(first_values(one for one in held if not is_sharded(one))):
-        logger.warning(
-            f"--init {init} has no effect unless this recipe loads it: call "
-            "run.load_init(model=model), or load it yourself under `if run.is_fresh`"
-        )
+        if user_path(model).exists():
+            source = find_model(model)
+            return (
+                weights_id(source.folder) if isinstance(source, SavedModel) else fingerprint(source)
+            )
+    return None

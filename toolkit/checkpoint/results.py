@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit import files
+from toolkit.checkpoint import migrations
 from toolkit.checkpoint.storage import weights_id
 from toolkit.console import logger
 from toolkit.errors import UserError, require
@@ -19,7 +20,7 @@ def read_results(folder: Path) -> list[dict[str, Any]]:
     results = files.read_json(path) if path.is_file() else []
     is_whole = isinstance(results, list) and all(isinstance(row, dict) for row in results)
     require(is_whole, f"{path} is not a list of results")
-    return results
+    return list(map(migrations.result, results))
 
 
 def set_aside_if_damaged(folder: Path) -> None:
@@ -46,9 +47,7 @@ def add_result(folder: Path, result: dict[str, Any]) -> None:
         file.writelines([earlier, separator, json.dumps([result], indent=1)[1:].encode(), b"\n"])
 
 
-def has_final_result(folder: Path, checkpoint: Path) -> bool:
-    """Tell whether the test that ends training has been run on these very weights."""
-    weights = weights_id(checkpoint)
-    return any(
-        row.get("after_training") and row.get("weights") == weights for row in read_results(folder)
-    )
+def has_final_result(folder: Path, checkpoint: Path, conditions: str) -> bool:
+    """Tell whether the test that ends training has been run on these weights, in this way."""
+    wanted = {"after_training": True, "weights": weights_id(checkpoint), "conditions": conditions}
+    return any(row.items() >= wanted.items() for row in read_results(folder))

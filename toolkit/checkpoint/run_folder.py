@@ -1,5 +1,6 @@
 """The run folder: its record, its lock, and how far it has come."""
 
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +15,7 @@ from toolkit.checkpoint.discovery import checkpoints_in_run, newest_manifest
 from toolkit.checkpoint.storage import FORMAT_VERSION, METRICS, check_version
 from toolkit.config.loading import CONFIG_FILE, to_yaml
 from toolkit.config.run_config import RunConfig
-from toolkit.errors import UserError, require, require_no_dangling_link
+from toolkit.errors import Crash, UserError, require, require_no_dangling_link
 
 RECORD = "run.json"
 _LOCK, _LAUNCH = ".lock", ".launch"
@@ -130,6 +131,12 @@ def launch_id(folder: Path) -> str | None:
         return (folder / _LAUNCH).read_text() if folder / _LAUNCH in folder.iterdir() else None
     except OSError:
         return None
+
+
+def require_still_there(folder: Path) -> None:
+    """Stop a launch whose folder has been deleted, and which would go on writing half a run."""
+    if not os.path.exists(folder / _LAUNCH):  # noqa: PTH110  (Path's may raise.)
+        raise Crash(f"the run folder {folder} was deleted while the run was using it")
 
 
 def is_in_use(folder: Path) -> bool:

@@ -15,6 +15,7 @@ from toolkit.checkpoint.discovery import (
     prune,
     rewind,
 )
+from toolkit.checkpoint.mirror import Mirror
 from toolkit.checkpoint.run_folder import mark_rewound
 from toolkit.checkpoint.state import TrainingState
 from toolkit.checkpoint.storage import MANIFEST
@@ -31,8 +32,10 @@ class Saver:
     Every process makes the same calls, and the main one writes.
     """
 
-    def __init__(self, run: Path, metric: str | None, sign: int) -> None:
-        self._run, self._metric, self._sign = run, metric, sign
+    def __init__(self, config: RunConfig, metric: str | None, better: str) -> None:
+        self._run, self._metric, self._better = config.folder, metric, better
+        self._sign, self._interval = 1 if better == "higher" else -1, config.validate_every
+        self.mirror: Mirror | None = None
         self._best: dict[str, Any] | None = None
         self._saved_step: int | None = None
         self._writer = ThreadPoolExecutor(1, "checkpoint")
@@ -55,12 +58,16 @@ class Saver:
             return best, step if is_own else None
 
         self._best, self._saved_step = processes.on_main_process(set_aside_later_ones)
+        # With validation turned off, no later step could ever replace the earlier best.
+        if self._best and not self._interval and self._best.get("validate_every", True):
+            self._best = None
 
     def consider(self, means: Mapping[str, float], step: int) -> None:
         """Note a validation. Of equal scores, the later wins."""
         score = means.get(self._metric or "", math.nan)
         if self._sign * score >= (self._sign * self._best["value"] if self._best else -math.inf):
             self._best = {"step": step, "metric": self._metric, "value": float(score)}
+            self._best |= {"better": self._better, "validate_every": self._interval}
 
     @property
     def has_best(self) -> bool:
@@ -92,6 +99,8 @@ class Saver:
             snapshot.write(self.folder_for(step), to_yaml(config), {**manifest, "best": best})
             self._write_best(best)
             prune(self._run, config.keep, best["step"] if best else None)
+            if self.mirror:
+                self.mirror.send_soon()
 
         if processes.rank() == 0:
             self._writing = self._writer.submit(write)

@@ -58,6 +58,8 @@ def apply_layers(base: Config, source: str | None, values: Mapping[str, Any]) ->
 
 def _apply_values(base: Config, values: Mapping[str, Any]) -> Config:
     """Apply one layer. If it gives `steps` alone, they replace the `epochs` of those below it."""
+    if str(values.get("accumulate")).lower() == "auto":
+        values = {**values, "accumulate": 1, "auto_accumulate": True}
     values = base.translate(values)
     config, given = (
         settings.override(base, values),
@@ -116,9 +118,14 @@ def _experiment(config: RunConfig) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in ("config", *LAUNCH_KEYS)}
 
 
+def flat_experiment(config: RunConfig) -> dict[str, Any]:
+    """Return the settings that a run saves, by dotted key."""
+    return dict(settings.flatten(_experiment(config)))
+
+
 def differences(old: RunConfig, new: RunConfig) -> dict[str, tuple[Any, Any]]:
     """Return the old and the new value of each dotted key in which two experiments differ."""
-    before, after = (dict(settings.flatten(_experiment(config))) for config in (old, new))
+    before, after = flat_experiment(old), flat_experiment(new)
     pairs = {key: (before.get(key), after.get(key)) for key in before | after}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
@@ -152,7 +159,7 @@ def _as_text(config: RunConfig) -> dict[str, str]:
             str(value).lower().removesuffix(".0") if isinstance(value, bool | float) else str(value)
         )
 
-    pairs = settings.flatten(_experiment(config))
+    pairs = flat_experiment(config).items()
     return {key: text(value) for key, value in pairs if key not in _SETTLED_AT_LAUNCH}
 
 

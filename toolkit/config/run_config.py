@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from toolkit import observing
-from toolkit.config import settings
+from toolkit.config import settings, unread
 from toolkit.console import logger
 from toolkit.errors import require
 from toolkit.files import user_path
 
 _GENERIC_FOLDER_NAMES = {"data", "images", "train", "training"}
-_HARMLESS_KEYS = (
+HARMLESS_KEYS = (
     *("steps", "save_every", "validate_every", "log_every", "keep", "timeout_minutes"),
     *("workers", "cache_dir", "data", "val_data", "save_minutes", "max_hours", "log_with"),
     *("test_data", "restarts", "skip_bad_steps", "auto_accumulate"),
@@ -49,6 +49,8 @@ class RunConfig:
     """Shortcuts for keys and flags. A field of the same name takes precedence."""
     code_keys: ClassVar[tuple[str, ...]] = ()
     """Keys that name code to import. Each launch must give them itself, and not through a file."""
+    weight_keys: ClassVar[tuple[str, ...]] = ("init",)
+    """Keys that name initial weights. The same name must go on meaning the same weights."""
     gains_from_cpu_bf16: ClassVar[bool] = True
     """False for networks so small that casting would cost a CPU more than it saves."""
     epochs_set_length: ClassVar[bool] = True
@@ -79,7 +81,7 @@ class RunConfig:
     batch_size: int = 8
     """Samples per step, over all processes and micro-batches."""
     accumulate: int = 1
-    """Split each batch into this many micro-batches. Batch norm sees one at a time."""
+    """Split each batch into this many micro-batches. Batch norm sees one at a time. Or `auto`."""
     workers: int | None = None
     """Loader workers per process. By default none on a CPU, and the spare cores with a GPU."""
     threads: int | None = None
@@ -168,7 +170,7 @@ class RunConfig:
 
     def allows_change(self, key: str) -> bool:
         """Tell whether the dotted `key` may change when a run resumes."""
-        shared = (*_HARMLESS_KEYS, *BIT_CHANGING_KEYS, *["epochs"] * self.epochs_set_length)
+        shared = (*HARMLESS_KEYS, *BIT_CHANGING_KEYS, *["epochs"] * self.epochs_set_length)
         return any(fnmatch.fnmatch(key, pattern) for pattern in (*shared, *self.may_change))
 
     @property
@@ -208,4 +210,5 @@ class RunConfig:
         return re.sub(r"[^\w.-]+", "_", "-".join(dict.fromkeys(filter(None, words))))
 
 
+unread.watch(RunConfig, "init", *unread.DATA_KEYS)
 Config = TypeVar("Config", bound=RunConfig)

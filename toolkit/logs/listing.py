@@ -13,29 +13,38 @@ from toolkit.checkpoint.discovery import best_record, checkpoints_in_run, step_o
 from toolkit.config import settings
 from toolkit.config.loading import CONFIG_FILE
 from toolkit.errors import UserError, require
+from toolkit.logs.provenance import describe_launches
 
 _DEEPEST = 4
 _TAIL_BYTES = 1 << 16
 
 
 def describe_runs(root: Path) -> str:
-    """Return a table of the runs under `root`: recipe, step, best score and state."""
+    """Return a table of the runs under `root`. For a run, add what made it."""
     require(root.is_dir(), f"{root} is not a folder; name the one that holds your runs")
     rows = [status_row(folder) for folder in runs_under(root)]
     if not rows:
         return f"there are no runs in {root}"
-    return tabulate(rows, ["run", "recipe", "step", "best", "state"], disable_numparse=True)
+    table = tabulate(rows, ["run", "recipe", "step", "best", "state"], disable_numparse=True)
+    if not (root / run_folder.RECORD).is_file() or not rows[0][1]:
+        return table
+    parent = run_folder.record_of(root).get("parent")
+    return "\n".join(
+        filter(None, [table, parent and f"a branch of {parent}", describe_launches(root)])
+    )
 
 
 def runs_under(root: Path) -> Iterator[Path]:
-    for name, folders, names in os.walk(root):
+    seen = set()
+    for name, folders, names in os.walk(root, followlinks=True):
         folder = Path(name)
         is_run = run_folder.RECORD in names
         is_deep = len(folder.relative_to(root).parts) >= _DEEPEST
         folders[:] = (
             [] if is_run or is_deep else sorted(child for child in folders if child[0] != ".")
         )
-        if is_run:
+        if is_run and folder.resolve() not in seen:
+            seen.add(folder.resolve())
             yield folder
 
 

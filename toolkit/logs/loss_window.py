@@ -1,7 +1,7 @@
 """Collecting each step's losses without waiting for the device."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,9 +21,13 @@ class _Step(NamedTuple):
 
 
 class LossWindow:
-    """The losses since they were last logged."""
+    """The losses since they were last logged.
 
-    def __init__(self) -> None:
+    `find_culprits(step)` names this process's samples that hold a NaN, at that step or just before.
+    """
+
+    def __init__(self, find_culprits: Callable[[int], list[str]] = lambda _: []) -> None:
+        self._find_culprits = find_culprits
         self._unread: list[_Step] = []
         self._means = Means()
 
@@ -50,7 +54,7 @@ class LossWindow:
             index, terms = min(
                 fault for part in processes.all_gather(faults) for fault in part.items()
             )
-            raise _not_finite(unread[index], terms)
+            raise _not_finite(unread[index], terms, self._find_culprits(unread[index].number))
         for row in rows:
             self._means.add(row)
         return rows[-1] if rows else {}
@@ -75,14 +79,18 @@ def is_on_device(value: Tensor | float) -> bool:
     return isinstance(value, Tensor) and not value.is_cpu
 
 
-def _not_finite(step: _Step, terms: list[str]) -> Diverged:
+def _not_finite(step: _Step, terms: list[str], culprits: list[str]) -> Diverged:
     # Every process's samples, because synced batch norm spreads a NaN to all processes.
-    names = list(
-        dict.fromkeys(name for part in processes.all_gather(step.samples) for name in part)
-    )
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    samples, culprits = (_of_all_processes(names) for names in (step.samples, culprits))
+    cause = f"These samples are not finite: {culprits}. " if culprits else ""
     return Diverged(
-        f"{', '.join(terms)} at step {step.number}, on {', '.join(names[:_MOST_NAMED])}{more}. "
-        "Nothing from that step on was saved. Check those samples, try --precision fp32, or "
-        "--init from the last checkpoint with a lower --lr"
+        f"{', '.join(terms)} at step {step.number}, on {samples}. {cause}Nothing from that step on "
+        "was saved. Check the samples, add --skip_bad_steps N, try --precision fp32, or branch "
+        "from the last checkpoint with a lower --lr"
     )
+
+
+def _of_all_processes(own: Sequence[str]) -> str:
+    names = list(dict.fromkeys(name for part in processes.all_gather(own) for name in part))
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more

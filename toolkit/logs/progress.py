@@ -69,11 +69,12 @@ class Progress:
 
 class Throughput:
     def __init__(self) -> None:
-        self._waited = 0.0
+        self.waited = 0.0
+        """The seconds spent waiting for batches so far."""
         self._window = (perf_counter(), 0, 0.0)
 
     def restart(self, samples: int) -> None:
-        self._window = (perf_counter(), samples, self._waited)
+        self._window = (perf_counter(), samples, self.waited)
 
     def timed(self, batches: Iterator[T], advice: str) -> Iterator[T]:
         """Yield `batches`, and time the wait for each.
@@ -81,17 +82,17 @@ class Throughput:
         The first is not timed, since it waits for the workers to start.
         """
         yield next(batches)
-        since, waited_then = perf_counter(), self._waited
+        since, waited_then = perf_counter(), self.waited
         while True:
             asked = perf_counter()
             if advice and asked - since > _EVIDENCE_SECONDS:
-                share = (self._waited - waited_then) / (asked - since)
+                share = (self.waited - waited_then) / (asked - since)
                 if share > _TOO_MUCH_WAITING:
                     logger.warning(f"training waits for data {share:.0%} of the time. {advice}")
                     advice = ""
-                since, waited_then = asked, self._waited
+                since, waited_then = asked, self.waited
             batch = next(batches)
-            self._waited += perf_counter() - asked
+            self.waited += perf_counter() - asked
             yield batch
 
     def read(self, samples: int) -> dict[str, float]:
@@ -99,7 +100,7 @@ class Throughput:
         then, samples_then, waited_then = self._window
         self.restart(samples)
         seconds = self._window[0] - then
-        waiting = {"data_wait": (self._waited - waited_then) / seconds} if self._waited else {}
+        waiting = {"data_wait": (self.waited - waited_then) / seconds} if self.waited else {}
         return {"samples_per_second": (samples - samples_then) / seconds, **waiting}
 
 

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 from tabulate import tabulate
-from torch import nn
+from torch import Tensor, nn
 
 from toolkit import files
 from toolkit.checkpoint.run_folder import METRICS, mark_stepped
@@ -19,6 +18,8 @@ from toolkit.logs.progress import Progress
 from toolkit.logs.trackers import Trackers
 from toolkit.metrics import format_values
 from toolkit.updates import unwrapped
+
+_SET_ASIDE = "metrics-set-aside.jsonl"
 
 
 class Logs:
@@ -40,7 +41,7 @@ class Logs:
         return SummaryWriter(str(self._folder / "tensorboard"), purge_step=self._purge_step)
 
     def rewind(self, step: int) -> None:
-        """Forget what was logged after `step`, since those steps will be taken again."""
+        """Set aside what was logged after `step`, since those steps will be taken again."""
         self._purge_step = step + 1
         path = self._folder / METRICS
         with path.open("a+b") as file:
@@ -48,6 +49,9 @@ class Logs:
                 return
             with mmap(file.fileno(), 0, access=ACCESS_READ) as rows:
                 end = _end_of_step(rows, step)
+                if later := rows[end:].rstrip():
+                    with (self._folder / _SET_ASIDE).open("ab") as aside:
+                        aside.write(later + b"\n")
                 lacks_newline = end and rows[end - 1 : end] != b"\n"
             file.truncate(end)
             if lacks_newline:
@@ -96,7 +100,10 @@ class Logs:
             with (self._folder / METRICS).open("a") as file:
                 file.write(json.dumps(row) + "\n")
 
-    def image(self, name: str, image: np.ndarray, step: int) -> Path:
+    def image(self, name: str, image: np.ndarray | Tensor, step: int) -> Path:
+        from PIL import Image  # A loop without images needs no image library.
+
+        image = _as_pixels(image)
         self._board.add_image(name, np.atleast_3d(image), step, dataformats="HWC")
         self.trackers.image(name, image, step)
         path = self._folder / "samples" / f"{name.replace('/', '-')}-{step:08d}.png"
@@ -115,6 +122,21 @@ class Logs:
         self.write_row()
         if "_board" in vars(self):
             self._board.close()
+
+
+def _as_pixels(image: np.ndarray | Tensor) -> np.ndarray:
+    """Convert an image to uint8, `[height, width]` or with its channels last."""
+    if isinstance(image, Tensor):
+        image = (image.float() if image.is_floating_point() else image).numpy(force=True)
+    pixels = np.asarray(image)
+    if pixels.ndim == 3 and pixels.shape[0] in (1, 3, 4) and pixels.shape[2] not in (1, 3, 4):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim != 2 and pixels.shape[2:] not in ((1,), (3,), (4,)):
+        raise ValueError(f"an image has 1, 3 or 4 channels, and not the shape {pixels.shape}")
+    if pixels.dtype.kind in "fb":
+        pixels = np.nan_to_num(pixels * np.float32(255)).round()
+    pixels = pixels.clip(0, 255).astype(np.uint8)
+    return pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
 
 
 def _end_of_step(rows: mmap, step: int) -> int:
