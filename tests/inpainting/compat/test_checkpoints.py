@@ -26,7 +26,7 @@ from toolkit.data.images import read_rgb
 def inpaint(model, *flags):
     Image.fromarray(picture(0)).save("photo.png")
     Image.fromarray(box_hole()).save("mask.png")
-    main(["inpaint", model, "photo.png", "mask.png", "-o", "out/a.png", *flags])
+    main(["inpaint", model, "photo.png", "mask.png", "-o", "out/a.png", "--overwrite", *flags])
     return read_rgb("out/a.png")
 
 
