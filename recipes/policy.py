@@ -45,7 +45,8 @@ def build(config: Config, run: Run) -> tuple[nn.Module, torch.optim.Optimizer]:
     model = ActorCritic(config.spaces, config.network).to(run.device)
     if run.is_fresh and config.init:
         load_initial_weights(model, config.init)
-    if config.compile:  # It is not the default, because even a long run makes few updates.
+    # Compiling is not the default, because even a long run makes few updates.
+    if config.compile and any(isinstance(layer, Pixels) for layer in model.modules()):
         run.performance.compile_regions(model, Pixels)
     model, optimizer = run.prepare(model, torch.optim.Adam(model.parameters(), eps=1e-5))
     # Only fp16 needs Accelerate's wrapper, which takes longer than a small policy's Adam step.

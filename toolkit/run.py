@@ -21,6 +21,7 @@ from toolkit.checkpoint import final_test, models, run_folder
 from toolkit.checkpoint.hyperparameters import Hyperparameters
 from toolkit.checkpoint.mirror import Mirror
 from toolkit.checkpoint.saver import Saver
+from toolkit.checkpoint.schedulers import hold_at_end
 from toolkit.checkpoint.shards import has_shards
 from toolkit.checkpoint.state import TrainingState
 from toolkit.checkpoint.storage import MANIFEST
@@ -32,7 +33,7 @@ from toolkit.config.settings import check_settings
 from toolkit.console import logger
 from toolkit.data import loader, sampling, streams
 from toolkit.data.sampling import Collate, Indexable, Transform
-from toolkit.distributed import accelerator, processes
+from toolkit.distributed import accelerator, preparing, processes
 from toolkit.distributed.batch_norm import synchronise_batch_norms
 from toolkit.errors import UserError, require
 from toolkit.logs import provenance
@@ -260,7 +261,11 @@ class Run(Generic[Config]):
         wrapped = zip(objects, self.accelerator.prepare(*wanted, None), strict=False)
         prepared = [item if new is None else new for item, new in wrapped]
         for item in prepared:
-            if isinstance(item, AcceleratedScheduler):
+            if has_shards(item):
+                preparing.add_autocast(item, self.accelerator)
+            elif isinstance(item, nn.Module):
+                preparing.follow_freezing(item, self.accelerator)
+            elif isinstance(item, AcceleratedScheduler):
                 require(self.config.schedule_steps, _UNKNOWN_EPOCH)
                 item.split_batches = True  # Otherwise Accelerate steps it once for each process.
                 self._schedulers.append(item)
@@ -307,6 +312,8 @@ class Run(Generic[Config]):
         for number, scheduler in enumerate(self._schedulers):
             if not (self._state.holds(scheduler) or self._state.holds(scheduler.scheduler)):
                 self._state.add(f"prepared_scheduler_{number}", scheduler)
+        for stateful in others.values():
+            hold_at_end(stateful, lambda: self.clock.step + 1 >= self.schedule_steps)
         if self.checkpoint:
             manifest = files.read_json(self.checkpoint / MANIFEST)
             self.clock.load_state_dict(manifest["clock"])

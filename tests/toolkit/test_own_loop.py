@@ -147,7 +147,7 @@ def with_queues(steps, wrap=lambda queue: queue, path="queues"):
         run.resume(model=model, queue=wrap(queue))
         while not run.finished:
             queue.state.append(10 * rank() + run.clock.step)
-            model.total += 1 + rank()
+            model.total += 1 + rank() * (path == "queues")
             run.clock.tick()
             run.save_if_due()
     return queue.state, model.total.item()
@@ -227,10 +227,9 @@ def test_habits_on_two_processes(capsys):
     torch.testing.assert_close(final_weights("tokens"), final_weights("whole"))
     assert metrics("tokens")[0]["train/loss"] == pytest.approx(metrics("whole")[0]["train/loss"])
 
-    assert with_queues(3) == ([0, 1, 2], 3)
-    assert "all take the first one's" in capsys.readouterr().err
-    with pytest.raises(UserError, match="Resume on 2, or give PerProcess a redistribute"):
-        with_queues(2, PerProcess, "declared")
+    for path, wrap in (("queues", lambda queue: queue), ("declared", PerProcess)):
+        with pytest.raises(UserError, match="Resume on 2, or share it out"):
+            with_queues(3, wrap, path)
 
     def merge(states, rank, count):
         return {"state": [item for state in states for item in state["state"]][rank::count]}

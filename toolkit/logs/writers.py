@@ -161,7 +161,8 @@ def summarise(modules: Mapping[str, nn.Module]) -> str:
     """Return a table of the networks and their parameter counts."""
     rows = []
     for name, module in modules.items():
-        total = sum(tensor.numel() for tensor in module.parameters())
-        trained = sum(tensor.numel() for tensor in module.parameters() if tensor.requires_grad)
+        sized = [tensor for tensor in module.parameters() if not nn.parameter.is_lazy(tensor)]
+        total = sum(tensor.numel() for tensor in sized)
+        trained = sum(tensor.numel() for tensor in sized if tensor.requires_grad)
         rows.append([name, type(unwrapped(module)).__name__, total, trained])
     return tabulate(rows, ["network", "class", "parameters", "trained"], "plain", intfmt=",")
