@@ -235,7 +235,7 @@ class Run(Generic[Config]):
                 weights file is loaded whatever the name.
         """
         if self.is_fresh and self.config.init:
-            unread.note_read("init", self.config.init)
+            unread.note_read(self.config, "init")
             models.load_initial_weights(self.config.init, networks)
 
     def start_at(self, step: int) -> None:
@@ -333,7 +333,7 @@ class Run(Generic[Config]):
         if config.skip_bad_steps:
             self._bad_steps = BadSteps(modules, optimizers, self.folder, config.skip_bad_steps)
         if config.profile:
-            self._profile = Profile(config, self.clock.step, self.accelerator, self._pace)
+            self._profile = Profile(config, self.clock, self.accelerator, self._pace)
         self._begin_step()
 
     def _begin_step(self) -> None:

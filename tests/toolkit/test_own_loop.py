@@ -211,7 +211,7 @@ def habits():
 
 
 @pytest.mark.slow
-def test_habits_on_two_processes(capsys):
+def test_habits_on_two_processes():
     launch = in_processes(2, habits).succeeded()
     first, second = launch.values
     assert first["lr"] == second["lr"] == [[0.25], [0.125]]

@@ -7,6 +7,7 @@ from accelerate import Accelerator
 from accelerate.utils import ProfileKwargs
 from tabulate import tabulate
 
+from toolkit.clock import Clock
 from toolkit.config.run_config import RunConfig
 from toolkit.console import logger
 from toolkit.logs.progress import Throughput
@@ -17,20 +18,23 @@ _ROWS = 10
 
 
 class Profile:
-    """A trace of `config.profile` steps of a loop that stands at `step`."""
+    """A trace of `config.profile` steps of the loop that `clock` counts."""
 
     def __init__(
-        self, config: RunConfig, step: int, accelerator: Accelerator, pace: Throughput
+        self, config: RunConfig, clock: Clock, accelerator: Accelerator, pace: Throughput
     ) -> None:
         self._accelerator, self._pace, self._folder = accelerator, pace, config.folder / "profile"
         self._device = "device" if accelerator.device.type == "cuda" else "cpu"
-        self._wanted = config.profile
-        self._steps = -1 - max(min(config.steps - step - config.profile, _WARM_UP_STEPS), 0)
+        self._wanted, self._last_step, self._clock = config.profile, config.steps, clock
+        self._steps = -1 - _WARM_UP_STEPS
         self._open: ExitStack | None = None
 
     def begin_step(self) -> None:
         """Start or end the trace, if it is time. Every process must call it."""
         self._steps += 1
+        tick = max(self._clock.step - self._clock.previous_step, 1)
+        if self._steps < 0 and 0 < self._last_step - self._clock.step <= tick * self._wanted:
+            self._steps = 0  # The run is too short to warm up.
         if self._steps == 0:
             activities = ["cpu", "cuda"] if self._device == "device" else ["cpu"]
             options = ProfileKwargs(activities, profile_memory=True, output_trace_dir=self._folder)

@@ -49,7 +49,7 @@ def supervise(restarts: int) -> NoReturn:
     """Run this program until it ends, or has failed for good, and exit with its status."""
     if processes.is_launched():
         processes.die_with_parent()
-    if not processes.has_accelerator():
+    if processes.best_device().type == "cpu":
         launching.start_dropped_processes()
     supervisor, previous = _Supervisor(), None
     for attempt in itertools.count():
