@@ -1,11 +1,15 @@
 """Fine-tune a timm classifier with Mixup (Zhang et al., 2018).
 
-accelerate launch examples/image_classification.py                  # crops of built-in photos
+accelerate launch examples/image_classification.py                  # tiles of built-in photos
 accelerate launch examples/image_classification.py --data photos/   # photos/CLASS/*.jpg
 """
 
+import io
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -16,8 +20,17 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 import toolkit
-from toolkit import Draw, Evaluation, Run, RunConfig, Schedule, UserError, require
-from toolkit.data import Photo, Photos, built_in_photos, open_photos
+from toolkit import Draw, Evaluation, Run, RunConfig, Schedule, UserError, files, logger, require
+from toolkit.data import (
+    Part,
+    Photo,
+    Photos,
+    built_in_photos,
+    open_photo_parts,
+    part_of,
+    photos_in_memory,
+    read_rgb,
+)
 
 
 @dataclass
@@ -25,6 +38,7 @@ class Config(RunConfig):
     """Fine-tune an image classifier on a folder that has a sub-folder for each class."""
 
     recipe = "image_classification"
+    may_change = ("image",)
     steps: int = 200
     batch_size: int = 32
     validate_every: int = 50
@@ -36,6 +50,8 @@ class Config(RunConfig):
     """The side of a crop, in pixels."""
     mixup: float = 0.2
     """Mixup's alpha. 0 turns it off."""
+    image: str | None = None
+    """A new image to classify at the end. By default one of the test photos."""
     schedule: Schedule = field(default_factory=lambda: Schedule(1e-3, warmup=10, decay="cosine"))
 
     def check(self) -> None:
@@ -43,18 +59,33 @@ class Config(RunConfig):
         require(timm.is_model(self.model), f"timm has no model {self.model}")
 
 
-def open_data(config: Config) -> tuple[Photos, Photos]:
-    if not config.data:  # Each photo is a class: train on random crops, and score the centre.
-        return built_in_photos(), built_in_photos()
-    photos = open_photos(config.data, config.cache)
-    require(all("/" in name for name in photos.names), f"{config.data} needs a folder per class")
-    if config.val_data:
-        return photos, open_photos(config.val_data, config.cache)
-    return photos.hold_out(0.1)
+def built_in_tiles() -> Iterator[Photo]:
+    """Make each built-in photo a class, with a 4×4 grid of its tiles as the samples."""
+    photos = built_in_photos()
+    for index, name in enumerate(photos.names):
+        pixels = Image.fromarray(photos[index].rgb()).resize((512, 512))
+        for x, y in itertools.product(range(0, 512, 128), repeat=2):
+            pixels.crop((x, y, x + 128, y + 128)).save(content := io.BytesIO(), "BMP")
+            yield Photo(f"{name}/{x}-{y}", content.getvalue())
+
+
+def open_parts(cache: Path, source: str, wanted: Sequence[Part]) -> Iterator[tuple[Part, Photos]]:
+    if not source:
+        yield "train", photos_in_memory(list(built_in_tiles()))
+        return
+    for part, photos in open_photo_parts(source, wanted, cache):
+        # A split's own folder is no class, and many a test split comes without labels.
+        folders = {name.rpartition("/")[0] for name in photos.names}
+        if "" not in folders and (part == "train" or all("/" in folder for folder in folders)):
+            yield part, photos
+        else:
+            require(part == "test" and wanted[0] == "train", f"{source} needs a folder per class")
 
 
 def class_of(name: str) -> str:
-    return name.partition("/")[0]
+    """Return the class of `CLASS/photo.jpg`, which may be inside a split's folder."""
+    first, second, *rest = name.split("/")
+    return second if rest and part_of(first) else first
 
 
 def labelled(transform: Any, classes: list[str], photo: Photo, _: Draw) -> tuple[Tensor, int]:
@@ -77,10 +108,15 @@ def evaluate(model: nn.Module, photos: Photos, transform: Any, run: Run) -> Eval
 
 
 def train(config: Config) -> None:
-    training, validation = open_data(config)
-    classes = sorted(set(map(class_of, training.names + validation.names)))
-    data = {"data": training.fingerprint, "val_data": validation.fingerprint}
-    with Run(config, data=data, best="accuracy") as run:
+    data = toolkit.split_data(config, partial(open_parts, config.cache), share=0.1)
+    (training,), (validation,), (test,) = data.training, data.validation, data.test
+    # Labels are numbered by the training data, even in a test that has only some of the classes.
+    ((_, everything),) = open_parts(config.cache, config.data or "", ["train"])
+    classes = sorted(set(map(class_of, everything.names)))
+    unknown = {*map(class_of, validation.names + test.names)} - {*classes}
+    require(not unknown, f"--data has no photos of the classes {', '.join(sorted(unknown))}")
+    image = read_rgb(files.user_path(config.image)) if config.image else None
+    with Run(config, data=data.fingerprints, best="accuracy") as run:
         try:
             model = timm.create_model(config.model, config.pretrained, num_classes=len(classes))
         except (OSError, RuntimeError) as error:
@@ -94,6 +130,9 @@ def train(config: Config) -> None:
         model = run.performance.place(model)
         model, optimizer = run.prepare(model, torch.optim.AdamW(model.parameters()))
         clock = run.resume(model=model, optimizer=optimizer)
+        data.record_training(run)
+        if config.mode == "train" and toolkit.is_main_process():
+            files.write_json(run.folder / "classes.json", classes)
         for batch in run.batches(training, augment, partial(mix, mixup)):
             toolkit.set_learning_rate(optimizer, config.schedule(clock.step, run.schedule_steps))
             losses = []
@@ -108,7 +147,14 @@ def train(config: Config) -> None:
             run.save_if_due()
 
         for _ in run.checkpoints_to_test():
-            run.record_test(evaluate(model, validation, centre, run))
+            data.record_test(run, evaluate(model, test, centre, run))
+
+        with toolkit.evaluating(model) as network:
+            pixels = Image.fromarray(test[0].rgb() if image is None else image)
+            logits = network(create_transform(**inputs)(pixels)[None].to(run.device))
+        probability, label = logits[0].softmax(0).max(0)
+        name = config.image or test.names[0]
+        logger.info(f"{name}: {classes[label]}, with probability {probability:.2f}")
 
 
 if __name__ == "__main__":

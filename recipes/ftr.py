@@ -114,6 +114,7 @@ def train(config: Config) -> None:
         run.start_at(config.init_step)
         optimizers = {"optimizer": g_optimizer, "discriminator_optimizer": d_optimizer}
         clock = run.resume(**networks, **ema_networks(ema), **optimizers)
+        data.record_training(run)
 
         performance = training_performance(run)
         step = partial(update, generator, discriminator, g_optimizer, d_optimizer, g_loss, d_loss)
@@ -131,7 +132,7 @@ def train(config: Config) -> None:
             run.save_if_due()
 
         for _ in run.checkpoints_to_test():
-            run.record_test(evaluator.test(ema or generator), data.test_name)
+            data.splits.record_test(run, evaluator.test(ema or generator))
         log_summary(run, evaluator)
 
 

@@ -65,7 +65,7 @@ def train(config: Config) -> None:
     """
     data = open_splits(with_tested_model(config))
     best = "key_dice" if config.key_labels else "dice"
-    with Run(data.config, data=data.fingerprints, best=best) as run:
+    with Run(data.config, data=data.splits.fingerprints, best=best) as run:
         config, model = run.config, build_network(run.config)
         if run.is_fresh:
             load_pretrained(model, config)
@@ -73,6 +73,7 @@ def train(config: Config) -> None:
         model = optimize(model, run.performance)
         model, optimizer = run.prepare(model, build_optimizer(model, config))
         clock = run.resume(model=model, optimizer=optimizer)
+        data.splits.record_training(run)
         if not run.finished:
             logger.info(f"peak learning rate: {config.schedule.lr:g}")
 
@@ -89,7 +90,7 @@ def train(config: Config) -> None:
             run.save_if_due()
 
         for _ in run.checkpoints_to_test():
-            run.record_test(evaluate(model, data.validation, run, "test"))
+            data.splits.record_test(run, evaluate(model, data.test, run, "test"))
 
 
 if __name__ == "__main__":

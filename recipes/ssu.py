@@ -58,6 +58,7 @@ def train(config: Config) -> None:
         optimize_upsampler(model, run.performance)
         model, optimizer = run.prepare(model, build_optimizer(model))
         clock = run.resume(upsampler=model, optimizer=optimizer)
+        data.record_training(run)
 
         true_lines = data.detected_lines(data.validation, detector, run.device)
         lines = true_lines if run.finished else data.training_lines(detector, run.device)
@@ -74,7 +75,7 @@ def train(config: Config) -> None:
             run.save_if_due()
 
         for _ in run.checkpoints_to_test():
-            run.record_test(evaluate_upsampler(model, data.test, validation, run), data.test_name)
+            data.splits.record_test(run, evaluate_upsampler(model, data.test, validation, run))
 
 
 if __name__ == "__main__":

@@ -69,6 +69,7 @@ def train(config: Config) -> None:
         model = optimize(model, run.performance)
         model, optimizer = run.prepare(model, build_optimizer(model, config))
         clock = run.resume(model=model, optimizer=optimizer)
+        data.splits.record_training(run)
 
         step = run.performance.graph(update, optimizer)
         for batch in run.batches(pairs.epoch, pairs):
@@ -84,9 +85,9 @@ def train(config: Config) -> None:
             run.save_if_due()
 
         for _ in run.checkpoints_to_test():
-            results = evaluate(model, data.validation, config, run.performance)
+            results = evaluate(model, data.test, config, run.performance)
             write_test_files(run, results)
-            run.record_test(summarise(results, config.protocol, timed=True))
+            data.splits.record_test(run, summarise(results, config.protocol, timed=True))
 
 
 if __name__ == "__main__":

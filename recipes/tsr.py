@@ -71,6 +71,7 @@ def train(config: Config) -> None:
         model, optimizer = run.prepare(model, build_optimizer(model))
         run.start_at(config.init_step)
         clock = run.resume(transformer=model, optimizer=optimizer)
+        data.record_training(run)
 
         true_lines = data.detected_lines(data.validation, detector, run.device)
         lines = true_lines if run.finished else data.training_lines(detector, run.device)
@@ -92,7 +93,7 @@ def train(config: Config) -> None:
             run.save_if_due()
 
         for _ in run.checkpoints_to_test():
-            run.record_test(evaluate(model, data.test, run), data.test_name)
+            data.splits.record_test(run, evaluate(model, data.test, run))
 
 
 if __name__ == "__main__":

@@ -33,6 +33,8 @@ from .schedules import set_learning_rate as set_learning_rate
 from .speed import Speed as Speed
 from .speed import measure_speed as measure_speed
 from .speed import measure_step as measure_step
+from .splits import Splits as Splits
+from .splits import split_data as split_data
 from .stages import earlier_stages as earlier_stages
 from .stages import stage_config as stage_config
 from .start import Start as Start

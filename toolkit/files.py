@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolkit.console import logger
 from toolkit.errors import NO_ROOM, UserError, require, require_no_dangling_link
@@ -64,6 +64,26 @@ def read_json(path: Path) -> Any:
         raise UserError(f"{path} is nested too deeply") from None
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
+
+
+class Version(NamedTuple):
+    """A cache key for what is derived from a file. It changes when the file does."""
+
+    path: str
+    size: int = -1
+    modified: int = 0
+    changed: int = 0
+    """Unlike `modified`, this moves when a file is renamed, or replaced by `cp -p`."""
+
+
+def version(path: str | Path) -> Version:
+    """Return the `Version` of a file, which may be missing."""
+    name = os.path.abspath(path)  # noqa: PTH100  (Path is slow by the hundred thousand.)
+    try:
+        stat = os.stat(name)  # noqa: PTH116
+    except (OSError, ValueError):
+        return Version(name)
+    return Version(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 def sync(path: Path) -> None:

@@ -45,7 +45,8 @@ def test_a_killed_run_resumes_to_the_same_bits():
 
 def test_two_processes_train_and_score_as_one_does():
     # Without learning, rounding cannot grow, and both runs meet the same weights at every step.
-    data = {"data": write_clips("clips"), "val_data": "clips", "pairs.negatives": 0.4}
+    data = {"data": write_clips("clips"), "pairs.negatives": 0.4}
+    data["val_data"] = write_clips("val", count=11)
     for count in (1, 2):
         tracker(f"on{count}", count, steps=3, **data, **{"lr": 0}).succeeded()
     for alone, shared in zip(metrics("on1"), metrics("on2"), strict=True):

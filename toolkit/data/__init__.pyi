@@ -1,3 +1,6 @@
+from .hashes import fingerprint_files as fingerprint_files
+from .hashes import hash_bytes as hash_bytes
+from .hashes import hash_groups as hash_groups
 from .images import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from .images import contact_sheet as contact_sheet
 from .images import list_images as list_images
@@ -7,9 +10,14 @@ from .images import to_rgb as to_rgb
 from .images import white_level as white_level
 from .loader import evaluation_loader as evaluation_loader
 from .loader import evaluation_sample as evaluation_sample
+from .parts import Part as Part
+from .parts import hold_out_groups as hold_out_groups
+from .parts import part_of as part_of
+from .parts import parts_by_folder as parts_by_folder
 from .photos import Photo as Photo
 from .photos import Photos as Photos
 from .photos import built_in_photos as built_in_photos
+from .photos import open_photo_parts as open_photo_parts
 from .photos import open_photos as open_photos
 from .photos import photos_in_memory as photos_in_memory
 from .samplers import LengthGrouped as LengthGrouped

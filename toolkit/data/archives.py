@@ -24,14 +24,15 @@ _KEY_AND_FIELD = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)")
 _ROWS_PER_BATCH = 100
 
 
-def images_in_zip(path: Path) -> dict[str, str]:
-    """Return the address of each image, by its sorted name. The other files get a warning."""
+def images_in_zip(path: Path) -> dict[str, tuple[str, int]]:
+    """Return the address and size of each image, by sorted name. Other files get a warning."""
     try:
-        names = sorted(_open_zip(str(path), path.stat().st_mtime_ns, os.getpid()).namelist())
+        members = _open_zip(files.version(path), os.getpid()).infolist()
     except (zipfile.BadZipFile, OSError) as error:
         raise UserError(f"{path} cannot be read as a zip file: {error}") from None
-    names = [name for name in names if not re.search(r"(^|/)(\.|__MACOSX)|/$", name)]
-    images = {name: f"{IN_ZIP}{name}::{path}" for name in names if _is_image(name)}
+    sizes = {member.filename: member.file_size for member in members}
+    names = [name for name in sorted(sizes) if not re.search(r"(^|/)(\.|__MACOSX)|/$", name)]
+    images = {name: (f"{IN_ZIP}{name}::{path}", sizes[name]) for name in names if _is_image(name)}
     warn_of_left_out(path, [name for name in names if name not in images])
     return images
 
@@ -46,18 +47,18 @@ def read_from_zip(address: str) -> bytes:
         with xopen(address, "rb") as file:
             return file.read()
     try:
-        return _open_zip(archive, Path(archive).stat().st_mtime_ns, os.getpid()).read(member)
+        return _open_zip(files.version(archive), os.getpid()).read(member)
     except (zipfile.BadZipFile, zlib.error, KeyError, RuntimeError):
         return b""
 
 
 @lru_cache(maxsize=64)
-def _open_zip(path: str, modified: int, process: int) -> zipfile.ZipFile:
+def _open_zip(file: files.Version, process: int) -> zipfile.ZipFile:
     """Open a zip once in each process.
 
     Its index is long and a fork would share its file position.
     """
-    return zipfile.ZipFile(path)
+    return zipfile.ZipFile(file.path)
 
 
 def _is_image(name: str) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 import os
+import random
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sized
@@ -12,31 +13,37 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from toolkit import files
+from toolkit.config.run_config import RunConfig
+from toolkit.data.hashes import fingerprint_files
 from toolkit.data.sampling import preserved_globals, seed_globals
 from toolkit.errors import require
 
-_SAMPLED_ITEMS = 32
-_SAMPLED_BYTES = 1 << 16
+_STREAMED_ROWS, _MAX_ROWS, _MAX_ROW_BYTES = 32, 10_000, 64 << 20
+# Hashing a lone number takes about as long as hashing this many bytes of an array.
+_BYTES_PER_VALUE = 256
 _HASHED_WHOLE = (str, bytes, list, tuple, set, np.ndarray, torch.Tensor)
 
 
-def fingerprint(*sources: Any) -> str:
+def fingerprint(*sources: Any, cache: str | Path = RunConfig.cache_dir) -> str:
     """Hash `sources`, for `Run(config, data={"data": fingerprint(...)})`.
 
-    It does not depend on where the data lies, and reads little of it:
+    It does not depend on where the data lies:
 
-    - A file or folder: every name and size, and both ends of 32 files.
-    - A dataset with `len` and indexing: its length and 32 rows. A streamed one: its first 32.
+    - A file or folder: every name, size and byte. Past 100,000 files or 16 GiB, a sample is read.
+    - A dataset with `len` and indexing: its length, and a sample of 10,000 rows or 64 MiB.
+    - A streamed dataset: its first 32 rows.
     - Arrays, tensors, lists, dicts, numbers and other text: all of the content.
 
     Args:
         *sources: Any of the above. Text that names an existing path stands for its content.
+        cache: Where files' hashes are kept, until their sizes or times change.
     """
     with preserved_globals():
         seed_globals(0, "fingerprint")  # A dataset may augment its rows.
-        return content_digest([_summary(source) for source in sources])
+        return content_digest([_summary(source, files.user_path(cache)) for source in sources])
 
 
 def content_digest(value: Any) -> str:
@@ -44,34 +51,36 @@ def content_digest(value: Any) -> str:
     return files.digest(_tokens(value))
 
 
-def _summary(source: Any) -> Any:
+def _summary(source: Any, cache: Path) -> Any:
     is_path = isinstance(source, str) and source and os.path.exists(os.path.expanduser(source))  # noqa: PTH110, PTH111
     if is_path or isinstance(source, Path):
-        return _of_files(Path(os.path.expanduser(source)))  # noqa: PTH111
+        return _of_files(files.user_path(source), cache)
     if isinstance(source, Mapping):
-        return {key: _summary(value) for key, value in source.items()}
+        return {key: _summary(value, cache) for key, value in source.items()}
     if isinstance(source, _HASHED_WHOLE) or not isinstance(source, Sized | Iterable):
         return source
     if isinstance(source, Sized) and hasattr(source, "__getitem__"):
-        return len(source), [source[index] for index in _spread(len(source))]
-    return list(itertools.islice(source, _SAMPLED_ITEMS))  # type: ignore[arg-type]
+        return len(source), getattr(source, "fingerprint", None) or list(_of_rows(source))
+    return list(itertools.islice(source, _STREAMED_ROWS))  # type: ignore[arg-type]
 
 
-def _spread(count: int) -> list[int]:
-    return np.linspace(0, count - 1, min(count, _SAMPLED_ITEMS)).astype(int).tolist()
+def _of_rows(dataset: Any) -> Iterator[str]:
+    count, size = len(dataset), 0
+    for index in random.Random(0).sample(range(count), min(count, _MAX_ROWS)):
+        yield content_digest(row := dataset[index])
+        for value in tree_leaves(row):
+            array = np.asarray(value) if hasattr(value, "__array_interface__") else value
+            is_text = isinstance(value, str | bytes)
+            size += _BYTES_PER_VALUE + (len(value) if is_text else getattr(array, "nbytes", 0))
+        if size > _MAX_ROW_BYTES:
+            return
 
 
-def _of_files(root: Path) -> Any:
+def _of_files(root: Path, cache: Path) -> Any:
     require(root.exists(), f"{root} does not exist")
-    names = files.list_files(root, [""]) if root.is_dir() else [""]
-    sizes = {name: (root / name).stat().st_size for name in names if (root / name).is_file()}
-    names, ends = list(sizes), []
-    for name in (names[index] for index in _spread(len(names))):
-        with (root / name).open("rb") as file:
-            ends.append(file.read(_SAMPLED_BYTES))
-            file.seek(max(sizes[name] - _SAMPLED_BYTES, 0))
-            ends.append(file.read())
-    return sizes, ends
+    names = files.list_files(root, [""]) if root.is_dir() else []
+    paths = [f"{root}/{name}" for name in names] if root.is_dir() else [str(root)]
+    return files.digest(names), fingerprint_files(paths, cache)
 
 
 def _tokens(value: Any) -> Iterator[object]:

@@ -16,6 +16,8 @@ from toolkit import files
 from toolkit.config.yaml_text import parse_yaml
 from toolkit.console import logger
 from toolkit.data.archives import table_of_tars
+from toolkit.data.images import IMAGE_SUFFIXES
+from toolkit.data.parts import PART_BY_WORD, parts_by_folder
 from toolkit.errors import (
     UserError,
     file_problems_as_user_errors,
@@ -23,12 +25,6 @@ from toolkit.errors import (
     require_no_dangling_link,
 )
 
-# The words by which the Hub assigns a file to a split.
-_SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
-}
 # A split may hold a colon itself, as in `train[:100]`.
 _SOURCE = re.compile(r"([^:]+):(?:([\w.-]+):)?(.*)", re.DOTALL)
 _CARD = "README.md"
@@ -73,22 +69,34 @@ def _naming_hub_failures(source: Source) -> Iterator[None]:
         ) from None
 
 
-def hub_builder(source: Source, cache_dir: Path | None = None) -> tuple[Any, str]:
-    """Return a builder that knows only the wanted split's files, and the name of that split."""
+def _whole_builder(source: Source, cache_dir: Path | None) -> tuple[Any, list[str]]:
     require_no_dangling_link(files.user_path(source.name))
     require(files.is_hub_id(source.name), f"{source.text} does not exist")
     with _naming_hub_failures(source):
         builder = datasets.load_dataset_builder(
             source.name, source.config, cache_dir=cache_dir and str(cache_dir)
         )
-    available = builder.config.data_files  # It is None when reading from the cache offline.
-    splits = list(map(str, available or builder.info.splits or ()))
+    # There are no `data_files` when reading from the cache offline.
+    return builder, list(map(str, builder.config.data_files or builder.info.splits or ()))
+
+
+def hub_splits(source: Source, cache: Path) -> list[str]:
+    """List a dataset's splits. They are kept under `cache`, so that it opens offline as before."""
+    folder = cache / "datasets" / files.digest([source.text])
+    if not (folder / "splits.json").is_file():
+        files.write_json(folder / "splits.json", _whole_builder(source, folder)[1])
+    return files.read_json(folder / "splits.json")
+
+
+def hub_builder(source: Source, cache_dir: Path | None = None) -> tuple[Any, str]:
+    """Return a builder that knows only the wanted split's files, and the name of that split."""
+    builder, splits = _whole_builder(source, cache_dir)
     split = source.split or _default_split(splits)
     # It may be an expression, such as `train[:10%]+test`.
     wanted = [name for name in splits if split == "all" or name in re.findall(r"[\w.]+", split)]
     if not wanted:
         raise _no_such_split(source, splits, list(builder.builder_configs))
-    if available:
+    if available := builder.config.data_files:
         builder.config.data_files = type(available)({name: available[name] for name in wanted})
     return builder, split
 
@@ -134,26 +142,33 @@ def is_clone(folder: Path) -> bool:
     return is_from_hub or _card(folder) is not None
 
 
-def files_of_split(source: Source, folder: Path, names: list[str]) -> list[str]:
-    """Select the wanted split among `names`, the data files in `folder`."""
+def files_by_split(source: Source, folder: Path, names: list[str]) -> dict[str, list[str]]:
+    """Group `names`, the data files in `folder`, by split. Those of none have the empty name."""
     try:
-        configs = {
-            config.get("config_name", "default"): config
-            for config in (_card(folder) or {}).get("configs") or []
-        }
-        splits = _splits_of_config(_choose_config(source, configs), names)
+        splits = _splits_of_config(_choose_config(source, _configs(folder)), names)
     except (AttributeError, LookupError, TypeError):
         raise UserError(f"the `configs:` in {folder / _CARD} are not in the Hub's form") from None
+    require(any(splits.values()), f"none of the files that {folder / _CARD} names is in {folder}")
+    return splits
+
+
+def _configs(folder: Path) -> dict[str, Any]:
+    listed = (_card(folder) or {}).get("configs") or []
+    return {config.get("config_name", "default"): config for config in listed}
+
+
+def files_of_split(source: Source, folder: Path, names: list[str]) -> list[str]:
+    """Select the wanted split among `names`, the data files in `folder`."""
+    splits = files_by_split(source, folder, names)
     named = [split for split in splits if split]
     if not source.split and len(named) <= 1:
-        chosen = sorted(name for members in splits.values() for name in members)
-        require(chosen, f"none of the files that {folder / _CARD} names is in {folder}")
-        return chosen
+        return sorted(name for members in splits.values() for name in members)
     split = source.split or _default_split(named)
-    split = split if split in splits else _SPLIT_WORDS.get(split.lower(), split)
+    if split not in splits and (part := PART_BY_WORD.get(split.lower())):
+        split = next((name for name in named if PART_BY_WORD.get(name) == part), split)
     chosen = splits.get(split) or (splits.get("", []) if split == "train" and not named else [])
     if not chosen:
-        raise _no_such_split(source, named, list(configs))
+        raise _no_such_split(source, named, list(_configs(folder)))
     if not source.split:
         others = [name for other, members in splits.items() if other != split for name in members]
         logger.info(
@@ -186,6 +201,10 @@ def _splits_of_config(config: dict[str, Any], names: list[str]) -> dict[str, lis
         splits[entry["split"]] += (
             name for name in names if any(fnmatch.fnmatchcase(name, glob) for glob in patterns)
         )
+    if not splits and names and names[0].lower().endswith(IMAGE_SUFFIXES):
+        # A photo's own name says what it shows, as "train station.jpg" does.
+        parts = parts_by_folder(names).items()
+        return {part: [names[index] for index in indices] for part, indices in parts}
     for name in [] if splits else names:
         splits[_split_by_name(name.removeprefix(prefix))].append(name)
     return splits
@@ -199,7 +218,7 @@ def _split_by_name(name: str) -> str:
     if sharded := re.fullmatch(r"data/(\w+)-\d{5}-of-\d{5}.*", name):
         return sharded[1]
     words = re.findall(r"[a-z]+", name.lower())
-    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), "")
+    return next((PART_BY_WORD[word] for word in words if word in PART_BY_WORD), "")
 
 
 def _default_split(splits: list[str]) -> str:

@@ -10,6 +10,7 @@ from datasets.utils.file_utils import xopen
 
 from toolkit import files
 from toolkit.data import archives, published
+from toolkit.data.hashes import fingerprint_files
 from toolkit.data.photos import image_column
 from toolkit.errors import UserError, require
 
@@ -28,14 +29,18 @@ class ImageShards:
         self._source = published.parse_source(source)
         self._tars: list[str] = []
         with self._naming_failures():
-            if paths := self._local_shards():
-                self._open_local(paths)
-                self.identity = files.digest((path.name, path.stat().st_size) for path in paths)
+            self._paths = self._local_shards()
+            if self._paths:
+                self._open_local(self._paths)
             else:
                 builder, split = published.hub_builder(self._source)
                 self._tars = published.hub_tars(builder, split)
                 self._table = None if self._tars else builder.as_streaming_dataset(split)
-                self.identity = f"{source} {len(self)}"
+
+    def fingerprint(self, cache: Path) -> str:
+        """Hash the content of local shards. Those on the Hub give only their name and number."""
+        remote = f"{self._source.text} {len(self)}"
+        return fingerprint_files(self._paths, cache) if self._paths else remote
 
     def __len__(self) -> int:
         return self._table.num_shards if self._table is not None else len(self._tars)

@@ -1,13 +1,15 @@
 """One large photo as a data set: overlapping squares of it, with a strip held out."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import datasets
+import numpy as np
 from PIL import Image
 
 from toolkit import SkipSample, UserError, files, require
-from toolkit.data import Photo, Photos, rng_for
+from toolkit.data import Photo, Photos, hash_bytes, rng_for
 
 _TRAINING_TILES, _VALIDATION_TILES, _TEST_TILES = 512, 48, 96
 _SMALLEST, _LARGEST = 32, 512
@@ -19,6 +21,11 @@ class Tiles(Photos):
     """Squares of `image`, cut as they are asked for. The table has the `box` of each."""
 
     image: Image.Image = field(kw_only=True)
+    origin: int = field(kw_only=True)
+    """The hash of the photo, which training tiles go by. It is 0 for tiles that are held out."""
+
+    def hashes(self, indices: Sequence[int]) -> np.ndarray:
+        return np.full(len(indices), self.origin, np.uint64)
 
     def __getitem__(self, index: int) -> Photo:
         content = io.BytesIO()
@@ -50,7 +57,8 @@ def split_into_tiles(photo: Photo, side: int) -> tuple[Tiles, Tiles, Tiles]:
         _SMALLEST <= side <= shorter // 3,
         f"tile must be from {_SMALLEST} to {shorter // 3}, a third of {photo.name}'s shorter side",
     )
-    identity = [photo.name, len(photo.content()), side]
+    content = photo.content()
+    origin, tile = hash_bytes(content), side
     if side > _LARGEST:  # Shrink the photo once, rather than each tile at each use.
         size = (image.width * _LARGEST // side, image.height * _LARGEST // side)
         image, side = image.resize(size, Image.Resampling.BOX), _LARGEST
@@ -61,7 +69,9 @@ def split_into_tiles(photo: Photo, side: int) -> tuple[Tiles, Tiles, Tiles]:
         boxes = [[x, y, x + side, y + side] for x, y in corners.tolist()]
         names = [f"{split} tile {number}" for number in range(count)]
         table = datasets.Dataset.from_dict({"box": boxes})
-        return Tiles(table, names, files.digest([*identity, split]), image=image)
+        fingerprint, sizes = files.digest([origin, tile, split]), np.full(count, len(content))
+        known_as = origin if split == "training" else 0
+        return Tiles(table, names, fingerprint, sizes, image=image, origin=known_as)
 
     width, height = image.size
     strip, middle = height - int(_STRIP_HEIGHT * side), width // 2

@@ -22,6 +22,7 @@ from recipes.rl.envs.sampler import Outcome, Records, training_seed
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.rl.spaces import MASK, Observation, Spaces
 from toolkit import Evaluation, UserError, files, format_values, logger, require
+from toolkit.data import fingerprint_files
 
 MAX_BYTES = 4 << 30
 
@@ -95,9 +96,8 @@ class Demonstrations:
         }
         labels, episodes = _labels(rows, spaces, folder), list(map(str, rows["episode"][:]))
         bounds = np.flatnonzero([True, *(a != b for a, b in pairwise(episodes)), True])
-        names = files.list_files(folder, [".arrow"])
-        sizes = files.digest((name, (folder / name).stat().st_size) for name in names)
-        return cls(observations, labels, bounds, sizes)
+        tables = [folder / name for name in files.list_files(folder, [".arrow"])]
+        return cls(observations, labels, bounds, fingerprint_files(tables, config.cache))
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
 
 from recipes.tracking import boxes, crops
 from recipes.tracking.boxes import Size
@@ -58,27 +59,46 @@ def parse_box_flag(text: str) -> np.ndarray:
 
 
 def read_boxes(path: Path, frame_count: int) -> np.ndarray:
-    """Read `[lines, 4]` boxes. A blank line counts as a frame only if that makes the count fit."""
+    """Read `[lines, 4]` boxes. A blank line is a frame, unless every frame has a box without it."""
     lines = files.read_text(path, _MAX_TEXT_BYTES).splitlines()
     rows: list[np.ndarray | None] = []
+    has_box = has_title = False
     for number, line in enumerate(lines, start=1):
         if not line.strip(",;\"' \t\x1a"):
-            rows += [None] * bool(rows)
+            rows.append(None)
+        elif not has_box and _is_title(line) and not _is_box(line):
+            rows, has_title = [], True
         elif not (line.lstrip().startswith("#") and _is_title(line)):
             try:
                 rows.append(parse_box(line))
             except ValueError:
-                if rows or not _is_title(line):
-                    raise UserError(
-                        f"{path}, line {number}: expected x,y,width,height or four x,y corners, "
-                        f"not {line.strip()[:60]!r}"
-                    ) from None
-    filled = [row for row in rows if row is not None]
-    while len(rows) > frame_count and rows[-1] is None:
-        rows.pop()
-    if len(filled) < len(rows) == frame_count and rows[-1] is not None:
-        filled = [NO_BOX if row is None else row for row in rows]
-    return np.array(filled).reshape(-1, 4)
+                raise UserError(
+                    f"{path}, line {number}: expected x,y,width,height or four x,y corners, "
+                    f"not {line.strip()[:60]!r}"
+                ) from None
+            has_box = True
+    boxed = [number for number, row in enumerate(rows) if row is not None]
+    if len(boxed) == frame_count or not boxed or boxed[-1] == len(boxed) - 1:
+        return np.array([rows[number] for number in boxed]).reshape(-1, 4)
+    # Spare blank lines may follow the last frame or, after a title, precede the first.
+    has_spacer = has_title and boxed[0] > 0 and len(rows) > frame_count
+    if has_spacer and boxed[-1] == len(rows) - 1 and len(rows) - frame_count <= boxed[0]:
+        rows = rows[-frame_count:]
+    else:
+        require(
+            boxed[-1] < frame_count <= len(rows) and not has_spacer,
+            f"{path} has {len(boxed)} boxes and {len(rows) - len(boxed)} blank lines for "
+            f"{frame_count} frames, so it is unclear which box is whose. Give each frame one line",
+        )
+    return np.array([NO_BOX if row is None else row for row in rows[:frame_count]])
+
+
+def _is_box(line: str) -> bool:
+    try:
+        parse_box(line)
+    except ValueError:
+        return False
+    return True
 
 
 def _is_title(line: str) -> bool:
@@ -149,6 +169,7 @@ def read_csv(path: Path) -> Iterator[Annotated]:
     firsts = [rows.first_image for rows in tracks.values()]
     folder = _image_folder(firsts, [here, here.parent, Path.cwd()], path)
     trusts_shapes = _shapes_are_true(list(tracks.values()), folder, path)
+    joined = _join_tracks({target: rows for (key, target), rows in tracks.items() if not key})
     for sequence, target in list(tracks):
         rows = tracks.pop((sequence, target))
         numbers, images = np.array(rows.numbers).reshape(-1, 6), rows.images.decode().split("\n")
@@ -156,7 +177,22 @@ def read_csv(path: Path) -> Iterator[Annotated]:
         frames = ImageSequence(folder, [images[index] for index in order])
         size = rows.shape if trusts_shapes and rows.shape else crops.size_of(frames[0])
         name, numbers = f"{sequence}-{target}".strip("-"), numbers[order]
-        yield Track(name, sequence or name, size, numbers[:, 1:5], numbers[:, 5] == 0), frames
+        sequence = sequence or joined[target]
+        yield Track(name, sequence, size, numbers[:, 1:5], numbers[:, 5] == 0), frames
+
+
+def _join_tracks(tracks: dict[str, _Rows]) -> dict[str, str]:
+    """Name the sequence of each track that has none, after one of the tracks in it.
+
+    A sequence is a folder of images or, if there is only one, tracks that share an image.
+    """
+    folders = {name: rows.first_image.rpartition("/")[0] for name, rows in tracks.items()}
+    has_folders = len(set(folders.values())) > 1
+    sequences, first_with = DisjointSet(tracks), dict[str, str]()
+    for name, rows in tracks.items():
+        for place in [folders[name]] if has_folders else rows.images.decode().splitlines():
+            sequences.merge(first_with.setdefault(place, name), name)
+    return {name: sequences[name] for name in tracks}
 
 
 def _shapes_are_true(tracks: list[_Rows], folder: Path, table: Path) -> bool:

@@ -2,9 +2,9 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
@@ -13,21 +13,17 @@ from recipes.tracking.data import annotations
 from recipes.tracking.data.clips import Annotated, Track
 from recipes.tracking.data.frames import Frames, ImageSequence, frames_in
 from toolkit import files, logger, require
-
-Split = Literal["train", "val"]
+from toolkit.data import Part, parts_by_folder
 
 # OTB numbers the files of a sequence that has several targets.
 _TRUTH = re.compile(r"ground_?truth(?:_rect)?(\.\d+)?\.txt", re.IGNORECASE)
-_ANY_SPLIT = re.compile(r"train(_\d+)?|val|test", re.IGNORECASE)
-_SPLIT_FOLDERS = {"train": ["train"], "val": ["val", "test"]}
-_SPLIT_LISTS = {"train": "training_set.txt", "val": "testing_set.txt"}
-_PURPOSES = {"train": "training", "val": "validation"}
 _ABSENCE_FLAGS = ("absence.label", "full_occlusion.txt", "out_of_view.txt")
 
 
-def find_sequences(root: Path, split: Split) -> Iterator[Annotated]:
-    """Yield every annotated target under `root`, respecting a benchmark's own split and lists."""
-    visited, zipped, other_split, found = set(), [], 0, False
+def find_sequences(root: Path) -> dict[Part, list[Iterator[Annotated]]]:
+    """Find the sequences under `root`, by split. Each is read only when it is iterated."""
+    visited, zipped = set(), []
+    found: dict[Path, Iterator[Annotated]] = {}
     unreadable: list[str] = []
     walk = os.walk(root, onerror=lambda error: unreadable.append(error.filename), followlinks=True)
     for name, folders, names in walk:
@@ -38,20 +34,15 @@ def find_sequences(root: Path, split: Split) -> Iterator[Annotated]:
         visited.add(folder.resolve())
         if truths := list(filter(None, map(_TRUTH.fullmatch, sorted(names)))):
             folders.clear()
-            if _is_in_split(folder, root, split):
-                found, frames = True, frames_in(folder)
-                yield from _sequence(frames, folder, truths, _relative(folder, root), split)
-            else:
-                other_split += 1
+            found[folder] = _sequence(folder, truths, _relative(folder, root))
         elif {"anno", "frames"} <= set(folders) and _has_frames(folder, folders):
             folders.clear()
-            found = True
-            yield from _trackingnet_chunk(folder, root, split)
+            found[folder / "anno"] = _trackingnet_chunk(folder, root)
         elif {"anno", "zips"} <= set(folders):
             folders.clear()
             zipped.append(folder)
         else:
-            folders[:] = _folders_to_search(folder, folders, split)
+            folders[:] = _folders_to_search(folder, folders)
             links = (folder / name for name in names if not Path(name).suffix)
             unreadable += (str(link) for link in links if not link.exists())
     if zipped:
@@ -61,25 +52,26 @@ def find_sequences(root: Path, split: Split) -> Iterator[Annotated]:
         )
         require(found, advice)
         logger.warning(f"{advice}. They are left out")
-    require(
-        found or not other_split,
-        f"{root} has no sequence for {_PURPOSES[split]}: its training_set.txt or testing_set.txt "
-        f"puts all {other_split} in the other split",
-    )
     if found and unreadable:
         left_out = files.count_and_name(unreadable)
         logger.warning(f"left out, as unreadable folders or links that lead nowhere: {left_out}")
+    paths, parts = list(found), defaultdict(list)
+    for part, indices in parts_by_folder([_relative(path, root) for path in paths]).items():
+        for path in (paths[index] for index in indices):
+            if listed := _listed_part(path, root, part):
+                parts[listed].append(found[path])
+    return parts
 
 
-def _is_in_split(sequence: Path, root: Path, split: Split) -> bool:
+def _listed_part(sequence: Path, root: Path, default: Part) -> Part | None:
     """Look a sequence up in LaSOT's lists. With only one list, the rest is the other split."""
-    other = "val" if split == "train" else "train"
     for folder in (above for above in sequence.parents if above.is_relative_to(root)):
-        if ours := _listed(folder / _SPLIT_LISTS[split]):
-            return sequence.name in ours
-        if others := _listed(folder / _SPLIT_LISTS[other]):
-            return sequence.name not in others
-    return True
+        training, test = (_listed(folder / f"{name}_set.txt") for name in ("training", "testing"))
+        if sequence.name in test or (training and not test and sequence.name not in training):
+            return "test"
+        if training or test:
+            return "train" if sequence.name in training or not training else None
+    return default
 
 
 def _has_frames(chunk: Path, folders: list[str]) -> bool:
@@ -95,50 +87,34 @@ def _listed(path: Path) -> set[str]:
     return {line.strip() for line in lines} - {""}
 
 
-def _folders_to_search(folder: Path, children: list[str], split: Split) -> list[str]:
+def _folders_to_search(folder: Path, children: list[str]) -> list[str]:
     children = sorted(name for name in children if not name.startswith((".", "__MACOSX")))
-    # A clip, or one of LaSOT's classes, may be called "train" too. So folders count as splits only
-    # if they hold no ground truth themselves, and make up at least half of the sub-folders.
-    splits = [name for name in children if _is_split(folder / name)]
-    if splits and 2 * len(splits) >= len(children):
-        for prefix in _SPLIT_FOLDERS[split]:
-            if chosen := [name for name in splits if name.lower().startswith(prefix)]:
-                return chosen
-        logger.warning(
-            f"{folder} has no {split} split; using {', '.join(splits)} for {_PURPOSES[split]}"
-        )
     listed = _listed(folder / "list.txt")
     return [name for name in children if name in listed] or children
 
 
-def _is_split(folder: Path) -> bool:
-    is_named_so = bool(_ANY_SPLIT.fullmatch(folder.name))
-    return is_named_so and not any(_TRUTH.fullmatch(path.name) for path in folder.iterdir())
-
-
-def _sequence(
-    frames: Frames, folder: Path, truths: list[re.Match], name: str, split: Split
-) -> Iterator[Annotated]:
+def _sequence(folder: Path, truths: list[re.Match], name: str) -> Iterator[Annotated]:
+    frames = frames_in(folder)
     for truth in truths:
         # OTB's Human4 has an empty file for a target that was withdrawn.
         if len(truths) == 1 or (folder / truth[0]).stat().st_size:
-            yield _annotated(name + (truth[1] or ""), name, frames, folder / truth[0], split)
+            yield _annotated(name + (truth[1] or ""), name, frames, folder / truth[0])
 
 
-def _trackingnet_chunk(chunk: Path, root: Path, split: Split) -> Iterator[Annotated]:
+def _trackingnet_chunk(chunk: Path, root: Path) -> Iterator[Annotated]:
     missing = []
     for truth in files.list_files(chunk / "anno", [".txt"]):
         folder, name = (chunk / part / Path(truth).stem for part in ("frames", ""))
         if folder.is_dir():
             sequence, frames = _relative(name, root), frames_in(folder)
-            yield _annotated(sequence, sequence, frames, chunk / "anno" / truth, split)
+            yield _annotated(sequence, sequence, frames, chunk / "anno" / truth)
         else:
             missing.append(folder)
     if missing:
         logger.warning(f"{len(missing)} sequences of {chunk} have no frames, such as {missing[0]}")
 
 
-def _annotated(name: str, sequence: str, frames: Frames, truth: Path, split: Split) -> Annotated:
+def _annotated(name: str, sequence: str, frames: Frames, truth: Path) -> Annotated:
     """Pair a ground-truth file with its frames, reconciling their lengths."""
     boxes = annotations.read_boxes(truth, len(frames))
     require(len(boxes), f"{truth} holds no boxes")
@@ -149,15 +125,26 @@ def _annotated(name: str, sequence: str, frames: Frames, truth: Path, split: Spl
         frames = ImageSequence(frames.path, frames.names[299:])
     count = min(len(boxes), len(frames))
     absent = _absent(truth.parent, count)
-    if len(boxes) == 1 and split == "val":
+    if len(boxes) == 1:
         # A test set that is scored by a server gives the first box alone.
         boxes = np.vstack([boxes, np.tile(annotations.NO_BOX, (len(frames) - 1, 1))])
         count, absent = len(frames), np.zeros(len(frames), bool)
     elif len(boxes) != len(frames):
+        require(
+            len(boxes) < len(frames) or _is_from_the_start(frames),
+            f"{truth} has {len(boxes)} boxes for {len(frames)} frames, whose numbers show that "
+            "some are missing. Restore them, or delete their lines",
+        )
         logger.warning(
             f"{truth} has {len(boxes)} boxes for {len(frames)} frames; using the first {count}"
         )
     return Track(name, sequence, size, boxes[:count], absent), frames
+
+
+def _is_from_the_start(frames: Frames) -> bool:
+    """Tell whether any frames that are lost were the last ones, so that no box has shifted."""
+    last = frames.names[-1].rpartition(".")[0] if isinstance(frames, ImageSequence) else ""
+    return all(int(number) <= len(frames) for number in re.findall(r"[0-9]+", last)[-1:])
 
 
 def _absent(folder: Path, count: int) -> np.ndarray:

@@ -5,7 +5,7 @@ A scene is a stack of sprites. A sprite has its own coordinates, in which it spa
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -274,8 +274,11 @@ class Panned:
 class PhotoClips:
     """A collection of unlabelled photos, as an endless supply of clips."""
 
+    unit = "photo"
+
     def __init__(self, photos: Photos) -> None:
         self._photos, self.fingerprint = photos, photos.fingerprint
+        self.names, self.sizes, self.hashes = photos.names, photos.sizes, photos.hashes
         self._pixels = functools.lru_cache(_CACHED_IMAGES)(self._decode)
 
     def __reduce__(self) -> tuple:
@@ -291,9 +294,14 @@ class PhotoClips:
         name, image = self._photos.names[index], self._pixels(index)
         return make_scene(name, image, lambda: self._pixels(int(rng.choice(partners))), rng)
 
-    def hold_out(self) -> tuple["PhotoClips", "PhotoClips"]:
+    def select(self, indices: Sequence[int]) -> "PhotoClips":
+        return PhotoClips(self._photos.select(indices))
+
+    def hold_out(
+        self, share: float = 0.1, *, group_by: str | None = None
+    ) -> tuple["PhotoClips", "PhotoClips"]:
         """Split into (training, validation), whatever the seed."""
-        training, validation = self._photos.hold_out(share=0.1)
+        training, validation = self._photos.hold_out(share, group_by=group_by)
         return PhotoClips(training), PhotoClips(validation)
 
     def _decode(self, index: int) -> np.ndarray:

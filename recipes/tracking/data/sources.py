@@ -3,8 +3,10 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +18,25 @@ from recipes.tracking.config import Config, Source
 from recipes.tracking.data.annotations import read_coco, read_csv
 from recipes.tracking.data.clips import Annotated, Clip, Recording, Track
 from recipes.tracking.data.frames import VIDEO_SUFFIXES, Frames, ImageSequence
-from recipes.tracking.data.layouts import Split, find_sequences
+from recipes.tracking.data.layouts import find_sequences
 from recipes.tracking.data.scenes import Panned, PhotoClips
 from recipes.tracking.data.video import Video
-from toolkit import UserError, files, logger, require
-from toolkit.data import IMAGE_SUFFIXES, built_in_photos, open_photos, rng_for
+from toolkit import Splits, UserError, files, logger, require, split_data
+from toolkit.data import (
+    IMAGE_SUFFIXES,
+    Part,
+    built_in_photos,
+    fingerprint_files,
+    hash_groups,
+    hold_out_groups,
+    open_photo_parts,
+    rng_for,
+)
 
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.1, 50
 _TRACKS_PER_BATCH = 256
+# Past this many frames, a fingerprint covers only each track's key frames.
+_MAX_FINGERPRINTED_FRAMES = 100_000
 
 
 @dataclass(frozen=True)
@@ -33,9 +46,24 @@ class Recordings:
     table: datasets.Dataset
     fingerprint: str
     cache: Path
+    unit = "clip"
 
     def __len__(self) -> int:
         return len(self.table)
+
+    @property
+    def names(self) -> list[str]:
+        """The sequence that each track is in, so that a clip's tracks stay together."""
+        return self.table["sequence"][:]
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.array(self.table["bytes"][:], np.int64)
+
+    def hashes(self, indices: Sequence[int]) -> np.ndarray:
+        """Hash each track's video, or its first, middle and last frames."""
+        keys = self.table["key_files"][:]
+        return hash_groups([os.fsdecode(keys[index]).split("\0") for index in indices], self.cache)
 
     def clip(self, index: int, rng: np.random.Generator) -> Recording:
         row = self.table[index]
@@ -47,16 +75,12 @@ class Recordings:
         frames = ImageSequence(path, names.split("\0")) if names else Video(path)
         return Recording(track, frames, self.cache)
 
-    def hold_out(self) -> tuple["Recordings", "Recordings"]:
+    def hold_out(self, share: float, *, group_by: str | None) -> tuple["Recordings", "Recordings"]:
         """Split into (training, validation) by sequence, whatever the seed."""
-        sequences = self.table["sequence"][:]
-        distinct = list(dict.fromkeys(sequences))
-        _, chosen = files.hold_out(distinct, _HELD_OUT_SHARE, _MAX_HELD_OUT)
-        held = {distinct[index] for index in chosen}
-        is_held = np.array([sequence in held for sequence in sequences])
-        return self._select(np.flatnonzero(~is_held)), self._select(np.flatnonzero(is_held))
+        training, validation = hold_out_groups(self.names, group_by, share, _MAX_HELD_OUT)
+        return self.select(training), self.select(validation)
 
-    def _select(self, indices: np.ndarray) -> "Recordings":
+    def select(self, indices: Sequence[int]) -> "Recordings":
         table = self.table.select(indices, keep_in_memory=True)
         return Recordings(table, files.digest([self.fingerprint, *indices]), self.cache)
 
@@ -65,6 +89,7 @@ def index_recordings(found: Iterable[Annotated], source: str, cache: Path) -> Re
     """Index and report the usable tracks of `source`. Return None if it has no tracks."""
     rows: list[dict[str, Any]] = []
     batches, identities, frame_count = [], [], 0
+    hashed_files: dict[str, None] = {}
     unusable_counts: Counter[str] = Counter()
     for track, frames in found:
         is_first_box_only = np.isnan(track.boxes[1:]).all() and len(track.usable)
@@ -73,7 +98,10 @@ def index_recordings(found: Iterable[Annotated], source: str, cache: Path) -> Re
             unusable_counts[track.name] = unusable
         if len(track.usable):
             rows.append(_row(track, frames))
-            identities.append(files.digest([track.name, rows[-1]["boxes"], *_file_sizes(frames)]))
+            described = (rows[-1][key] for key in ("name", "sequence", "boxes", "absent"))
+            identities.append(files.digest([*described, len(frames)]))
+            is_full = len(hashed_files) > _MAX_FINGERPRINTED_FRAMES
+            hashed_files |= dict.fromkeys(_files_of(frames, only_keys=is_full))
             frame_count += len(track.usable)
         # Rows are converted in batches, so that millions of names are never held twice.
         if len(rows) == _TRACKS_PER_BATCH:
@@ -90,12 +118,13 @@ def index_recordings(found: Iterable[Annotated], source: str, cache: Path) -> Re
         return None
     logger.info(f"{source}: {len(identities):,} tracks, {frame_count:,} boxes")
     batches += [pyarrow.RecordBatch.from_pylist(rows)] if rows else []
-    fingerprint = files.digest(identities)
+    fingerprint = files.digest([*identities, fingerprint_files(list(hashed_files), cache)])
     table = datasets.Dataset(pyarrow.Table.from_batches(batches), fingerprint=fingerprint)
     return Recordings(table, fingerprint, cache)
 
 
 def _row(track: Track, frames: Frames) -> dict[str, Any]:
+    key_files = _files_of(frames, only_keys=True)
     return {
         "name": _printable(track.name),
         "sequence": _printable(track.sequence),
@@ -105,6 +134,8 @@ def _row(track: Track, frames: Frames) -> dict[str, Any]:
         "absent": track.absent.tobytes(),
         "path": os.fsencode(frames.path.absolute()),
         "images": b"" if isinstance(frames, Video) else os.fsencode("\0".join(frames.names)),
+        "key_files": os.fsencode("\0".join(key_files)),
+        "bytes": sum(files.version(path).size for path in key_files),
     }
 
 
@@ -113,12 +144,14 @@ def _printable(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
-def _file_sizes(frames: Frames) -> Sequence[int]:
-    """Return file sizes for the fingerprint: of millions of frames, only a sequence's ends."""
+def _files_of(frames: Frames, only_keys: bool) -> list[str]:
+    """List the files that hold `frames`. The key frames are the first, middle and last ones."""
+    path = frames.path.absolute()
     if isinstance(frames, Video):
-        return [frames.path.stat().st_size]
-    ends = [frames.path / name for name in (frames.names[0], frames.names[-1])]
-    return [len(frames), *(path.stat().st_size for path in ends if path.exists())]
+        return [str(path)]
+    names = frames.names
+    keys = dict.fromkeys([names[0], names[len(names) // 2], names[-1]])
+    return [os.path.join(path, name) for name in (keys if only_keys else names)]  # noqa: PTH118
 
 
 Collection = Recordings | PhotoClips
@@ -155,60 +188,74 @@ class Data:
 
     training: Mix
     validation: ValidationClips
+    test: ValidationClips
+    splits: Splits[Any]
     fingerprints: dict[str, str]
 
 
 def open_data(config: Config) -> Data:
-    """Open the training mix. Without validation data, hold out a fixed part of each collection."""
-    cache = config.cache
-    val_paths = [path for path in (config.val_data, *config.extra_val_data) if path]
-    validation = [open_collection(path, "val", cache) for path in val_paths]
-    sources = [Source(config.data), *config.extra_data] if config.data else config.extra_data
-    training: Mix = []
-    for source in [] if val_paths and config.mode == "test" else sources or [Source()]:
-        collection = open_collection(source.path, "train", cache)
-        if not val_paths:
-            collection, held_out = collection.hold_out()
-            validation.append(held_out)
-        training.append((collection, source))
-    mix = [(clips.fingerprint, source.weight, source.frame_gap) for clips, source in training]
-    fingerprints = {
-        "data": files.digest(mix),
-        "val_data": files.digest(clips.fingerprint for clips in validation),
-    }
-    return Data(training, ValidationClips(validation, config.photo_clips), fingerprints)
+    """Open the training mix, and the validation and test clips."""
+    open_parts = partial(open_collections, cache=config.cache)
+    extra = [source.path for source in config.extra_data]
+    splits: Splits[Any] = split_data(
+        config, open_parts, _HELD_OUT_SHARE, extra, config.extra_val_data
+    )
+    sources = [Source(config.data or "")] * bool(config.data or not extra) + config.extra_data
+    mix = list(zip(splits.training, sources, strict=True)) if config.mode == "train" else []
+    shares = [(source.weight, source.frame_gap) for source in sources]
+    fingerprints = splits.fingerprints
+    fingerprints["data"] = files.digest([fingerprints["data"], shares])
+    validation = ValidationClips(splits.validation, config.photo_clips)
+    return Data(
+        mix, validation, ValidationClips(splits.test, config.photo_clips), splits, fingerprints
+    )
 
 
-def open_collection(source: str, split: Split, cache: Path) -> Collection:
-    """Open annotated clips in any known layout, or else photos: the built-in ones for no path."""
+def open_collections(
+    source: str, wanted: Sequence[Part], cache: Path
+) -> Iterator[tuple[Part, Collection]]:
+    """Open the wanted splits of clips in any known layout, or else of photos, for `split_data`."""
     if not source:
-        return PhotoClips(built_in_photos())
-    path = files.user_path(source)
+        yield "train", PhotoClips(built_in_photos())
+        return
+    path, has_clips = files.user_path(source), False
     try:
-        if recordings := index_recordings(_annotated(path, split), source, cache):
-            return recordings
+        found = _annotated(path, wanted)
+        for part in (part for part in wanted if part in found):
+            tracks = chain(*found[part])
+            if wanted[0] == "train" != part:  # A server scores some splits, and hides their boxes.
+                tracks = chain(clip for clip in tracks if len(clip[0].usable) > 1)
+            name = source if len(found) == 1 else f"{source} ({part})"
+            if recordings := index_recordings(tracks, name, cache):
+                has_clips = True
+                yield part, recordings
     except UnicodeEncodeError:
         raise UserError(f"{source} holds a name that no file can have") from None
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
+    if has_clips or (found and "train" not in found and wanted[0] == "train"):
+        return
     if path.is_dir():
         _check_meant_as_photos(path)
     require(
         path.suffix.lower() not in VIDEO_SUFFIXES,
         f"{source} is a video; name a folder that holds it and its groundtruth.txt",
     )
-    photos = open_photos(source, cache)
-    logger.info(f"{source}: {len(photos):,} unlabelled photos, to be made into clips")
-    return PhotoClips(photos)
+    for part, photos in open_photo_parts(source, wanted, cache):
+        logger.info(f"{source}: {len(photos):,} unlabelled photos, to be made into clips")
+        yield part, PhotoClips(photos)
 
 
-def _annotated(path: Path, split: Split) -> Iterable[Annotated]:
+def _annotated(path: Path, wanted: Sequence[Part]) -> dict[Part, list[Iterator[Annotated]]]:
     if path.is_dir():
-        newest_coco = max(path.glob(f"annotations/instances_{split}*.json"), default=None)
-        return read_coco(newest_coco) if newest_coco else find_sequences(path, split)
+        # COCO's 36,000 validation objects are too many to track, unless they are asked for.
+        for part in wanted[:1] if wanted[0] == "train" else wanted:
+            if newest := max(path.glob(f"annotations/instances_{part}*.json"), default=None):
+                return {part: [read_coco(newest)]}
+        return find_sequences(path)
     if path.suffix.lower() == ".json":
-        return read_coco(path)
-    return read_csv(path) if path.suffix.lower() in (".csv", ".tsv") else ()
+        return {"train": [read_coco(path)]}
+    return {"train": [read_csv(path)]} if path.suffix.lower() in (".csv", ".tsv") else {}
 
 
 def _check_meant_as_photos(folder: Path) -> None:

@@ -26,6 +26,7 @@ IMAGE_IOS = {
 # ITK's world axes point left, posterior and superior. This matrix converts in both directions.
 _LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
 _DICOM_IO, _SERIES_UID = "GDCMImageIO", "0020|000e"
+_IMAGE_TYPE = "0008|0008"
 _PREAMBLE_BYTES = 128
 _TOLERANCE_VOXELS = 0.25
 
@@ -123,7 +124,13 @@ def open_series(path: Path) -> nibabel.Nifti1Image:
     if path.is_dir():
         series = _series_in(path)
         require(series, f"the folder {path} holds no DICOM images")
-        examples = [Path(slices[0].GetFileName()).name for slices in series.values()]
+        # A scanner may give its localisers a series of their own.
+        series = {
+            uid: slices
+            for uid, slices in series.items()
+            if any("LOCALIZER" not in _tag(reader, _IMAGE_TYPE) for reader in slices)
+        } or series
+        examples = [_name_of(slices[0]) for slices in series.values()]
         require(
             len(series) == 1,
             f"{path} holds several DICOM series; name a file of one of the "
@@ -133,7 +140,13 @@ def open_series(path: Path) -> nibabel.Nifti1Image:
     else:
         slices = [read_header(path, _DICOM_IO)]
         if slices[0].GetSize()[2] == 1:
-            slices = _series_in(path.parent)[_series_uid(slices[0])]
+            slices = _series_in(path.parent).get(_tag(slices[0], _SERIES_UID), slices)
+    require(
+        "MOSAIC" not in _tag(slices[0], _IMAGE_TYPE),
+        f"{path} is a Siemens mosaic, with a whole volume tiled in each file. Convert it first: "
+        "dcm2niix -o OUT FOLDER",
+    )
+    slices = _without_strays(slices, path)
     require(
         slices[0].GetNumberOfComponents() == 1,
         f"{path} holds colours; a scan has one intensity per voxel",
@@ -144,8 +157,36 @@ def open_series(path: Path) -> nibabel.Nifti1Image:
     return open_image(slices[0])
 
 
-def _series_uid(reader: Any) -> str:
-    return reader.GetMetaData(_SERIES_UID) if reader.HasMetaDataKey(_SERIES_UID) else ""
+def _tag(reader: Any, tag: str) -> str:
+    return reader.GetMetaData(tag) if reader.HasMetaDataKey(tag) else ""
+
+
+def _name_of(reader: Any) -> str:
+    return Path(reader.GetFileName()).name
+
+
+def _without_strays(slices: list[Any], path: Path) -> list[Any]:
+    """Leave out a series' localisers, and each second copy of a slice."""
+    by_place: dict[bytes, Any] = {}
+    strays = []
+    for reader in slices:
+        if "LOCALIZER" in _tag(reader, _IMAGE_TYPE):
+            strays.append(reader)
+            continue
+        first = by_place.setdefault(
+            (_affine_of(reader)[:3, [0, 1, 3]].round(3) + 0).tobytes(), reader
+        )
+        if first is not reader:
+            require(
+                np.array_equal(_read_voxels(first), _read_voxels(reader)),
+                f"{path}: {_name_of(first)} and {_name_of(reader)} are different images of one "
+                "slice. Keep one echo or time point in the folder",
+            )
+            strays.append(reader)
+    if strays and by_place:
+        names = files.count_and_name(list(map(_name_of, strays)))
+        logger.warning(f"left out of {path}, as localisers or repeated slices: {names}")
+    return list(by_place.values()) or slices
 
 
 def _series_in(folder: Path) -> dict[str, list[Any]]:
@@ -154,7 +195,7 @@ def _series_in(folder: Path) -> dict[str, list[Any]]:
     for path in filter(is_dicom, sorted(folder.iterdir())):
         try:
             reader = read_header(path, _DICOM_IO)
-            series[_series_uid(reader)].append(reader)
+            series[_tag(reader, _SERIES_UID)].append(reader)
         except UserError:  # Reports and contours are DICOM files too.
             unreadable.append(path.name)
     if unreadable:
@@ -166,14 +207,13 @@ def _series_in(folder: Path) -> dict[str, list[Any]]:
 def _stacked(slices: list[Any], path: Path) -> nibabel.Nifti1Image:
     """Sort slices by position and stack them. They must be parallel and evenly spaced."""
     (width, height, _), affine = slices[0].GetSize(), _affine_of(slices[0])
-    require(
-        all(
+    for reader in slices:
+        require(
             reader.GetSize() == (width, height, 1)
-            and np.allclose(_affine_of(reader)[:3, :2], affine[:3, :2], atol=1e-3)
-            for reader in slices
-        ),
-        f"the slices of {path} differ in size or direction, so they are not one volume",
-    )
+            and np.allclose(_affine_of(reader)[:3, :2], affine[:3, :2], atol=1e-3),
+            f"the slices of {path} differ in size or direction, as {_name_of(slices[0])} and "
+            f"{_name_of(reader)} do, so they are not one volume",
+        )
     normal = np.cross(affine[:3, 0], affine[:3, 1])
     slices = sorted(slices, key=lambda reader: _affine_of(reader)[:3, 3] @ normal)
     positions = np.array([_affine_of(reader)[:3, 3] for reader in slices])
@@ -183,7 +223,7 @@ def _stacked(slices: list[Any], path: Path) -> nibabel.Nifti1Image:
         gaps.min() > 0
         and np.linalg.norm(positions - even, axis=1).max() <= _TOLERANCE_VOXELS * gaps.mean(),
         f"the slices of {path} lie {gaps.min():.3g} to {gaps.max():.3g} mm apart, not evenly. "
-        "Is one missing or repeated?",
+        f"Is one missing after {_name_of(slices[gaps.argmax()])}?",
     )
     affine[:3, 2], affine[:3, 3] = step, positions[0]
     shape = (width, height, len(slices))

@@ -1,8 +1,9 @@
 """Where labelled cases come from: a Decathlon or nnU-Net folder, two folders, or phantoms."""
 
+import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -20,11 +21,12 @@ from recipes.volumes.data.scans import (
     stored_files,
 )
 from toolkit import UserError, files, logger, require
-from toolkit.data import rng_for
+from toolkit.data import Part, part_of, parts_by_folder, rng_for
 
 _MANIFEST = "dataset.json"
 _IMAGE_WORDS = ("images", "image", "img", "scans", "volumes", "volume")
 _LABEL_WORDS = ("labels", "label", "masks", "mask", "segmentations", "segmentation", "seg")
+_ENDINGS: dict[Part, tuple[str, ...]] = {"train": ("tr", ""), "val": ("val",), "test": ("ts",)}
 _PHANTOMS, _TRAINING_PHANTOMS = 30, 24
 
 
@@ -52,10 +54,9 @@ class Pair:
 
 @dataclass(frozen=True)
 class Source:
-    """The cases that `--data` or `--val_data` names."""
+    """The cases that `--data`, `--val_data` or `--test_data` names."""
 
-    training: list[Pair]
-    validation: list[Pair] = field(default_factory=list)
+    parts: dict[Part, list[Pair]]
     labels: dict[str, int] = field(default_factory=dict)
     """The structures' names and values, if the source states them."""
     regions: dict[str, tuple[int, ...]] = field(default_factory=dict)
@@ -65,7 +66,8 @@ def open_source(source: str) -> Source:
     """Open a `dataset.json` or its folder, a folder of two folders, or `IMAGES,LABELS`."""
     path = files.user_path(source).absolute()
     if not path.exists() and source.count(",") == 1:
-        return Source(_pair_up(*(files.user_path(part.strip()) for part in source.split(","))))
+        folders = (files.user_path(part.strip()) for part in source.split(","))
+        return Source(_by_folder(_pair_up(*folders)))
     files.require_no_dangling_link(path)
     require(path.exists(), f"{source} does not exist")
     if path.is_file():
@@ -74,58 +76,85 @@ def open_source(source: str) -> Source:
         return _from_manifest(path)
     if manifest := _children(path).get(_MANIFEST):
         return _from_manifest(manifest)
+    parts = _pair_subfolders(path)
+    for child in [] if parts else sorted(filter(Path.is_dir, path.iterdir())):
+        if (part := part_of(child.name)) and (pairs := _pair_subfolders(child).get("train")):
+            parts.setdefault(part, []).extend(pairs)
     refusal = f"{source} holds neither a {_MANIFEST} nor the folders images and labels"
-    return Source(_pair_subfolders(path, f"{refusal}. Name two folders as IMAGES,LABELS"))
+    require(parts, f"{refusal}. Name two folders as IMAGES,LABELS")
+    return Source(parts)
+
+
+def relative_names(pairs: Sequence[Pair]) -> list[str]:
+    """Name cases by their paths in the folder that holds them all."""
+    root = Path(os.path.commonpath([pair.image.parent for pair in pairs] or [""]))
+    return [(pair.image.parent.relative_to(root) / pair.name).as_posix() for pair in pairs]
+
+
+def _by_folder(pairs: list[Pair]) -> dict[Part, list[Pair]]:
+    parts = parts_by_folder(relative_names(pairs)).items()
+    return {part: [pairs[index] for index in indices] for part, indices in parts}
 
 
 def _children(folder: Path) -> dict[str, Path]:
     return {child.name.lower(): child for child in folder.iterdir()}
 
 
-def _pair_subfolders(folder: Path, refusal: str) -> list[Pair]:
-    children = _children(folder)
-    images, labels = (
-        [children[word + end] for word in words for end in ("tr", "") if word + end in children]
-        for words in (_IMAGE_WORDS, _LABEL_WORDS)
-    )
-    require(images and labels, refusal)
-    return _pair_up(images[0], labels[0])
+def _pair_subfolders(folder: Path) -> dict[Part, list[Pair]]:
+    """Pair `images/` with `labels/`, `imagesTs/` with `labelsTs/` and so on, where both exist."""
+    children, parts = _children(folder), dict[Part, list[Pair]]()
+    for part, endings in _ENDINGS.items():
+        images, labels = (
+            [children[word + end] for word in words for end in endings if word + end in children]
+            for words in (_IMAGE_WORDS, _LABEL_WORDS)
+        )
+        if images and labels and (part == "train" or any(labels[0].iterdir())):
+            pairs = _pair_up(images[0], labels[0])
+            parts |= _by_folder(pairs) if part == "train" else {part: pairs}
+    return parts
 
 
 def _from_manifest(path: Path) -> Source:
     content = files.read_json(path)
     require(isinstance(content, dict), f"{path} must hold an object with a `training` list")
     manifest = _lowered(content)
-    training, validation = (
-        _pairs(path, key, manifest.get(key) or []) for key in ("training", "validation")
-    )
-    if not (training or validation) and manifest.keys() & {"channel_names", "file_ending"}:
-        training = _nnunet_pairs(path, manifest)
-    require(training or validation, f"{path} lists no labelled cases under `training`")
-    if repeated := {pair.image for pair in training} & {pair.image for pair in validation}:
-        logger.warning(f"{path} lists {min(repeated).name} for both training and validation")
-    return Source(training, validation, *_structures(path, manifest.get("labels") or {}))
+    # The Decathlon's own test list has no labels.
+    tests = manifest["test"] if isinstance(manifest.get("test"), list) else []
+    tests = [entry for entry in tests if isinstance(entry, dict) and _lowered(entry).get("label")]
+    parts: dict[Part, list[Pair]] = {
+        "train": _pairs(path, "training", manifest.get("training") or []),
+        "val": _pairs(path, "validation", manifest.get("validation") or []),
+        "test": _pairs(path, "test", tests),
+    }
+    is_nnunet = bool(manifest.keys() & {"channel_names", "file_ending"})
+    if is_nnunet and not any(parts.values()):
+        parts = _nnunet_parts(path, manifest)
+    parts = {part: pairs for part, pairs in parts.items() if pairs}
+    require(parts, f"{path} lists no labelled cases under `training`")
+    return Source(parts, *_structures(path, manifest.get("labels") or {}, is_nnunet))
 
 
-def _nnunet_pairs(path: Path, manifest: dict[str, Any]) -> list[Pair]:
+def _nnunet_parts(path: Path, manifest: dict[str, Any]) -> dict[Part, list[Pair]]:
     """List nnU-Net v2's cases: those under `dataset`, or else in `imagesTr` and `labelsTr`."""
     listed, stated, channels = map(manifest.get, ("dataset", "labels", "channel_names"))
     require(
         not (isinstance(stated, dict) and "ignore" in stated),
         f"{path} has an `ignore` label, and partly labelled scans are not supported",
     )
+    parts: dict[Part, list[Pair]]
     if listed and isinstance(listed, dict):
-        pairs = _pairs(path, "dataset", list(listed.values()))
+        parts = {"train": _pairs(path, "dataset", list(listed.values()))}
     else:
-        pairs = _pair_subfolders(path.parent, f"{path} needs imagesTr and labelsTr beside it")
+        parts = _pair_subfolders(path.parent)
+        require(parts, f"{path} needs imagesTr and labelsTr beside it")
     count = len(channels) if isinstance(channels, dict | list) else 0
-    for pair in pairs:
+    for pair in (pair for pairs in parts.values() for pair in pairs):
         require(
             count in (0, 1 + len(pair.modalities)),
             f"{path} names {count} channel(s), but the case {pair.name} has "
             f"{1 + len(pair.modalities)} file(s) in {pair.image.parent}",
         )
-    return pairs
+    return parts
 
 
 def _lowered(mapping: dict[str, Any]) -> dict[str, Any]:
@@ -150,7 +179,9 @@ def _pairs(path: Path, key: str, entries: Any) -> list[Pair]:
     return list(dict.fromkeys(pairs))
 
 
-def _structures(path: Path, stated: Any) -> tuple[dict[str, int], dict[str, tuple[int, ...]]]:
+def _structures(
+    path: Path, stated: Any, is_nnunet: bool
+) -> tuple[dict[str, int], dict[str, tuple[int, ...]]]:
     """Parse a manifest's `labels` into labels and regions.
 
     The Decathlon's JSON maps values to names. nnU-Net's maps names to values, or to lists of them,
@@ -158,8 +189,12 @@ def _structures(path: Path, stated: Any) -> tuple[dict[str, int], dict[str, tupl
     """
     require(isinstance(stated, dict), f"{path}: `labels` must map label values to names")
     structures: dict[str, tuple[int, ...]] = {}
+    # A name may be a number too, so the direction is decided for all the entries at once.
+    quoted = [right.strip() for right in stated.values() if isinstance(right, str)]
+    has_words = not all(map(str.isdecimal, quoted))
+    are_all_quoted = len(quoted) == len(stated) and not is_nnunet
+    is_by_value = all(left.strip().isdecimal() for left in stated) and (has_words or are_all_quoted)
     for left, right in stated.items():
-        is_by_value = left.strip().isdecimal() and not isinstance(right, list)
         value, name = (left, str(right).strip()) if is_by_value else (right, left.strip())
         items = value if isinstance(value, list) else [value]
         texts = [str(item).strip().removesuffix(".0") for item in items]

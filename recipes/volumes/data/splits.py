@@ -1,6 +1,6 @@
-"""The training and validation cases, which are preprocessed once and then read from a cache."""
+"""A run's cases, which are preprocessed once and then read from a cache."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,13 +13,15 @@ from tqdm import tqdm
 from recipes.volumes.config import Config
 from recipes.volumes.data.preprocessing import Volume, grid_for, preprocess, require_fit
 from recipes.volumes.data.scans import Scan, stored_files
-from recipes.volumes.data.sources import Pair, Source, open_source, phantom_folder
+from recipes.volumes.data.sources import Pair, Source, open_source, phantom_folder, relative_names
 from recipes.volumes.data.targets import MAX_LABELS, Targets
-from toolkit import distributed, files, is_main_process, require
+from toolkit import Splits, distributed, files, is_main_process, require, split_data
+from toolkit.data import Part, fingerprint_files, hash_groups, hold_out_groups
 
 _CACHE_VERSION = 1
 _MAX_CENTRES = 20_000
 _FOLDS = 5
+_HELD_OUT_SHARE, _MAX_HELD_OUT = 0.2, 50
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,42 @@ class Case:
 
 
 class Cases:
-    """A map-style dataset of `Case`s. `fingerprint` identifies its files, for resuming."""
+    """A map-style dataset of `Case`s, which `split_data` can split."""
 
-    def __init__(self, pairs: Sequence[Pair], config: Config) -> None:
+    unit = "case"
+
+    def __init__(self, pairs: Sequence[Pair], config: Config, names: Sequence[str] = ()) -> None:
         self.pairs, self._config = pairs, config
-        self.fingerprint = files.digest(
-            (path.name, path.stat().st_size) for pair in pairs for path in pair.files
-        )
+        self.names = names or [pair.name for pair in pairs]
+        if not names and (config.group_by or len(set(self.names)) < len(pairs)):
+            self.names = relative_names(pairs)
+        # Every scan is read whole in any case. Equal sizes have them all compared by content.
+        self.sizes = np.ones(len(pairs), np.int64)
+
+    @property
+    def fingerprint(self) -> str:
+        paths = [path for pair in self.pairs for path in pair.files]
+        return fingerprint_files(paths, self._config.cache)
+
+    def hashes(self, indices: Sequence[int]) -> np.ndarray:
+        """Hash each case's first modality, so that other labels do not make it another case."""
+        scans = [stored_files(self.pairs[index].image) for index in indices]
+        return hash_groups(scans, self._config.cache)
+
+    def select(self, indices: Sequence[int]) -> "Cases":
+        pairs, names = [self.pairs[i] for i in indices], [self.names[i] for i in indices]
+        return Cases(pairs, self._config, names)
+
+    def hold_out(self, share: float, *, group_by: str | None) -> tuple["Cases", "Cases"]:
+        """Split into (training, validation) by the config's fold, or else by the names' hashes."""
+        choose = None if self._config.fold is None else self._fold
+        training, validation = hold_out_groups(self.names, group_by, share, _MAX_HELD_OUT, choose)
+        return self.select(training), self.select(validation)
+
+    def _fold(self, count: int) -> list[int]:
+        require(count >= _FOLDS, f"fold needs at least {_FOLDS} cases or groups, not {count}")
+        shuffled = np.random.RandomState(self._config.fold_seed).permutation(count)
+        return shuffled[self._config.fold :: _FOLDS].tolist()
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -57,7 +88,7 @@ class Cases:
 
 
 @dataclass(frozen=True)
-class Splits:
+class Data:
     """The data of a run."""
 
     config: Config
@@ -65,16 +96,14 @@ class Splits:
     training: Cases
     """The training cases. There are none in test mode."""
     validation: Cases
-
-    @property
-    def fingerprints(self) -> dict[str, str]:
-        return {"data": self.training.fingerprint, "val_data": self.validation.fingerprint}
+    test: Cases
+    splits: Splits[Cases]
 
     def fill_cache(self) -> None:
         """Preprocess all cases, shared among the processes, so that a bad file fails up front."""
 
         def fill_shard() -> None:
-            pairs = [*self.training.pairs, *self.validation.pairs]
+            pairs = _pairs_in(self.splits)
             shard = pairs[distributed.rank() :: distributed.world_size()]
             for pair in tqdm(shard, "pre-processing", delay=2, disable=not is_main_process()):
                 _cached(pair, self.config)
@@ -82,28 +111,35 @@ class Splits:
         distributed.on_all_processes(fill_shard)
 
 
-def open_splits(config: Config) -> Splits:
+def open_splits(config: Config) -> Data:
     """Find and split the cases, and check every file's header.
 
     Training takes the channels, labels and spacing from the data. In test mode they are the
     model's, and the data must fit them.
     """
-    trains = config.mode == "train"
-    if trains or not config.val_data:
-        source = open_source(config.data or str(phantom_folder(config.cache)))
-        training, validation = _split(source, config)
-    if config.val_data:
-        other = open_source(config.val_data)
-        validation = other.validation or other.training
-    training = training if trains else []
+    sources: list[Source] = []
+
+    def open_parts(name: str, wanted: Sequence[Part]) -> Iterator[tuple[Part, Cases]]:
+        source = open_source(name or str(phantom_folder(config.cache)))
+        parts = {part: Cases(pairs, config) for part, pairs in source.parts.items()}
+        if wanted[0] == "train":
+            sources.append(source)
+            if config.fold is not None and "train" in parts:
+                folds = parts["train"].hold_out(_HELD_OUT_SHARE, group_by=config.group_by)
+                parts["train"], parts["val"] = folds
+        return ((part, parts[part]) for part in wanted if part in parts)
+
+    splits = split_data(config, open_parts, _HELD_OUT_SHARE)
+    (training,), (validation,), (test,) = splits.training, splits.validation, splits.test
 
     scans = []
-    for pair in (*training, *validation):
+    for pair in _pairs_in(splits):
         scans.append(pair.open_scan())
         scans[-1].require_same_grid(Scan.open(pair.label))
-    if trains:
-        require(training, f"{config.data} lists no cases under `training`")
-        labels = source.labels or _find_labels([*source.training, *source.validation], config)
+    if config.mode == "train":
+        (source,) = sources
+        labelled = [pair for pairs in source.parts.values() for pair in pairs]
+        labels = source.labels or _find_labels(labelled, config)
         spacings = [scan.spacing for scan in scans[: len(training)]]
         median = tuple(np.quantile(spacings, 0.5, axis=0, method="lower").tolist())
         settings = replace(config.preprocessing, spacing=config.preprocessing.spacing or median)
@@ -113,22 +149,13 @@ def open_splits(config: Config) -> Splits:
     for scan in scans:
         require_fit(scan, config)
     Targets(config).check()
-    return Splits(config, Cases(training, config), Cases(validation, config))
+    training, validation, test = (Cases(one.pairs, config) for one in (training, validation, test))
+    return Data(config, training, validation, test, splits)
 
 
-def _split(source: Source, config: Config) -> tuple[list[Pair], list[Pair]]:
-    """Return the training and validation cases: by fold, as the source lists them, or by hash."""
-    pairs = source.training
-    if config.fold is not None:
-        require(len(pairs) >= _FOLDS, f"fold needs at least {_FOLDS} cases, not {len(pairs)}")
-        shuffled = np.random.RandomState(config.fold_seed).permutation(len(pairs))
-        held = set(shuffled[config.fold :: _FOLDS].tolist())
-    elif source.validation or config.val_data:
-        return pairs, source.validation
-    else:
-        held = set(files.hold_out([pair.name for pair in pairs], share=0.2, most=50)[1])
-    kept = [pair for index, pair in enumerate(pairs) if index not in held]
-    return kept, [pairs[index] for index in sorted(held)]
+def _pairs_in(splits: Splits[Cases]) -> list[Pair]:
+    parts = (*splits.training, *splits.validation, *splits.test)
+    return list(dict.fromkeys(pair for cases in parts for pair in cases.pairs))
 
 
 def _find_labels(pairs: Sequence[Pair], config: Config) -> dict[str, int]:
@@ -142,7 +169,7 @@ def _find_labels(pairs: Sequence[Pair], config: Config) -> dict[str, int]:
 
 def _values_in(label_map: Path, cache: Path) -> list[int]:
     """Return the distinct values of a label map. They are cached."""
-    key = files.digest(map(_file_version, stored_files(label_map)))
+    key = files.digest(map(files.version, stored_files(label_map)))
     path = cache / "segmentation" / "values" / f"{key}.json"
     if not path.exists():
         files.write_json(path, np.unique(Scan.open(label_map).labels()).tolist())
@@ -157,7 +184,7 @@ def _values_in(label_map: Path, cache: Path) -> list[int]:
 
 def _cached(pair: Pair, config: Config) -> Path:
     """Return the file that holds a preprocessed case, and write it if it is missing."""
-    sources = map(_file_version, pair.files)
+    sources = map(files.version, pair.files)
     key = files.digest([_CACHE_VERSION, *sources, config.preprocessing, config.labels])
     path = config.cache / "segmentation" / "cases" / f"{key}.safetensors"
     if not path.exists():
@@ -165,11 +192,6 @@ def _cached(pair: Pair, config: Config) -> Path:
         with files.atomic(path) as partial:
             partial.write_bytes(content)
     return path
-
-
-def _file_version(path: Path) -> tuple[Path, int, int]:
-    """Return a cache key that changes when the file does."""
-    return path.resolve(), path.stat().st_size, path.stat().st_mtime_ns
 
 
 def _prepare(pair: Pair, config: Config) -> dict[str, Tensor]:

@@ -33,8 +33,9 @@ def write_shards(kind, count=3, each=5):
 @pytest.mark.parametrize(("kind", "source"), [("parquet", "shards"), ("tar", "shards/*.tar")])
 def test_a_pass_has_every_photo_but_those_held_out(kind, source):
     contents = write_shards(kind)
-    streamed = StreamedPhotos(source, window=7, holds_out=True)
-    assert [streamed.held_out[0].source, len(streamed.held_out)] == [contents[0], 1]
+    streamed = StreamedPhotos(tiny_config(data=source, stream_window=7))
+    (held_out,) = streamed.splits.validation
+    assert [held_out[0].source, len(held_out)] == [contents[0], 1]
     photos = map(streamed.stream.rows_at(Clock(), seed=0), range(14))
     assert sorted(photo.source for photo in photos) == sorted(contents[1:])
 

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from toolkit import UserError, fingerprint
+from toolkit.data import hashes
 
 
 class Augmenting:
@@ -48,3 +49,22 @@ def test_a_folder_may_move_but_not_change():
     assert fingerprint("a") != fingerprint("b")
     with pytest.raises(UserError, match="c does not exist"):
         fingerprint(Path("c"))
+
+
+def test_every_byte_counts_and_a_second_launch_reads_none(monkeypatch):
+    monkeypatch.setattr(hashes, "_SETTLED_NANOSECONDS", -(10**9))
+    Path("data").mkdir()
+    for number in range(100):
+        Path(f"data/{number}").write_bytes(bytes(200_000 if number == 1 else 1))
+    before = fingerprint("data")
+    hashes._hash_file.cache_clear()
+    assert (fingerprint("data"), hashes._hash_file.cache_info().misses) == (before, 0)
+    Path("data/1").write_bytes(bytes(100_000) + b"!" + bytes(99_999))
+    assert fingerprint("data") != before
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "read"), [(100_001, 1, 1000), (17, 1 << 30, 4), (2, 1 << 40, 1)]
+)
+def test_past_the_limits_a_sample_of_files_is_read(count, size, read):
+    assert len(hashes.indices_to_hash(np.full(count, size))) == read

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from toolkit import UserError
-from toolkit.data import ImageShards, open_photos, read_rgb
+from toolkit.data import ImageShards, open_photo_parts, open_photos, read_rgb
 from toolkit.data.published import parse_source
 
 CACHE = Path("cache")
@@ -135,6 +135,22 @@ def test_folders_of_images_are_splits_only_in_a_clone(capsys):
     Path("set/README.md").write_text("---\nlicense: mit\n---\n")
     assert shades("set") == [0]
     assert "using the split train" in capsys.readouterr().out
+
+
+def test_words_in_a_photos_name_are_not_splits():
+    Path("set").mkdir()
+    for shade, name in enumerate(["a.png", "test track.png", "train station.png"]):
+        Path("set", name).write_bytes(encoded(shade))
+    Path("set/README.md").write_text("---\nlicense: mit\n---\n")
+    assert shades("set") == [0, 1, 2]
+
+
+@pytest.mark.parametrize("name", ["someone/set", "hub/set"])
+def test_a_dataset_gives_its_own_parts(name):
+    for shade, split in enumerate(["train", "validation", "test"]):
+        write(f"hub/set/data/{split}.parquet", shade)
+    parts = open_photo_parts(name, ["train", "val", "test"], CACHE)
+    assert [photos[0].rgb()[0, 0, 0] for _, photos in parts] == [0, 1, 2]
 
 
 def test_a_folder_of_shards_stands_for_train_and_a_tar_may_mix_formats():

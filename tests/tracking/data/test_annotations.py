@@ -44,6 +44,20 @@ def test_a_blank_line_is_a_frame_without_a_box_when_the_count_says_so():
     assert np.isnan(boxes).all(axis=1).tolist() == [False, True, True, False]
 
 
+@given(st.lists(st.booleans(), max_size=6).filter(any), st.sampled_from(["", "\n", "\n\n"]))
+def test_blank_lines_keep_every_box_on_its_frame(has_box, spare):
+    lines = [f"{frame},2,3,4\n" if boxed else "\n" for frame, boxed in enumerate(has_box)]
+    lefts = read("".join(lines) + spare, len(lines))[:, 0]
+    expected = np.flatnonzero(has_box).tolist()
+    assert np.flatnonzero(~np.isnan(lefts)).tolist() == lefts[expected].tolist() == expected
+
+
+@pytest.mark.parametrize("text", ["\n1,2,3,4\n", "A title\n\n\n1,2,3,4\n\n"])
+def test_blank_lines_that_may_or_may_not_be_frames_are_refused(text):
+    with pytest.raises(UserError, match="for 3 frames, so it is unclear which box is whose"):
+        read(text, frame_count=3)
+
+
 @pytest.mark.parametrize(
     ("text", "line"),
     [

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from recipes.tracking.config import Config
 from recipes.tracking.data import annotations
-from recipes.tracking.data.sources import open_collection
+from recipes.tracking.data.sources import open_collections
 from tests.tracking.footage import moving_square, write_frames
 from toolkit import UserError, load_config
 
@@ -33,7 +33,7 @@ def image(private_folders):
 
 def check_opens_or_is_refused(name):
     with suppress(UserError):
-        track = open_collection(name, "train", Path("cache")).clip(0, None).track
+        track = next(open_collections(name, ["train"], Path("cache")))[1].clip(0, None).track
         assert track.boxes.shape == (len(track.absent), 4)
         assert len(track.usable)
 

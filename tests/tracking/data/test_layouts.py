@@ -10,7 +10,7 @@ import pytest
 
 from recipes.tracking.config import Config
 from recipes.tracking.data import frames
-from recipes.tracking.data.sources import open_collection, open_data
+from recipes.tracking.data.sources import open_collections, open_data
 from tests.tracking.footage import (
     SIZE,
     moving_square,
@@ -26,7 +26,8 @@ FRAMES, BOXES = moving_square(12)
 
 
 def clips_in(path, split="train"):
-    collection = open_collection(path, split, Path("cache"))
+    wanted = ["train"] if split == "train" else ["val", "test", "train"]
+    _, collection = next(open_collections(path, wanted, Path("cache")))
     clips = [collection.clip(index, None) for index in range(len(collection))]
     return {clip.track.name: clip for clip in clips}
 
@@ -93,14 +94,14 @@ def test_lasot_with_one_list_keeps_its_splits_apart(root):
     assert [name[-5:] for name in clips_in(root)] == ["cat-1"]
     assert [name[-5:] for name in clips_in(root, "val")] == ["cat-2"]
     shutil.rmtree("all/lasot/cat/cat-1")
-    with pytest.raises(UserError, match="has no sequence for training"):
-        clips_in(root)
+    with pytest.raises(UserError, match="holds only held-out splits"):
+        open_data(load_config(Config, data=root))
 
 
-def test_training_on_another_split_is_not_silent(capsys):
+def test_another_split_is_not_trained_on():
     sequence("got/val/one")
-    assert list(clips_in("got")) == ["val/one"]
-    assert "got has no train split; using val for training" in capsys.readouterr().err
+    with pytest.raises(UserError, match="got holds only held-out splits"):
+        open_data(load_config(Config, data="got"))
 
 
 def test_a_dangling_link_is_named_and_any_name_is_read(capsys):
@@ -231,3 +232,35 @@ def test_the_split_is_disjoint_and_the_data_may_move_but_not_change():
     assert opened("there", seed=1).fingerprints == first.fingerprints
     write_boxes("there/b/groundtruth.txt", BOXES)
     assert opened("there").fingerprints != first.fingerprints
+
+
+def test_a_lost_frame_does_not_shift_the_later_boxes():
+    sequence("data/clip")
+    Path("data/clip/00000004.jpg").unlink()
+    with pytest.raises(UserError, match="12 boxes for 11 frames, whose numbers show"):
+        clips_in("data")
+
+
+def test_a_benchmarks_own_splits_are_used_where_they_have_boxes():
+    write_clips("got", ["train/a", "val/b", "test/c"])
+    data = open_data(load_config(Config, data="got"))
+    assert (data.validation[0].track.name, data.test[0].track.name) == ("val/b", "test/c")
+    write_boxes("got/test/c/groundtruth.txt", BOXES[:1])
+    data = open_data(load_config(Config, data="got"))
+    assert (data.test[0].track.name, data.splits.test_name) == ("val/b", None)
+    with pytest.raises(UserError, match="no sample is left for training"):
+        open_data(load_config(Config, data="got/train", val_data="got/train"))
+
+
+@pytest.mark.parametrize("pattern", ["clip{}/{}.jpg", "clip{}_{}.jpg"])
+def test_tracks_in_one_clip_stay_together_without_a_sequence_id(pattern):
+    rows = ["track_id,frame_index,img_path,bbox"]
+    for clip in range(2):
+        name = Path(pattern.format(clip, "{}"))
+        write_frames(name.parent, moving_square(4, clip)[0], name.name, first=0)
+        for track, frame in [(0, 0), (0, 1), (1, 2), (1, 3), (2, 1), (2, 2)]:
+            rows.append(f"{clip}{track},{frame},{pattern.format(clip, frame)},1 2 30 40")
+    Path("t.csv").write_text("\n".join(rows))
+    splits = open_data(load_config(Config, data="t.csv")).splits
+    parts = [sorted(part.table["name"]) for part in (*splits.training, *splits.validation)]
+    assert sorted(parts) == [["00", "01", "02"], ["10", "11", "12"]]

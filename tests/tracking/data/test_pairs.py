@@ -23,7 +23,7 @@ def plain_samples(monkeypatch):
     monkeypatch.setattr(pairs, "augment", lambda crops, rng: crops)
 
     def draw(count, **settings):
-        config = load_config(Config, val_data=write_clips("val", "v"), **settings)
+        config = load_config(Config, val_data=write_clips("val", "v", count=3), **settings)
         transform = pairs.Pairs(open_data(config).training, config)
         return [transform(0, Draw(0, n, 0, np.random.default_rng(n))) for n in range(count)]
 

@@ -9,7 +9,7 @@ import pytest
 from recipes.tracking.config import Config
 from recipes.tracking.data import clips, pairs
 from recipes.tracking.data.sources import open_data
-from tests.tracking.footage import moving_square, write_boxes, write_frames
+from tests.tracking.footage import moving_square, write_boxes, write_clips, write_frames
 from toolkit import Draw, load_config
 
 
@@ -21,7 +21,9 @@ def samples(monkeypatch):
     write_boxes("data/clip/groundtruth.txt", 10 * boxes)
 
     def draw(**settings):
-        config = load_config(Config, "s_tiny", data="data", val_data="data", **settings)
+        config = load_config(
+            Config, "s_tiny", data="data", val_data=write_clips("val", "v"), **settings
+        )
         transform = pairs.Pairs(open_data(config).training, config)
         return [transform(0, Draw(0, n, 0, np.random.default_rng(n))) for n in range(20)]
 

@@ -1,6 +1,7 @@
 """Finding cases, reading NIfTI as people save it, the cache and the crops."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -42,14 +43,51 @@ def test_a_validation_list_is_used_and_without_one_a_stable_part_is_held_out():
     plain = splits(data=decathlon("plain", training=10))
     assert len(plain.validation) == 2
     assert not {*names(plain.training)} & {*names(plain.validation)}
-    assert splits(data=shutil.move("plain", "moved"), seed=3).fingerprints == plain.fingerprints
+    before = plain.splits.fingerprints
+    assert splits(data=shutil.move("plain", "moved"), seed=3).splits.fingerprints == before
 
 
 def test_val_data_gives_its_validation_list_or_else_all_its_cases():
     listed, plain = decathlon("listed", training=3, validation=2), decathlon("plain", training=3)
     assert names(splits(data=plain, val_data=listed).validation) == ["case_3", "case_4"]
-    both = splits(data=plain, val_data=plain)
-    assert len(both.validation) == len(both.training) == 3
+    with pytest.raises(UserError, match="no sample is left for training"):
+        splits(data=plain, val_data=plain)
+
+
+def test_a_case_in_two_lists_is_not_trained_on_and_a_labelled_test_list_is_used():
+    path = Path(decathlon("data", training=4, validation=2), "dataset.json")
+    manifest = json.loads(path.read_text())
+    manifest["test"] = [manifest["training"][0], "./imagesTs/unlabelled.nii.gz"]
+    manifest["training"] += manifest["validation"][:1]
+    path.write_text(json.dumps(manifest))
+    data = splits(data="data")
+    assert (names(data.training), names(data.test)) == (["case_1", "case_2", "case_3"], ["case_0"])
+
+
+@pytest.mark.parametrize("layout", ["{split}/{role}", "{role}/{split}"])
+def test_split_folders_are_honoured(layout):
+    for number, split in enumerate(["train", "val", "test"]):
+        for role, voxels in zip(["images", "labels"], small_phantom(number), strict=True):
+            save(f"data/{layout.format(split=split, role=role)}/{number}.nii", voxels)
+    data = splits(data="data")
+    assert [names(part) for part in (data.training, data.validation, data.test)] == [
+        ["0"],
+        ["1"],
+        ["2"],
+    ]
+
+
+def test_swapping_two_label_maps_of_one_size_and_time_changes_the_data():
+    for number in range(2):
+        save(f"data/images/{number}.nii", IMAGE + number)
+        os.utime(save(f"data/labels/{number}.nii", np.roll(LABELS, number)), (0, 0))
+    before = splits(data="data")
+    fingerprints, classes = before.splits.fingerprints, before.training[0].classes
+    for old, new in [("0", "2"), ("1", "0"), ("2", "1")]:
+        Path(f"data/labels/{old}.nii").rename(f"data/labels/{new}.nii")
+    after = splits(data="data")
+    assert after.splits.fingerprints["data"] != fingerprints["data"]
+    assert not after.training[0].classes.equal(classes)
 
 
 def test_folds_are_the_originals():
@@ -78,7 +116,7 @@ def test_two_folders_are_paired_by_name(image, label):
     save(f"scans/{image}", IMAGE)
     save(f"truth/{label}", LABELS)
     Path("scans", f"._{image}").write_text("left by macOS")
-    (pair,) = open_source("scans, truth").training
+    (pair,) = open_source("scans, truth").parts["train"]
     assert (pair.image.name, pair.label.name) == (image, label)
     assert np.array_equal(Scan.open(pair.image).intensities()[0], IMAGE)
 

@@ -30,7 +30,9 @@ def test_an_nnunet_folder_gives_its_modalities_and_names():
     case = data.training[0]
     assert case.pair.name == case.pair.label.name.removesuffix(".nii.gz")
     torch.testing.assert_close(case.volume.image[1], -case.volume.image[0])
-    assert open_source("set/imagesTr,set/labelsTr").training == open_source("set").training
+    assert (
+        open_source("set/imagesTr,set/labelsTr").parts["train"] == open_source("set").parts["train"]
+    )
 
 
 def test_nnunets_regions_are_read():
@@ -57,7 +59,10 @@ def test_four_digits_that_number_cases_are_no_modalities():
     for name in ("img_0000", "img_0001"):
         save(f"images/{name}.nii", IMAGE)
         save(f"labels/{name}.nii", LABELS)
-    assert [pair.name for pair in open_source("images,labels").training] == ["img_0000", "img_0001"]
+    assert [pair.name for pair in open_source("images,labels").parts["train"]] == [
+        "img_0000",
+        "img_0001",
+    ]
 
 
 def test_dicom_and_nrrd_train_as_their_nifti():
@@ -70,10 +75,10 @@ def test_dicom_and_nrrd_train_as_their_nifti():
 
 
 def test_other_files_beside_nifti_change_nothing_and_are_named(capsys):
-    before = splits(two_folders("~old scans", 2)).fingerprints
+    before = splits(two_folders("~old scans", 2)).splits.fingerprints
     convert("~old scans/images/case_0.nii.gz", "~old scans/images/case_0.nrrd")
     Path("~old scans/labels/case_2.img").touch()
-    assert splits("~old scans").fingerprints == before
+    assert splits("~old scans").splits.fingerprints == before
     warnings = capsys.readouterr().err
     assert "beside NIfTI files: 1 (case_0.nrrd)" in warnings
     assert "not scans: 1 (case_2.img)" in warnings
@@ -94,5 +99,17 @@ def test_any_manifest_gives_cases_or_a_message(manifest, has_cases):
     Path("dataset.json").write_text(json.dumps(manifest | cases))
     with suppress(UserError):
         source = open_source("dataset.json")
-        assert source.training or source.validation
+        assert any(source.parts.values())
         assert all(0 < value <= 65535 for value in source.labels.values())
+
+
+@pytest.mark.parametrize(
+    ("stated", "labels"),
+    [
+        ({"background": 0, "11": 1, "12": 2}, {"11": 1, "12": 2}),
+        ({"0": 0, "2": 1, "1": 2}, {"2": 1, "1": 2}),
+        ({"0": "0", "11": "1", "12": "2"}, {"11": 1, "12": 2}),
+    ],
+)
+def test_nnunet_labels_may_be_named_by_numbers(stated, labels):
+    assert open_source(nnunet("set", count=1, labels=stated)).labels == labels
