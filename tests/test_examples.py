@@ -1,5 +1,6 @@
 """The examples that use timm and transformers, on tiny models with random weights."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,9 @@ def test_the_classifier_learns_a_folder_of_classes_and_resumes_exactly():
         *("--pretrained", "false", "--size", 32, "--batch_size", 8, "--lr", 0.01),
         *("--steps", 40, "--save_every", 30, "--threads", 1),
     ]
-    run_script(*command, "--path", "whole").succeeded()
+    whole = run_script(*command, "--path", "whole", "--image", "photos/red/0.png").succeeded()
+    assert "photos/red/0.png: red" in whole.output
+    assert json.loads(Path("whole/classes.json").read_text()) == ["blue", "green", "red"]
     run_script(*command, "--path", "killed", fault=Fault(32))
     assert "resuming at step 30" in run_script(*command, "--path", "killed").succeeded().output
     assert_same_weights("killed", "whole")

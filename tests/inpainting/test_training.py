@@ -67,14 +67,14 @@ def last_step(folder):
 
 
 def test_epochs_set_the_length_of_the_last_stage_alone():
-    data = ["--data", photo_folder("photos", 6), "--val_data", photo_folder("val", 1)]
+    data = ["--data", photo_folder("photos", 6), "--val_data", photo_folder("val", 1, 50)]
     launch(ftr.train, ftr.Config, ["-c", tiny_file(), "--path", "run", "--epochs", "2", *data])
     assert last_step("run") == 2
     assert [last_step(f"run/stages/{name}") for name in ("lama", "tsr", "ssu")] == [3, 3, 3]
 
 
 def test_tsr_counts_epochs_without_being_given_steps():
-    data = ["--data", photo_folder("photos", 6), "--val_data", photo_folder("val", 1)]
+    data = ["--data", photo_folder("photos", 6), "--val_data", photo_folder("val", 1, 50)]
     flags = "--path run --epochs 2 --batch_size 4 --transformer.size 32 --threads 1"
     launch(tsr.train, tsr.Config, [*flags.split(), *data])
     assert last_step("run") == 3
@@ -205,7 +205,7 @@ def test_data_may_move_but_not_change():
 def test_an_unreadable_photo_is_reported_and_skipped_the_same_way():
     photo_folder("photos", 4)
     Path("photos/broken.jpg").write_bytes(b"\xff\xd8 not really")
-    flags = ("--lama", "--data", "photos", "--val_data", photo_folder("val", 1))
+    flags = ("--lama", "--data", "photos", "--val_data", photo_folder("val", 1, 50))
     outputs = [train(run, *flags, "--workers", n).succeeded().output for run, n in ("a0", "b2")]
     assert [output.count("broken.jpg is not an image") for output in outputs] == [1, 1]
     assert_same_weights("a", "b")

@@ -83,7 +83,7 @@ def convert(nifti, path):
     return Path(path)
 
 
-def write_dicom(nifti, folder, uid="1.2.3", shear=0.0):
+def write_dicom(nifti, folder, uid="1.2.3", shear=0.0, kind="AXIAL"):
     """A CT series whose file names have no suffix, and are in no order. Returns them by slice."""
     image = sitk.Cast(sitk.ReadImage(str(nifti)), sitk.sitkInt16)
     Path(folder).mkdir(parents=True, exist_ok=True)
@@ -98,6 +98,7 @@ def write_dicom(nifti, folder, uid="1.2.3", shear=0.0):
         for tag, values in {"0020|0032": position, "0020|0037": directions}.items():
             plane.SetMetaData(tag, "\\".join(f"{value:.6f}" for value in values))
         plane.SetMetaData("0008|0060", "CT")
+        plane.SetMetaData("0008|0008", f"ORIGINAL\\PRIMARY\\{kind}")
         plane.SetMetaData("0020|000e", uid)
         paths.append(Path(folder, f"IM{uid[-1]}{number:04d}"))
         writer.SetFileName(str(paths[-1]))

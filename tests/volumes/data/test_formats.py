@@ -52,6 +52,25 @@ def test_a_dicom_series_is_ordered_by_position_and_named_by_any_file():
         Scan.open(Path("series"))
 
 
+def test_a_localiser_and_a_repeated_slice_are_left_out_by_name(capsys):
+    slices = write_dicom(oblique_nifti(), "series")
+    Path("series/copy").write_bytes(slices[3].read_bytes())
+    scout = write_dicom(save("scout.nii", VOXELS[:4]), "scout", kind="LOCALIZER")[0]
+    scout.rename("series/scout")
+    assert_same_scan("series", Path("scan.nii"))
+    assert "localisers or repeated slices: 2 (copy, scout)" in capsys.readouterr().err
+    other = save("echo.nii", -VOXELS, affine=OBLIQUE, axes="SLA")
+    write_dicom(other, "echo")[3].rename("series/copy")
+    with pytest.raises(UserError, match="and copy are different images of one slice"):
+        Scan.open(Path("series"))
+
+
+def test_a_mosaic_is_refused():
+    write_dicom(oblique_nifti(), "series", kind="MOSAIC")
+    with pytest.raises(UserError, match=r"Siemens mosaic.*dcm2niix"):
+        Scan.open(Path("series"))
+
+
 def test_a_gantry_tilt_is_kept():
     write_dicom(save("scan.nii", VOXELS, affine=np.eye(4)), "series", shear=0.5)
     affine = Scan.open(Path("series")).nifti.affine

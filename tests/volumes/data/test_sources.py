@@ -66,8 +66,10 @@ def test_four_digits_that_number_cases_are_no_modalities():
 
 
 def test_dicom_and_nrrd_train_as_their_nifti():
-    for name in "ab":
-        write_dicom(save(f"nifti/images/{name}.nii", np.int16(IMAGE)), f"other/images/{name}")
+    for offset, name in enumerate("ab"):
+        write_dicom(
+            save(f"nifti/images/{name}.nii", np.int16(IMAGE + offset)), f"other/images/{name}"
+        )
         convert(save(f"nifti/labels/{name}.nii", LABELS), f"other/labels/{name}.nhdr")
     case, expected = splits("other").training[0], splits("nifti").training[0]
     torch.testing.assert_close(case.volume.image, expected.volume.image)
