@@ -12,6 +12,9 @@ class Observer:
         """Return the run folder to use in place of `path`."""
         return path
 
+    def parsed(self, config: Any) -> None:
+        """See `config` as soon as a command line has made it. It may be changed in place."""
+
     def starting(self, config: Any) -> None:
         """See `config` before a run reads it. It may be changed in place."""
 

@@ -2,11 +2,11 @@
 
 import math
 import re
-import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from statistics import median, median_high, median_low
 
 import numpy as np
 
@@ -24,6 +24,8 @@ _JITTER_MARGIN = 4
 # A gradient that is zero in theory, as a bias's before a batch norm, is all rounding. So none
 # counts as smaller than this share of its whole update.
 _SMALLEST_GRADIENT = 0.2
+# Below this share, it has no direction either.
+_SMALLEST_DIRECTED = 1e-3
 # These only help to find a cause.
 CLUES = ("batch sum", "input", "output")
 # Each process records its share of these.
@@ -56,14 +58,15 @@ def first_exact_difference(expected: list[Trace], found: list[Trace]) -> Differe
         before, after = (trace.summaries for trace in traces)
         for place, key in enumerate({**before, **after}):
             old, new = before.get(key), after.get(key)
-            is_equal = old and new and old.checksum == new.checksum
+            # A script may save by the time of day, so only saves that both made are compared.
+            is_equal = old.checksum == new.checksum if old and new else key.kind == "saved tensor"
             if not (is_equal or key.kind in CLUES or _is_timing(key)):
                 differences.append((place, rank, Difference(key, old, new, rank)))
                 break
     return min(differences)[2] if differences else None
 
 
-def first_difference_past_rounding(
+def first_past_rounding(
     expected: Trace, found: list[Trace], kinds: Collection[str], jittered: Trace | None = None
 ) -> Difference | None:
     """Find the first value that differs by more than rounding, between one process and any number.
@@ -74,52 +77,54 @@ def first_difference_past_rounding(
         kinds: The kinds of value to compare.
         jittered: Shows how much this network magnifies rounding. It only widens the tolerance.
     """
-    moved = _moved_gradients(expected, found, jittered) if "gradient" in kinds else set()
+    moved = _moved_gradients(expected, found if "gradient" in kinds else [], jittered or expected)
     for key, summary in expected.summaries.items():
         if key.kind not in kinds or _is_timing(key):
             continue
         parts = [trace.summaries.get(key) for trace in found]
         for rank, part in enumerate([_total(parts)] if key.kind in _SHARED_KINDS else parts):
-            if key.kind == "gradient":
-                differs = (key, rank) in moved
-            else:
-                # A script may report its scores from the main process alone.
-                is_excused = rank > 0 and key.kind == "score" and part is None
-                differs = not (is_excused or _is_close(summary, part, key.kind))
-            if differs:
+            # A script may report its scores from the main process alone.
+            is_excused = key.kind == "gradient" or (rank > 0 and key.kind == "score" and not part)
+            if (key, rank) in moved or not (is_excused or _is_close(summary, part, key.kind)):
                 return Difference(key, summary, part, rank)
     return None
 
 
-def _moved_gradients(
-    expected: Trace, found: list[Trace], jittered: Trace | None
-) -> set[tuple[Key, int]]:
-    """Return each key and rank whose gradient is far off, or a little off in most steps."""
-    noises, moved = _gradient_errors(expected, jittered or expected), set()
+def _moved_gradients(expected: Trace, found: list[Trace], jittered: Trace) -> set[tuple[Key, int]]:
+    """Return each key and rank whose gradient is far off, or a little off in most steps.
+
+    The error along the gradient is judged by itself too. Rounding points in no one direction, so a
+    wrong scale stands out there even in a network that magnifies rounding.
+    """
+    noises, moved = _gradient_errors(expected, jittered), set()
     for rank, trace in enumerate(found):
-        for parameter, errors in _gradient_errors(expected, trace).items():
-            noise = [error for error in noises[parameter].values() if error < math.inf] or [0]
-            tolerance = max(_SYSTEMATIC, _JITTER_MARGIN * statistics.median(noise))
-            if statistics.median_low(errors.values()) <= tolerance:
-                tolerance = max(_SPORADIC, _JITTER_MARGIN * max(noise))
-            moved |= {(key, rank) for key, error in errors.items() if error > tolerance}
+        for series, errors in _gradient_errors(expected, trace).items():
+            noise = [abs(error) for error in noises[series].values() if error < math.inf] or [0]
+            tolerance = max(_SYSTEMATIC, _JITTER_MARGIN * median(noise))
+            low, high = median_low(errors.values()), median_high(errors.values())
+            if low <= tolerance and high >= -tolerance:
+                sporadic = _SPORADIC if series[0] == "whole" else math.inf
+                tolerance = max(sporadic, _JITTER_MARGIN * max(noise))
+            moved |= {(key, rank) for key, error in errors.items() if abs(error) > tolerance}
     return moved
 
 
-def _gradient_errors(expected: Trace, found: Trace) -> dict[tuple[str, str], dict[Key, float]]:
-    """Return the gradients' relative errors, by run and parameter."""
+def _gradient_errors(expected: Trace, found: Trace) -> dict[tuple[str, ...], dict[Key, float]]:
+    """Return the gradients' relative errors, "whole" and "along" them, by run and parameter."""
     gradients = {key: value for key, value in expected.summaries.items() if key.kind == "gradient"}
     squares: dict[Key, float] = defaultdict(float)
     for key, gradient in gradients.items():
         squares[key._replace(name="")] += gradient.sketch @ gradient.sketch
-    errors: dict[tuple[str, str], dict[Key, float]] = defaultdict(dict)
+    errors: dict[tuple[str, ...], dict[Key, float]] = defaultdict(dict)
     for key, gradient in gradients.items():
-        other, error = found.summaries.get(key), math.inf
+        other, error, along = found.summaries.get(key), math.inf, 0.0
         if other and other.size == gradient.size:
-            smallest = _SMALLEST_GRADIENT * squares[key._replace(name="")] ** 0.5
-            scale = max(_norm(gradient.sketch), smallest, sys.float_info.min)
-            error = _norm(other.sketch - gradient.sketch) / scale
-        errors[key.run, key.name][key] = error
+            change, norm = other.sketch - gradient.sketch, _norm(gradient.sketch)
+            update = squares[key._replace(name="")] ** 0.5
+            error = _norm(change) / max(norm, _SMALLEST_GRADIENT * update, sys.float_info.min)
+            along = change @ gradient.sketch / norm**2 if norm > _SMALLEST_DIRECTED * update else 0
+        errors["whole", key.run, key.name][key] = error
+        errors["along", key.run, key.name][key] = along
     return errors
 
 

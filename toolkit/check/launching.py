@@ -1,9 +1,8 @@
 """Running a plan in real processes, forked from ones that have done the slow imports."""
 
-import importlib
+import glob
 import multiprocessing
 import multiprocessing.connection
-import multiprocessing.forkserver
 import os
 import runpy
 import sys
@@ -16,6 +15,7 @@ import torch
 
 from toolkit.check.observer import Recorder
 from toolkit.check.trace import Plan, Trace
+from toolkit.check.working_folder import make_working_folder
 from toolkit.distributed import processes
 from toolkit.distributed.launching import free_port
 from toolkit.errors import exit_on_user_error
@@ -33,38 +33,35 @@ class Launch:
 
 
 def preload(libraries: Iterable[str]) -> None:
-    """Import `libraries` here, and meanwhile in a second interpreter.
+    """Name the libraries that a second interpreter imports once, for all launches but the first.
 
-    Killed launches are forked from the second. Like a real relaunch it has another hash seed, which
-    changes the order of a set of strings.
+    Like a real relaunch it has another hash seed, which changes the order of a set of strings.
     """
     modules = [__name__, "torch._dynamo", "torch.utils.tensorboard", *libraries]
     multiprocessing.set_forkserver_preload(modules)
-    multiprocessing.forkserver.ensure_running()
-    for module in modules:
-        importlib.import_module(module)
 
 
-def launch(plan: Plan, timeout: float | None = None) -> Launch:
-    """Run `plan` to its end, launching again after each planned kill."""
-    plan.folder.mkdir()
-    kills = 0
+def launch(plan: Plan, timeout: float) -> Launch:
+    """Run `plan` to its end, launching again after each kill. The first launch has `timeout=0`."""
+    (plan.folder / "dir").mkdir(parents=True)
+    make_working_folder(plan)
+    killed: dict[str, int] = {}
     while True:
-        failure = _run_processes(plan, timeout)
+        failure = _run_processes(plan, bool(killed), timeout)
         traces = [Trace.read(plan.trace_file(rank)) for rank in range(plan.processes)]
-        if len(traces[0].killed) == kills:
+        if traces[0].killed == killed:
             return Launch(plan, traces, failure)
-        kills += 1
+        killed = traces[0].killed
 
 
-def _run_processes(plan: Plan, timeout: float | None) -> str | None:
-    context = multiprocessing.get_context("forkserver" if plan.is_killed else "fork")
+def _run_processes(plan: Plan, resumes: bool, timeout: float) -> str | None:
+    context = multiprocessing.get_context("forkserver" if timeout else "fork")
     environment = dict(os.environ)
     if plan.processes > 1:
         environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(plan.processes))
     children = [
-        context.Process(target=_run_script, args=(plan, rank, environment))  # type: ignore[attr-defined]
+        context.Process(target=_run_script, args=(plan, rank, resumes, environment))  # type: ignore[attr-defined]
         for rank in range(plan.processes)
     ]
     sys.stdout.flush()
@@ -74,7 +71,7 @@ def _run_processes(plan: Plan, timeout: float | None) -> str | None:
         while running := [child.sentinel for child in children if child.is_alive()]:
             if any(child.exitcode for child in children):
                 break
-            if not multiprocessing.connection.wait(running, timeout):
+            if not multiprocessing.connection.wait(running, timeout or None):
                 return f"It hung for {timeout:.0f} s. Every process must make the same calls."
         for rank, child in enumerate(children):
             if child.exitcode:
@@ -95,7 +92,7 @@ def _last_words(output: Path, status: int) -> str:
     return "\n".join([f"It ended with status {status}:", *lines[-_TAIL_LINES:]])
 
 
-def _run_script(plan: Plan, rank: int, environment: dict[str, str]) -> None:
+def _run_script(plan: Plan, rank: int, resumes: bool, environment: dict[str, str]) -> None:
     os.environ.update(environment)
     if plan.processes > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
@@ -110,7 +107,10 @@ def _run_script(plan: Plan, rank: int, environment: dict[str, str]) -> None:
     np.random.seed()
     torch.seed()
     Recorder(plan).install()
-    sys.argv = [str(plan.script), *plan.flags]
+    fresh = str(plan.folder / "dir")
+    sys.argv = [str(plan.script), *(flag.replace("{dir}", fresh) for flag in plan.flags)]
+    for flag in (flag.replace("{dir}", fresh) for flag in plan.resume_with if resumes):
+        sys.argv.append(max(glob.glob(flag), key=os.path.getmtime, default=flag))  # noqa: PTH207
     sys.path.insert(0, str(plan.script.parent))
     with exit_on_user_error():
         runpy.run_path(str(plan.script), run_name="__main__")

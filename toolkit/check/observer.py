@@ -11,15 +11,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from accelerate import Accelerator
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim import optimizer as optimizers
 from torch.utils.data import Subset
 
 from toolkit import observing
 from toolkit.check.neutral import NeutralDraws, collate_globally
 from toolkit.check.trace import Plan, Summary, Trace, TraceWriter, leaves, summarise
+from toolkit.check.update_recorder import UpdateRecorder
 from toolkit.checkpoint.run_folder import is_stage
 from toolkit.checkpoint.state import TrainingState
 from toolkit.clock import Clock
@@ -31,19 +31,20 @@ from toolkit.errors import UserError, require
 from toolkit.run import Run
 from toolkit.updates import unwrapped
 
-NEEDS_RUN = "check follows a loop through `Run`, `run.resume` and `clock.tick()`"
 # This is about the rounding error of a long sum in float32, such as a batch norm's variance.
 _JITTER = 1e-5
 # It is a prime, so that neither batches nor processes share it evenly.
 _MOST_EVALUATED = 67
 # If the first launch imports one of these, the others are forked with it already imported.
 _SLOW_LIBRARIES = {"datasets", "gymnasium", "monai", "peft", "timm", "torchvision", "transformers"}
+_SLOW_LIBRARIES |= {"lightning", "pytorch_lightning", "transformers.trainer"}
 
 
 class Recorder(observing.Observer):
     """The observer of one process of a launch.
 
-    It watches one run at a time, from its `resume` on.
+    It watches one run at a time, from its `resume` on. Until a `RunConfig` shows that the script
+    will have one, an `UpdateRecorder` does the watching.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -55,36 +56,39 @@ class Recorder(observing.Observer):
         """The config that the script gave its run. The loop may read it instead of the run's."""
         self._run: Any = None
         self._cleanup = ExitStack()
+        self._bare = UpdateRecorder(plan, self._writer, Trace.read(self._path))
 
     def install(self) -> None:
         """Watch this process for the rest of its life, through the toolkit's and torch's hooks."""
         observing.observer = self
-        register_optimizer_step_pre_hook(lambda optimizer, *_: self._before_update(optimizer))
+        optimizers.register_optimizer_step_pre_hook(self._before_update)
+        optimizers.register_optimizer_step_post_hook(self._bare.after_update)
         register_module_forward_hook(self._after_forward, with_kwargs=True)
-        manual_seed, make_accelerator = torch.manual_seed, Accelerator.__init__
+        manual_seed = torch.manual_seed
 
         def note_seed(seed: int) -> torch.Generator:
             self._draws.is_reseeded |= bool(self._run) and not self._draws.is_paused
             return manual_seed(seed)
 
-        # Nothing would keep such a script, or one that relaunches, out of the user's own folders.
-        def require_run(*args: Any, **options: Any) -> None:
-            require(self._config, f"{NEEDS_RUN}, and this script makes its own Accelerator")
-            make_accelerator(*args, **options)
+        # Nothing would watch such processes, or keep them out of the user's own folders.
+        def refuse(*_: Any, **__: Any) -> NoReturn:
+            raise UserError("check chooses the processes itself; leave out flags such as -d")
 
-        def refuse_relaunch(*_: Any) -> NoReturn:
-            raise UserError(
-                "check chooses the processes itself; leave out the flags that do, such as -d"
-            )
+        torch.manual_seed, os.execv, torch.multiprocessing.spawn = note_seed, refuse, refuse  # type: ignore[assignment]
 
-        torch.manual_seed, Accelerator.__init__, os.execv = note_seed, require_run, refuse_relaunch  # type: ignore[assignment,method-assign]
+    def parsed(self, config: RunConfig) -> None:
+        self._bare.stop()
+        # A check must reach no store of the user's, and relaunches by itself.
+        config.mirror, config.restarts, config.auto_accumulate = None, 0, False
 
     def folder(self, path: Path) -> Path:
+        self._bare.stop()
         # The whole path is kept, so that stages stay inside their run.
         root, path = self._plan.folder / "runs", path.resolve()
         return path if path.is_relative_to(root) else root.joinpath(*path.parts[1:])
 
     def starting(self, config: RunConfig) -> None:
+        self.parsed(config)
         is_new = config.mode == "train" and not config.resume
         require(is_new, "check trains a new run; leave out --mode and --resume")
         check_batch_size(config.batch_size, config.accumulate, 2)
@@ -112,7 +116,6 @@ class Recorder(observing.Observer):
         if name in earlier.killed:
             self._save_tick = earlier.killed[name] - 1
             self._writer.add("resumed", {name: earlier.resumed.get(name, self._tick)})
-        self._writer.add("libraries", dict.fromkeys(_SLOW_LIBRARIES & sys.modules.keys(), True))
         if self._plan.is_jittered:
             self._jitter_weights()
         if not self._tick:
@@ -145,8 +148,8 @@ class Recorder(observing.Observer):
         self._draws.is_paused = True
         with closing(load(watched, neutral if self._plan.is_neutral else collate)) as batches:  # type: ignore[type-var]
             for batch in batches:
-                named = ((key, Summary(total, np.empty(0), 0)) for key, total in checksums.items())
-                self._writer.record(self._name, self._tick + 1, "sample", named)
+                totals = {key: Summary(total, np.empty(0), 0) for key, total in checksums.items()}
+                self._record("sample", totals, ahead=1)
                 self._record("batch", batch, ahead=1)
                 self._record_sums("batch sum", batch, "")
                 checksums.clear()
@@ -163,7 +166,7 @@ class Recorder(observing.Observer):
         return Subset(samples, range(_MOST_EVALUATED)) if is_long else samples
 
     def ticked(self, clock: Clock) -> None:
-        require(self._run, f"{NEEDS_RUN}, and this loop ticks before any `run.resume`")
+        require(self._run, "call run.resume before clock.tick")
         if clock is not self._run.clock:
             return
         self._tick, self._updates = self._tick + 1, 0
@@ -187,21 +190,25 @@ class Recorder(observing.Observer):
     def step_ended(self) -> None:
         if self._run:
             self._record_weights()
-            self._record(
-                "state", {key: one.state_dict() for key, one in self._state.others.items()}
-            )
+            states = {key: other.state_dict() for key, other in self._state.others.items()}
+            self._record("state", states)
             self._draws.is_paused = self._tick >= self._plan.steps
 
     def _after_forward(self, module: nn.Module, args: Any, options: Any, outputs: Any) -> None:
-        if torch.compiler.is_compiling() or not self._run:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return
-        for name, network in self._networks.items():
-            if module is network and torch.is_grad_enabled() and not self._updates:
+        if self._bare.is_on:
+            self._bare.after_forward(module, args)
+        for name, network in self._networks.items() if self._run else ():
+            if module is network and not self._updates:
                 self._record_sums("input", {**dict(enumerate(args)), **options}, name)
                 self._record_sums("output", outputs, name)
 
-    def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
+    def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """Record the learning rates and the gradients. Then save those, or follow the saved."""
+        self._writer.add("libraries", dict.fromkeys(_SLOW_LIBRARIES & sys.modules.keys(), True))
+        if self._bare.is_on:
+            self._bare.before_update(optimizer)
         if not self._run:
             return
         names = {
@@ -230,8 +237,7 @@ class Recorder(observing.Observer):
 
     def _record(self, kind: str, value: Any, name: str = "", ahead: int = 0) -> None:
         """Record `value` under the step just ticked or, with `ahead=1`, the one under way."""
-        named = ((key, summarise(leaf)) for key, leaf in leaves(value, name))
-        self._writer.record(self._name, self._tick + ahead, kind, named)
+        self._writer.record(self._name, self._tick + ahead, kind, value, name)
 
     def _record_sums(self, kind: str, value: Any, name: str) -> None:
         """Record sums over the batch axis, so that the processes' shares add up."""
@@ -247,11 +253,10 @@ class Recorder(observing.Observer):
 
     def _jitter_weights(self) -> None:
         generator = torch.Generator().manual_seed(0)
-        for network in self._networks.values():
-            for parameter in network.parameters():
-                if parameter.is_floating_point():
-                    noise = torch.randn(parameter.shape, generator=generator)
-                    parameter.detach().mul_(1 + _JITTER * noise)
+        for parameter in nn.ModuleList(self._networks.values()).parameters():
+            if parameter.is_floating_point():
+                noise = torch.randn(parameter.shape, generator=generator)
+                parameter.detach().mul_(1 + _JITTER * noise)
 
     def _steer(self) -> None:
         """Set the intervals. `steps` stays, so that the schedules are those of the whole run."""

@@ -5,7 +5,7 @@ import pickle
 import random
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from numbers import Number
@@ -17,6 +17,8 @@ import torch
 
 # A prime, so that a tensor's rows do not line up with the sketch's.
 _SKETCH_SIZE = 251
+# In a `Key`, the run of a script that has none.
+NO_RUN = ""
 
 
 class Summary(NamedTuple):
@@ -26,6 +28,8 @@ class Summary(NamedTuple):
     """A count sketch (Charikar, Chen and Farach-Colton, 2002), which nearly keeps the distance
     between two arrays. A small array is its own sketch, and text has an empty one."""
     size: int
+    label: str = ""
+    """A better name to show than its key's."""
 
 
 class Key(NamedTuple):
@@ -49,11 +53,17 @@ class Trace:
     libraries: dict[str, bool] = field(default_factory=dict)
     """The installed modules that the script has imported."""
     killed: dict[str, int] = field(default_factory=dict)
-    """The tick at which each run was killed."""
+    """The tick at which each run was last killed."""
     resumed: dict[str, int] = field(default_factory=dict)
     """The tick from which each run first went on."""
     draws: dict[str, bool] = field(default_factory=dict)
     """The sources of randomness that the steps used."""
+    rows: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    """Without a `Run`, a checksum for each sample that an update's first layer saw."""
+    generators: dict[int, set[tuple[str, int]]] = field(default_factory=dict)
+    """Without a `Run`, the name and checksum of each global generator that an update drew from."""
+    saves: dict[int, bool] = field(default_factory=dict)
+    """Without a `Run`, the updates after which it saved, and whether that included an optimiser."""
 
     @classmethod
     def read(cls, path: Path) -> "Trace":
@@ -76,9 +86,11 @@ class TraceWriter:
         with self._path.open("ab") as file:
             file.write(pickle.dumps((part, entries)))
 
-    def record(self, run: str, tick: int, kind: str, named: Iterable[tuple[str, Summary]]) -> None:
+    def record(self, run: str, tick: int, kind: str, value: Any, prefix: str = "") -> None:
+        """Add a summary of each leaf of `value`."""
         entries = {}
-        for name, summary in named:
+        for name, leaf in leaves(value, prefix):
+            summary = leaf if isinstance(leaf, Summary) else summarise(leaf)
             key = Key(run, tick, kind, name)
             entries[key._replace(occurrence=self._occurrences[key])] = summary
             self._occurrences[key] += 1
@@ -88,9 +100,7 @@ class TraceWriter:
 def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """Yield the arrays, numbers and text inside `value`, each under its dotted name."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {
-            field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)
-        }
+        value = {part.name: getattr(value, part.name, None) for part in dataclasses.fields(value)}
     elif isinstance(value, np.random.Generator):
         value = value.bit_generator.state
     elif isinstance(value, np.random.RandomState | torch.Generator):
@@ -98,7 +108,7 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     elif isinstance(value, random.Random):
         value = value.getstate()
 
-    if isinstance(value, str | bytes | Number | np.ndarray | torch.Tensor):
+    if isinstance(value, str | bytes | Number | np.ndarray | torch.Tensor | Summary):
         yield name, value
     elif hasattr(value, "__array_interface__"):  # An image.
         yield name, np.asarray(value)
@@ -126,7 +136,7 @@ def summarise(leaf: Any) -> Summary:
 def _as_array(leaf: Any) -> np.ndarray:
     if not torch.is_tensor(leaf):
         return np.asarray(leaf)
-    tensor = leaf.detach().to_dense()
+    tensor = leaf.detach().cpu().to_dense()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
@@ -145,10 +155,18 @@ class Plan:
     steps: int
     folder: Path
     """A temporary one, for the launch's runs, traces and output."""
+    resume_with: tuple[str, ...] = ()
+    """Flags to add after a kill."""
+    visible: frozenset[Path] = frozenset()
+    """The user's files and folders that the working folder has links to."""
     processes: int = 1
     plain: bool = False
     is_killed: bool = False
     """Kill each run once, and launch again, until the script ends."""
+    kills_after: tuple[int, ...] = ()
+    """Without a `Run`, the saves after which to kill it, by update."""
+    updates: int = 0
+    """Without a `Run`, how many to take. The first launch decides that."""
     is_neutral: bool = False
     """Take the documented exceptions out of play."""
     is_jittered: bool = False
@@ -158,6 +176,10 @@ class Plan:
 
     Every step then starts from the same weights in both. Otherwise Adam would grow a rounding error
     until it could not be told from a fault."""
+
+    def mirrored(self, path: Path) -> Path:
+        """Return the stand-in for one of the user's paths. It is the same in every launch."""
+        return self.folder.parent.joinpath("work", *path.parts[1:])
 
     def trace_file(self, rank: int) -> Path:
         return self.folder / f"trace-{rank}"

@@ -55,7 +55,7 @@ def test_a_sound_script_passes_a_broken_one_fails_and_the_users_run_is_untouched
         f"{FAULTY} -d 2": "check chooses the processes itself",
         f"{FAULTY} -m test": "leave out --mode and --resume",
         f"{FAULTY} --batch_size 3": "cannot be shared evenly by 2 processes",
-        "bare.py": "this script makes its own Accelerator",
+        "bare.py": "bare.py never stepped a torch optimiser",
         "crashes.py": "KeyError: 'absent'",
     }
     sound, broken, *refused = checked(

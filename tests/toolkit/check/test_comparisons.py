@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from toolkit.check.differences import first_difference_past_rounding, first_exact_difference
+from toolkit.check.differences import first_exact_difference, first_past_rounding
 from toolkit.check.neutral import DROPOUT, NOISE, NeutralDraws
 from toolkit.check.trace import Key, Trace, leaves, summarise
 
@@ -60,7 +60,22 @@ def test_a_gradient_is_wrong_if_far_off_once_or_further_than_rounding_in_most_st
     errors, jitter, first_step
 ):
     reference, jittered = gradients(0, 0, 0, 0), gradients(*[jitter] * 4)
-    first = first_difference_past_rounding(reference, [gradients(*errors)], ["gradient"], jittered)
+    first = first_past_rounding(reference, [gradients(*errors)], ["gradient"], jittered)
+    assert (first and first.key.tick) == first_step
+
+
+@pytest.mark.parametrize(("scale", "first_step"), [(1, None), (1.02, 1), (0.98, 1)])
+def test_a_wrong_scale_is_found_under_larger_rounding_errors(scale, first_step):
+    rng = np.random.default_rng(0)
+    exact = {Key("run", tick, "gradient", "w"): rng.normal(size=5000) for tick in range(1, 7)}
+
+    def rounded(scale, error):
+        noisy = {key: scale * one + rng.normal(0, error, 5000) for key, one in exact.items()}
+        return Trace({key: summarise(gradient) for key, gradient in noisy.items()})
+
+    first = first_past_rounding(
+        rounded(1, 0), [rounded(scale, 0.02)], ["gradient"], rounded(1, 0.03)
+    )
     assert (first and first.key.tick) == first_step
 
 
