@@ -128,6 +128,7 @@ def train(config: Config) -> None:
         mixup = Mixup(config.mixup, prob=float(config.mixup > 0), num_classes=len(classes))
 
         model = run.performance.place(model)
+        run.performance.compile_regions(model, type(model))
         model, optimizer = run.prepare(model, torch.optim.AdamW(model.parameters()))
         clock = run.resume(model=model, optimizer=optimizer)
         data.record_training(run)

@@ -64,8 +64,8 @@ def train(config: Config) -> None:
         >>> train(load_config(Config, "hippocampus", data="Task04_Hippocampus"))
     """
     data = open_splits(with_tested_model(config))
-    best = "key_dice" if config.key_labels else "dice"
-    with Run(data.config, data=data.splits.fingerprints, best=best) as run:
+    best, size = "key_dice" if config.key_labels else "dice", len(data.training)
+    with Run(data.config, data=data.splits.fingerprints, best=best, epoch_size=size) as run:
         config, model = run.config, build_network(run.config)
         if run.is_fresh:
             load_pretrained(model, config)

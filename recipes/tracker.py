@@ -62,7 +62,9 @@ def train(config: Config) -> None:
     check_backbone(config.model)
     data = open_data(config)
     pairs = Pairs(data.training, config)
-    with Run(config, data=data.fingerprints, best="success_auc") as run:
+    with Run(
+        config, data=data.fingerprints, best="success_auc", epoch_size=len(pairs.epoch)
+    ) as run:
         model = SiamABC(config.model)
         if run.is_fresh:
             initialise(model, config)

@@ -16,6 +16,7 @@ import numpy as np
 from toolkit import files
 from toolkit.checkpoint import discovery, run_folder
 from toolkit.checkpoint.models import SavedModel, find_model
+from toolkit.config import unread
 from toolkit.config.run_config import RunConfig
 from toolkit.console import is_main_process, logger
 from toolkit.data import hashes
@@ -70,9 +71,9 @@ class Splits(Generic[S]):
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        """The fingerprints to give `Run`. `--test_data` may change, and so has none."""
+        """The fingerprints to give `Run`."""
         parts = {"data": self.training, "val_data": self.validation}
-        parts |= {"the test split": self.test} if self.test_name else {}
+        parts |= {} if self.test is self.validation else {"test_data": self.test}
         return {key: files.digest(one.fingerprint for one in part) for key, part in parts.items()}
 
     def record_training(self, run: Run) -> None:
@@ -122,6 +123,8 @@ def split_data(
     def first_of(source: str, *wanted: Part) -> S:
         return next(open_parts(source, wanted))[1]
 
+    for key in unread.DATA_KEYS:
+        unread.note_read(config, key)
     trains, group_by = config.mode == "train", config.group_by
     val_sources = [source for source in (config.val_data, *extra_val_data) if source]
     tests_val_data = not trains and _names_only_val_data(config)

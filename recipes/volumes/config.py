@@ -201,6 +201,7 @@ class Config(RunConfig):
     recipe = "segmentation"
     presets = Path(__file__).parent / "presets"
     may_change = ("inference.*",)
+    weight_keys = ("init", "init_encoder")
     # Unlike in the other recipes, `lr` is no alias of `schedule.lr`: `translate` scales it.
     key_aliases: ClassVar[dict[str, str]] = {}
 

@@ -7,7 +7,6 @@ from .images import list_images as list_images
 from .images import open_image as open_image
 from .images import read_rgb as read_rgb
 from .images import to_rgb as to_rgb
-from .images import white_level as white_level
 from .loader import evaluation_loader as evaluation_loader
 from .loader import evaluation_sample as evaluation_sample
 from .parts import Part as Part
