@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from recipes.tracking.config import TrackerConfig
-from toolkit import files, require
+from toolkit import files
 from toolkit.config import MODEL_HELP
 
 _SETTINGS = [field.name for field in dataclasses.fields(TrackerConfig)]
@@ -47,9 +47,6 @@ def _track(arguments: argparse.Namespace) -> None:
 
     boxes, video = list(map(parse_box_flag, arguments.box)), open_video(arguments.video)
     out, start, overwrite = files.user_path(arguments.out), arguments.start, arguments.overwrite
-    # Results beside a folder's frames would be taken for its video the next time.
-    is_input = out.is_dir() and out.samefile(files.user_path(arguments.video))
-    require(not is_input, f"{out} is the input; choose another --out")
     check_request(video, len(boxes), out, start, overwrite)
     settings = {name: value for name, value in vars(arguments).items() if name in _SETTINGS}
     keep_freed_memory()

@@ -133,7 +133,11 @@ class Tracker:
         require(0 < len(boxes) <= MAX_TARGETS, f"give 1 to {MAX_TARGETS} boxes, not {len(boxes)}")
         frame = _as_rgb(frame)
         checked = [_as_box(box, crops.size_of(frame)) for box in boxes]
-        self._fill, self._frame_count = crops.mean_colour(frame), 0
+        self._fill, self._size, self._frame_count = (
+            crops.mean_colour(frame),
+            crops.size_of(frame),
+            0,
+        )
         self._targets = [self._new_target(frame, box) for box in checked]
         return [Sighting(tuple(box.tolist()), 1.0, lost=False) for box in checked]
 
@@ -142,15 +146,20 @@ class Tracker:
         """Find every target in the next frame, in one batch. No target affects another.
 
         Args:
-            frame: A uint8 RGB array, or a PIL image.
+            frame: A uint8 RGB array, or a PIL image. One of another size than the first is taken
+                to show the same view, and its boxes are in its own pixels.
         """
         if not self._targets:
             raise RuntimeError("call init(frame, box) before update(frame)")
         frame = _as_rgb(frame)
+        scale = np.tile(np.divide(crops.size_of(frame), self._size), 2)
+        if (scale != 1).any():
+            frame = np.array(Image.fromarray(frame).resize(self._size))
         self._frame_count += 1
         places = [(target, self._expected_box(target)) for target in self._targets]
         found = self._search(frame, places, self._track, self._config)
-        return [self._move(frame, *pair) for pair in zip(self._targets, found, strict=True)]
+        moved = [self._move(frame, *pair) for pair in zip(self._targets, found, strict=True)]
+        return [replace(one, box=tuple((scale * one.box).tolist())) for one in moved]
 
     def _move(self, frame: np.ndarray, target: _Target, local: Found) -> Sighting:
         """Update a target with what was found around its last box."""

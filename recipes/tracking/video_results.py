@@ -1,7 +1,6 @@
 """Tracking a whole video into a folder of results: the work of `steadyloop track`."""
 
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from fractions import Fraction
@@ -15,11 +14,13 @@ import numpy as np
 from recipes.tracking import crops, visualization
 from recipes.tracking.boxes import Size
 from recipes.tracking.data.annotations import NO_BOX, box_line
-from recipes.tracking.data.frames import Frames, open_video
-from recipes.tracking.inference import Box, Sighting, Tracker
+from recipes.tracking.data.frames import TRACKED_VIDEO, Frames, open_video
+from recipes.tracking.inference import MAX_TARGETS, Box, Sighting, Tracker
 from toolkit import UserError, files, logger, require
 
-_TARGET_FILE = re.compile(r"boxes(-\d+)?\.txt|confidences(-\d+)?\.csv")
+# MOTChallenge counts pixels from 1.
+_MOT_ORIGIN = np.array([1, 1, 0, 0])
+_TARGET_IDS = ["", *(f"-{number + 1}" for number in range(MAX_TARGETS))]
 
 
 def track_video(
@@ -56,6 +57,7 @@ def track_video(
     later = ((frame, tracker.update_all(frame)) for frame in frames)
     tracked = chain([(first, tracker.init_all(first, boxes))], later)
     paths, lost = [out / name for name in _file_names(len(boxes))], np.zeros(len(boxes), int)
+    replaces = (out / "mot.txt").exists()
     try:
         with ExitStack() as stack:
             # These are entered first, so that every file is closed before any takes its place.
@@ -73,9 +75,11 @@ def track_video(
     flagged = " and ".join(map(str, lost))
     logger.info(f"tracked {number - start + 1} frames, {flagged} of them flagged as lost")
     logger.info(f"wrote {', '.join(path.name for path in paths)} in {out}")
-    others = sorted(path.name for path in out.iterdir() if path not in paths)
-    if stale := list(filter(_TARGET_FILE.fullmatch, others)):
-        logger.warning(f"{out} also holds {', '.join(stale)}, from earlier results")
+    # An earlier result for another number of targets would pass for a part of this one.
+    for confidences in set(out.glob("confidences*.csv")) - set(paths) if replaces else ():
+        if (target := confidences.stem.removeprefix("confidences")) in _TARGET_IDS:
+            confidences.unlink()
+            (out / f"boxes{target}.txt").unlink(missing_ok=True)
     return paths
 
 
@@ -88,18 +92,19 @@ def check_request(video: Frames, targets: int, out: Path, start: int, overwrite:
         require(not is_in_the_way, f"--out {folder} is {kind}; name a folder")
     paths = [out / name for name in _file_names(targets)]
     for path in (out, *paths):
-        is_input = path.exists() and path.samefile(video.path)
+        is_input = path.exists() and any(
+            map(path.samefile, (video.path, video.folder or video.path))
+        )
         require(not is_input, f"{path} is the input; choose another --out")
     for path in paths:
         require(not path.is_dir(), f"{path} is a folder; choose another --out")
-        is_free = overwrite or not os.path.lexists(path)
-        require(is_free, f"{path} exists; add --overwrite to replace it")
+        files.require_replaceable(path, overwrite)
 
 
 def _file_names(targets: int) -> list[str]:
     ids = [""] if targets == 1 else [f"-{number + 1}" for number in range(targets)]
     tables = [name for id_ in ids for name in (f"boxes{id_}.txt", f"confidences{id_}.csv")]
-    return [*tables, "mot.txt", "tracked.mp4"]
+    return [*tables, "mot.txt", TRACKED_VIDEO]
 
 
 @contextmanager
@@ -115,10 +120,11 @@ def _table_writer(paths: list[Path], start: int) -> Iterator[Callable[[int, list
         def write(number: int, sightings: list[Sighting]) -> None:
             for index, sighting in enumerate(sightings):
                 boxes, confidences = targets[index]
-                line, confidence = box_line(sighting.box), f"{sighting.confidence:.4f}"
-                boxes.write(line)
+                confidence = f"{sighting.confidence:.4f}"
+                boxes.write(box_line(sighting.box))
                 confidences.write(f"{number},{confidence},{sighting.lost:d}\n")
-                mot.write(f"{number},{index + 1},{line.strip()},{confidence},-1,-1,-1\n")
+                box = box_line((_MOT_ORIGIN + sighting.box).tolist()).strip()
+                mot.write(f"{number},{index + 1},{box},{confidence},-1,-1,-1\n")
 
         yield write
 

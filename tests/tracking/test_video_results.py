@@ -55,10 +55,42 @@ def test_several_targets_from_a_later_frame(trained):
     for target in range(2):
         lines = table(f"boxes-{target + 1}.txt")
         assert np.isnan(lines[:5]).all()
-        assert lines[5:].tolist() == mot[:, target, 2:6].tolist()
+        assert mot[:, target, 2:6] - lines[5:] == pytest.approx(np.tile([1, 1, 0, 0], (7, 1)))
         rows = table(f"confidences-{target + 1}.csv", skiprows=1)
         assert rows[:, :2].tolist() == mot[:, target, [0, 6]].tolist()
     assert len(open_video("out/tracked.mp4")) == 7
+
+
+def test_overwrite_leaves_nothing_of_the_earlier_result(trained):
+    write_frames("frames", PAIR[:2])
+    track(trained, "frames", PAIR_BOXES[0])
+    Path("out/confidences-old.csv").write_text("mine")
+    track(trained, "frames", PAIR_BOXES[0, :1], "--overwrite")
+    names = {"boxes.txt", "confidences.csv", "mot.txt", "tracked.mp4", "confidences-old.csv"}
+    assert {path.name for path in Path("out").iterdir()} == names
+
+
+def test_results_never_pass_for_the_video(trained):
+    write_frames("stills/img", FRAMES[:3])
+    tracker = Tracker.load(trained)
+    with pytest.raises(UserError, match="stills is the input"):
+        track_video(tracker, "stills", BOXES[:1], "stills")
+    track_video(tracker, "stills/img", BOXES[:1], "stills")
+    assert open_video("stills").path == Path("stills/img")
+
+
+def test_the_box_holds_when_the_frames_change_size(trained):
+    doubled = FRAMES[6:].repeat(2, 1).repeat(2, 2)
+    tracker = Tracker.load(trained)
+    tracker.init(FRAMES[0], BOXES[0])
+    found = np.array([tracker.update(frame).box for frame in (*FRAMES[1:6], *doubled)])
+    assert boxes.iou(found[5:], 2 * BOXES[6:]).mean() > 0.6
+
+    write_video("small.ts", FRAMES[:6])
+    write_video("large.ts", doubled)
+    Path("joined.ts").write_bytes(Path("small.ts").read_bytes() + Path("large.ts").read_bytes())
+    track(trained, "joined.ts", BOXES[:1])
+    assert boxes.iou(table("boxes.txt"), BOXES)[6:].mean() > 0.6
 
 
 def test_a_box_may_start_left_of_the_frame(trained):

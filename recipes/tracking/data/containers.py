@@ -56,6 +56,8 @@ class Index:
     rate: float
     pixel_aspect: Fraction
     orientation: Orientation
+    stored_size: tuple[int, int]
+    """The first frame's width and height, before it is turned."""
 
     def keyframes_up_to(self, number: int) -> list[int]:
         return self.keyframes[: bisect.bisect(self.keyframes, number)]
@@ -120,7 +122,8 @@ def read_index(path: Path) -> Index:
     keyframes = sorted(bisect.bisect_left(timestamps, timestamp) for timestamp in sought)
     orientation = _orientation(first)
     aspect = 1 / aspect if orientation.transposed else aspect
-    return Index(len(packets), timestamps, keyframes, is_cut_short, rate, aspect, orientation)
+    size = first.width, first.height
+    return Index(len(packets), timestamps, keyframes, is_cut_short, rate, aspect, orientation, size)
 
 
 def _packets(container: Any, *streams: Any) -> Iterator[Any]:

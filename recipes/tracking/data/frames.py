@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv", ".ogv"),
     *(".ts", ".mts", ".3gp"),
 )
+TRACKED_VIDEO = "tracked.mp4"
 _FRAME_FOLDERS = ("img", "imgs", "color", "frames")
 
 
@@ -29,6 +30,8 @@ class ImageSequence:
     path: Path
     """The folder that `names` are relative to."""
     names: Sequence[str]
+    folder: Path | None = None
+    """The folder that was opened to find these frames."""
     rate = DEFAULT_RATE
     pixel_aspect = Fraction(1)
 
@@ -79,15 +82,17 @@ def open_video(path: str | Path) -> Frames:
 
 def frames_in(folder: Path) -> Frames:
     """Open the one video in a folder, or else its images, or those of one of its sub-folders."""
-    if videos := _names_in(folder, VIDEO_SUFFIXES):
+    # The result of an earlier `steadyloop track` has its boxes drawn on it.
+    drawn = TRACKED_VIDEO if (folder / "mot.txt").exists() else None
+    if videos := [name for name in _names_in(folder, VIDEO_SUFFIXES) if name != drawn]:
         require(len(videos) == 1, f"{folder} should hold one video, but has {', '.join(videos)}")
-        return Video(folder / videos[0])
+        return Video(folder / videos[0], folder)
     inner = [path for path in sorted(folder.iterdir()) if path.is_dir()]
     usual = [path for path in inner if path.name.lower() in _FRAME_FOLDERS]
     found = [_images_in(path) for path in (folder, *(usual or inner))]
     images = max(found, key=len)
     require(len(images), f"{folder} holds no video and no frames")
-    return images
+    return replace(images, folder=folder)
 
 
 def _images_in(folder: Path) -> ImageSequence:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import TypeVar
@@ -15,8 +15,8 @@ from PIL import Image
 from recipes.tracking.data.containers import Index, decode, open_stream, read_index
 from toolkit import SkipSample, UserError, files, logger
 
-# Raise this when frames are numbered or turned differently, so that cached ones are not reused.
-_CACHE_VERSION = 2
+# Raise this when frames are numbered, turned or scaled differently, to renew the cached ones.
+_CACHE_VERSION = 3
 _MAX_NAMED = 5
 Frame = TypeVar("Frame")
 
@@ -25,10 +25,13 @@ Frame = TypeVar("Frame")
 class Video:
     """A video file as a sequence of uint8 RGB frames, turned and mirrored as a player shows them.
 
-    A damaged frame repeats the one before it. A file that is no video raises a `UserError`.
+    All have the size of the first. A damaged frame repeats the one before it. A file that is no
+    video raises a `UserError`.
     """
 
     path: Path
+    folder: Path | None = None
+    """The folder that was opened to find this file."""
 
     def __len__(self) -> int:
         return self._index.count
@@ -98,10 +101,12 @@ class Video:
             yield from index.number(decode(stream))
 
     def _upright(self, frame: av.VideoFrame) -> np.ndarray:
+        width, height = self._index.stored_size
+        convert = partial(frame.to_ndarray, width=width, height=height, format="rgb24", threads=1)
         try:
-            pixels = frame.to_ndarray(format="rgb24", threads=1)
+            pixels = convert()
         except av.FFmpegError:  # The file names a colour matrix that is reserved or unsupported.
-            pixels = frame.to_ndarray(format="rgb24", threads=1, src_colorspace="ITU709")
+            pixels = convert(src_colorspace="ITU709")
         return self._index.orientation.apply(pixels)
 
     @cached_property
@@ -159,7 +164,7 @@ def cache_key(path: Path, *details: object) -> str:
 
 def write_cached(path: Path, pixels: np.ndarray, quality: int = 95) -> None:
     try:
-        with files.atomic(path, durable=False) as partial:
-            Image.fromarray(pixels).save(partial, quality=quality)
+        with files.atomic(path, durable=False) as temporary:
+            Image.fromarray(pixels).save(temporary, quality=quality)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}; see --cache_dir") from None
