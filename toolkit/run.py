@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from toolkit import errors, files, loop_checks, observing, start, stopping
-from toolkit.checkpoint import final_test, models, run_folder
+from toolkit.checkpoint import final_test, models, privacy, run_folder
 from toolkit.checkpoint.hyperparameters import Hyperparameters
 from toolkit.checkpoint.mirror import Mirror
 from toolkit.checkpoint.saver import Saver
@@ -612,6 +612,7 @@ class Run(Generic[Config]):
             "clock": self.clock.state_dict(),
             "data": self._data,
             "processes": self.accelerator.num_processes,
+            "text_settings": privacy.text_settings(self.config),
             "hyperparameters": self._hyperparameters.as_built,
         }
         self._saver.begin(self._state, self.config, manifest)

@@ -2,14 +2,15 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from recipes.inpainting.config import FtrConfig, Masks, Stages, StructureMaps
+from recipes.inpainting.config import FtrConfig, Masks
 from recipes.inpainting.data.masks import generate_hole, resize_hole
-from recipes.inpainting.loading import Pretrained, load_model
+from recipes.inpainting.loading import load_model
 from recipes.inpainting.model import InpaintingModel, generator_inputs
 from recipes.inpainting.networks.optimizations import use_real_fourier_transforms
 from toolkit import UserError
@@ -45,43 +46,39 @@ of the data and the weights that they were made from.
 """
 
 
-def export(model: SavedModel | Path, out: Path, generator_factory: str | None = None) -> None:
+def export(
+    model: SavedModel | Path,
+    out: Path,
+    generator_factory: str | None = None,
+    *,
+    overwrite: bool = False,
+) -> None:
     """Write an ONNX file if `out` ends in .onnx, and otherwise a model folder."""
     is_onnx = out.suffix.lower() == ".onnx"
-    loaded, generator = load_model(model, {}, generator_factory, needs_restorer=not is_onnx)
+    loaded, _ = load_model(model, {}, generator_factory, needs_restorer=not is_onnx)
     if is_onnx:
-        _to_onnx(loaded, out)
-    else:
-        _to_folder(loaded, generator, out)
+        _to_onnx(loaded, out, source=model, overwrite=overwrite)
+        return
+    # The export has no EMA beside its weights, and no mask files to share out.
+    config = dataclasses.replace(
+        loaded.config, ema_decay=0.0, masks=Masks(loaded.config.masks.style)
+    )
+    card, keep = _card(loaded, model), ["generator.factory"]
+    export_folder(
+        out, config, loaded.networks(), card, source=model, keep=keep, overwrite=overwrite
+    )
 
 
-def _to_folder(model: InpaintingModel, generator: Pretrained, out: Path) -> None:
-    origin = "converted from a checkpoint of the original program"
-    if generator.config:
-        origin = f"trained with Steadyloop to step {generator.step:,} at {model.config.size} pixels"
+def _card(model: InpaintingModel, source: SavedModel | Path) -> str:
+    origin = f"trained at {model.config.size} pixels"
+    if isinstance(source, Path):
+        origin = "converted from a checkpoint of the original program"
     name = "LaMa" if model.config.lama else "ZITS"
     parameters = sum(parameter.numel() for parameter in model.generator.parameters())
     factory = model.config.generator.factory
     options = f", generator_factory={factory!r}" if factory else ""
-    card = _CARD.format(
+    return _CARD.format(
         name=name, tag=name.lower(), parameters=parameters, origin=origin, options=options
-    )
-    export_folder(out, _without_paths(model.config), model.networks(), card, generator.step)
-
-
-def _without_paths(config: FtrConfig) -> FtrConfig:
-    """Return the config without this recipe's paths, which would name private folders."""
-    detector = "detector.safetensors" if config.structure.detector and not config.lama else None
-    return dataclasses.replace(
-        config,
-        val_masks=None,
-        ema_decay=0.0,
-        masks=Masks(config.masks.style),
-        structure=StructureMaps(config.structure.sigma, config.structure.sigma_512, detector),
-        losses=dataclasses.replace(
-            config.losses, perceptual_network=Path(config.losses.perceptual_network).name
-        ),
-        stages=Stages(),
     )
 
 
@@ -123,12 +120,12 @@ def _example(config: FtrConfig, height: int, width: int) -> dict[str, Tensor]:
     return {name.replace("structure", "sketch"): tensor for name, tensor in inputs.items()}
 
 
-def _to_onnx(model: InpaintingModel, out: Path) -> None:
+def _to_onnx(model: InpaintingModel, out: Path, **options: Any) -> None:
     examples = [_example(model.config, *size) for size in _CHECKED_SIZES]
     free = {2: torch.export.Dim.DYNAMIC, 3: torch.export.Dim.DYNAMIC}
     shapes = (tuple(free for _ in examples[0]),)
     try:
-        export_onnx(out, _OnnxGenerator(model.generator), examples, ["filled"], shapes)
+        export_onnx(out, _OnnxGenerator(model.generator), examples, ["filled"], shapes, **options)
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).splitlines()[0]
         raise UserError(f"this generator cannot be written as ONNX: {cause}") from None

@@ -12,6 +12,9 @@ from recipes.rl.networks.actor_critic import ActorCritic
 from toolkit.checkpoint import SavedModel, export_folder, export_onnx
 from toolkit.data import rng_for
 
+# These settings hold text, and the environment or the network cannot be built without them.
+_NEEDED = ("env", "env_kwargs", "observe", "spaces", "network.encoder")
+
 
 class _SingleStep(nn.Module):
     """The network for a single step, with one argument for each input and then any memory."""
@@ -28,19 +31,22 @@ class _SingleStep(nn.Module):
         return (*outputs, state) if self.network.memory else outputs
 
 
-def export(model: SavedModel, out: Path, encoder: str | None = None) -> None:
+def export(
+    model: SavedModel, out: Path, encoder: str | None = None, *, overwrite: bool = False
+) -> None:
     """Write a model folder, or one step of the network as ONNX if `out` ends in .onnx."""
     network, config = load_network(model, encoder)
+    options: dict[str, Any] = {"source": model, "overwrite": overwrite}
     if out.suffix.lower() != ".onnx":
-        step = model.manifest["step"]
-        export_folder(out, config, {"model": network}, _card(config, step), step)
+        config.teacher_forcing = []  # It needs the expert, which is left out.
+        export_folder(out, config, {"model": network}, _card(config), keep=_NEEDED, **options)
         return
     examples = [_example(network, config, count) for count in (2, 1, 5)]
     module = _SingleStep(network, list(config.spaces.blank(1)))
     # The output "choices" holds the action distribution's parameters.
     outputs = ["choices", "value", "next_memory"][: 3 if network.memory else 2]
     batch = {0: torch.export.Dim.DYNAMIC}
-    export_onnx(out, module, examples, outputs, {"inputs": (batch,) * len(examples[0])})
+    export_onnx(out, module, examples, outputs, {"inputs": (batch,) * len(examples[0])}, **options)
 
 
 def _example(network: ActorCritic, config: Config, count: int) -> dict[str, Tensor]:
@@ -54,7 +60,7 @@ def _example(network: ActorCritic, config: Config, count: int) -> dict[str, Tens
     return tensors | ({"memory": network.blank_state(count) + 0.1} if network.memory else {})
 
 
-def _card(config: Config, step: int) -> str:
+def _card(config: Config) -> str:
     encoder = f", encoder={config.network.encoder!r}" if config.network.encoder else ""
     reward = ", reward" * config.network.last_reward
     return f"""---
@@ -64,7 +70,7 @@ pipeline_tag: reinforcement-learning
 
 # A policy for {config.env}
 
-Trained with Steadyloop, and saved at step {step:,}. `config.yml` holds its settings.
+`config.yml` holds its settings, with any arguments of the environment.
 
 ```python
 from recipes.rl import Policy

@@ -40,13 +40,17 @@ class _OnnxModel(nn.Module):
         return outputs["logits"].sigmoid(), outputs["distances"]
 
 
-def export(model: SavedModel | Path, out: Path) -> None:
+def export(model: SavedModel | Path, out: Path, *, overwrite: bool = False) -> None:
     """Write a model folder, or ONNX checked against PyTorch if `out` ends in .onnx."""
     network, config = load_network(model)
     if out.suffix.lower() == ".onnx":
         graph = _OnnxModel(network, config.tracker.adaptation)
         examples = [random_crops(config.model, 1, seed) for seed in range(2)]
-        export_onnx(out, graph, examples, ["scores", "distances"])
+        export_onnx(
+            out, graph, examples, ["scores", "distances"], source=model, overwrite=overwrite
+        )
         return
-    step = model.manifest["step"] if isinstance(model, SavedModel) else 0
-    export_folder(out, config, {"model": network}, _CARD.format(model=config.model), step)
+    card, keep = _CARD.format(model=config.model), ["model.backbone"]
+    export_folder(
+        out, config, {"model": network}, card, source=model, keep=keep, overwrite=overwrite
+    )

@@ -1,6 +1,7 @@
 """Exporting a model as a folder with a model card, or as ONNX that is checked against PyTorch."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -31,23 +32,22 @@ IPMI 2023. This model is for research, and is not a medical device.
 """
 
 
-def export(model: SavedModel | Path, out: Path) -> None:
+def export(model: SavedModel | Path, out: Path, *, overwrite: bool = False) -> None:
     """Export a saved model, or one of the original's checkpoints."""
-    step = model.manifest["step"] if isinstance(model, SavedModel) else 0
-    export_network(*load_network(model), out, step)
+    export_network(*load_network(model), out, source=model, overwrite=overwrite)
 
 
-def export_network(network: Network, config: Config, out: Path, step: int = 0) -> None:
+def export_network(network: Network, config: Config, out: Path, **options: Any) -> None:
     """Write ONNX if `out` ends in .onnx, and otherwise a model folder."""
     if out.suffix.lower() == ".onnx":
         generator, shape = torch.Generator().manual_seed(0), (config.channels, *config.model.window)
         examples = [{"image": torch.randn(batch, *shape, generator=generator)} for batch in (2, 1)]
         shapes = {"image": {0: torch.export.Dim.DYNAMIC}}
-        export_onnx(out, network, examples, ["logits"], shapes)
+        export_onnx(out, network, examples, ["logits"], shapes, **options)
         return
     card = _CARD.format(
         kind="Token-sparse" if config.model.is_sparse else "Dense",
         channels=config.channels,
         labels="\n".join(f"    {value}: {name!r}" for name, value in config.labels.items()),
     )
-    export_folder(out, config, {"model": network}, card, step)
+    export_folder(out, config, {"model": network}, card, keep=["labels", "regions"], **options)

@@ -22,7 +22,7 @@ from recipes.volumes.networks.network import Network
 from recipes.volumes.performance import predictor
 from recipes.volumes.sliding_window import logit_slabs, planes_on_scan
 from toolkit import files, require
-from toolkit.checkpoint import find_model
+from toolkit.checkpoint import SavedModel, find_model
 from toolkit.performance import Performance
 
 MAX_PROBABILITIES = 1 << 31
@@ -41,6 +41,7 @@ class Segmenter:
         self.targets, self._predict = Targets(config), predictor(network, performance)
         self._others: list[Segmenter] = []  # These are the other models of an ensemble.
         self._keeps_largest = False
+        self._source: SavedModel | Path | None = None
 
     @classmethod
     def load(
@@ -70,10 +71,11 @@ class Segmenter:
         require(names, "an ensemble needs at least one model")
         performance, members = Performance.for_use(device, compile), []
         for name in names:
-            network, settings = load_network(find_model(name), config)
+            network, settings = load_network(source := find_model(name), config)
             if flips is not None:
                 settings = _with_flips(settings, flips, name)
             members.append(cls(performance.place(network).eval(), settings, performance))
+            members[-1]._source = source
             require(
                 _task(settings) == _task(members[0].config),
                 f"{name} and {names[0]} differ in their channels, label values or regions, so "
@@ -131,14 +133,16 @@ class Segmenter:
             for name, structure in self.targets.structures.items()
         }
 
-    def export(self, out: str | Path) -> None:
+    def export(self, out: str | Path, *, overwrite: bool = False) -> None:
         """Write the model in a form that needs no run folder.
 
         Args:
             out: A new folder, or a file name that ends in .onnx.
+            overwrite: Replace an earlier export.
         """
         require(not self._others, "an ensemble cannot be exported; export each of its models")
-        export_network(copy.deepcopy(self.network).cpu(), self.config, files.user_path(out))
+        network, out = copy.deepcopy(self.network).cpu(), files.user_path(out)
+        export_network(network, self.config, out, source=self._source, overwrite=overwrite)
 
     def require_fit(self, scan: Scan, *, probabilities: bool = False) -> None:
         """Refuse, from its header alone, a scan that does not suit the models or is too large."""

@@ -125,9 +125,7 @@ def _check_outputs(outputs: Iterable[Path], jobs: Iterable[Job], overwrite: bool
         is_input = path.exists() and _identity(path) in inputs
         require(not is_input, f"{path} is an input; choose another --out")
         require(not path.is_dir(), f"{path} is a folder, so no file can be written there")
-        is_free = overwrite or not os.path.lexists(path)
-        require(is_free, f"{path} exists; add --overwrite to replace it")
-        files.require_no_dangling_link(path.parent)
+        files.require_replaceable(path, overwrite)
         folder = next(parent for parent in path.parents if parent.exists())
         is_writable = folder.is_dir() and os.access(folder, os.W_OK)
         require(is_writable, f"cannot write {path}: {folder} is not a writable folder")

@@ -28,7 +28,9 @@ def test_a_model_folder_stands_alone_on_disk_or_on_the_hub(zits_run, monkeypatch
     assert str(zits_run.parent) not in Path("model/config.yml").read_text()
     assert Inpainter("model")(picture(0), box_hole()) == expected
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", {"someone/zits": "model"}.get)
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda name, **_: {"someone/zits": "model"}[name]
+    )
     assert Inpainter("someone/zits")(picture(0), box_hole()) == expected
 
     with pytest.raises(SystemExit, match="2"):

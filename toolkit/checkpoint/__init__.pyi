@@ -1,5 +1,6 @@
 from .export import export_folder as export_folder
 from .export import export_onnx as export_onnx
+from .export import export_run as export_run
 from .models import SavedModel as SavedModel
 from .models import find_model as find_model
 from .optimizers import load_optimizer as load_optimizer
