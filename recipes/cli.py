@@ -6,7 +6,6 @@ Each domain's `commands.py` adds its own sub-commands, and imports no torch unti
 import argparse
 import pkgutil
 import sys
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,26 +18,28 @@ from recipes.serve import server
 from toolkit import UserError, exit_on_user_error, files, logger, require
 from toolkit.check import DEFAULT_STEPS, check_script
 from toolkit.config import MODEL_HELP, Parser
-from toolkit.logs import compare_runs, describe_runs
+from toolkit.logs import describe_runs
 
 # Each recipe whose models can be used has a domain, which is a package under `recipes`.
 _DOMAINS = {"ftr": "inpainting", "tracker": "tracking", "policy": "rl", "segmentation": "volumes"}
-# These flags of `export` and `serve` apply only to the models of one domain.
+# These flags of `export` and `serve` apply only to the models of one domain, or of none.
 _DOMAIN_OF_FLAG = {
     "generator_factory": "inpainting",
     "env": "rl",
     "network.encoder": "rl",
     "config": "volumes",
+    "keep": None,
 }
+_PLOT = Path("runs", "compare.png")
 
 
-def _find_model(arguments: argparse.Namespace) -> tuple[Any, str, dict[str, str]]:
-    """Return the model that the command names, its domain, and the flags for that domain."""
+def _find_model(arguments: argparse.Namespace) -> tuple[Any, str | None, dict[str, Any]]:
+    """Return the model that the command names, any domain of it, and the flags for that domain."""
     from toolkit.checkpoint import find_model
 
     model = find_model(fetch_if_published(arguments.model))
     domain = _domain_of_original(model) if isinstance(model, Path) else _DOMAINS.get(model.recipe)
-    if not domain:
+    if isinstance(model, Path) and not domain:
         raise UserError(f"{arguments.model} is not a model that can be exported or served")
     options = {name: value for name in _DOMAIN_OF_FLAG if (value := vars(arguments).get(name))}
     for name in options:
@@ -66,47 +67,26 @@ def _serve(arguments: argparse.Namespace) -> None:
     from toolkit.performance import keep_freed_memory
 
     keep_freed_memory()
-    _, domain, options = _find_model(arguments)
+    model, domain, options = _find_model(arguments)
+    if not domain:
+        raise UserError(f"{arguments.model} is a model of {model.recipe}, which has no page")
     server.serve(arguments.model, domain, arguments.host, arguments.port, **options)
 
 
 def _export(arguments: argparse.Namespace) -> None:
+    from toolkit.checkpoint import export_run
+
     model, domain, options = _find_model(arguments)
-    export, out = pkgutil.resolve_name(f"recipes.{domain}.export:export"), arguments.out
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        export(model, out, *options.values())
-    else:
-        source, target = model if isinstance(model, Path) else model.folder, out.resolve()
-        require(
-            not source.resolve().is_relative_to(target),
-            f"{out} already exists, and holds the model itself; choose another -o",
-        )
-        require(
-            _is_export(out),
-            f"{out} already exists, and is not just an earlier export; choose another -o",
-        )
-        require(arguments.overwrite, f"{out} exists; add --overwrite to replace it")
-        # The new export is made beside the old one, and replaces it only when it is complete.
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
-            staged = Path(scratch, out.name or target.name)
-            export(model, staged, *options.values())
-            if target.is_dir():  # A rename cannot replace a folder that has files.
-                target.rename(f"{staged}.old")
-            staged.replace(target)
-    logger.info(f"wrote {out}")
+    export = pkgutil.resolve_name(f"recipes.{domain}.export:export") if domain else export_run
+    export(model, arguments.out, *options.values(), overwrite=arguments.overwrite)
+    logger.info(f"wrote {arguments.out}")
 
 
-def _is_export(path: Path) -> bool:
-    """Tell whether `path` is an ONNX file, or an exported folder with no files added to it."""
-    if path.suffix.lower() == ".onnx":
-        return path.is_file()
-    manifest = path / "manifest.json"
-    record = files.read_json(manifest) if manifest.is_file() else None
-    # Only a training checkpoint's manifest has a clock.
-    if not isinstance(record, dict) or "format_version" not in record or "clock" in record:
-        return False
-    written = {*record.get("files", ()), manifest.name, "README.md"}
-    return all(child.name in written for child in path.iterdir())
+def _compare(arguments: argparse.Namespace) -> None:
+    from toolkit.logs import compare_runs
+
+    overwrite = arguments.overwrite or not arguments.out  # The default plot is this command's own.
+    print(compare_runs(arguments.runs, arguments.out or _PLOT, overwrite=overwrite))
 
 
 def _runs(arguments: argparse.Namespace) -> None:
@@ -137,6 +117,12 @@ def build_parser() -> Parser:
     export = commands.add_parser("export", help="write a model folder or an ONNX file")
     export.add_argument("-o", "--out", type=path, required=True, help="a new folder, or NAME.onnx")
     export.add_argument("--overwrite", action="store_true", help="replace an earlier export")
+    export.add_argument(
+        "--keep",
+        metavar="KEY",
+        action="append",
+        help="for your own recipe: a text setting that is not private; repeat it for more",
+    )
     export.set_defaults(run=_export)
 
     for command in (serve, export):
@@ -149,10 +135,11 @@ def build_parser() -> Parser:
     runs.set_defaults(run=_runs)
 
     compare = commands.add_parser("compare", help="show how runs differ, and plot their curves")
-    add, plot = compare.add_argument, Path("runs", "compare.png")
-    add("runs", metavar="RUN", type=Path, nargs="+", help="a run, or a folder of runs")
-    add("-o", "--out", type=Path, default=plot, help="the plot (default: %(default)s)")
-    compare.set_defaults(run=lambda arguments: print(compare_runs(arguments.runs, arguments.out)))
+    add = compare.add_argument
+    add("runs", metavar="RUN", type=path, nargs="+", help="a run, or a folder of runs")
+    add("-o", "--out", type=path, help=f"the plot (default: {_PLOT}, redrawn each time)")
+    add("--overwrite", action="store_true", help="replace the file that -o names")
+    compare.set_defaults(run=_compare)
 
     check = commands.add_parser(
         "check",

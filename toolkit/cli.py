@@ -113,7 +113,7 @@ def _train_sweep(train: Callable[[Config], object], configs: list[Config]) -> No
         gc.collect()  # The last run's networks may be in a cycle, and would keep their memory.
     folders = [config.folder for config in configs if run_folder.recipe_of(config.folder)]
     if folders and is_main_process():
-        logger.info("\n" + compare_runs(folders, folders[0].parent / "compare.png"))
+        logger.info("\n" + compare_runs(folders, folders[0].parent / "compare.png", overwrite=True))
     require(not diverged, f"these runs of the sweep diverged: {'; '.join(diverged)}")
 
 

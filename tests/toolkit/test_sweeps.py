@@ -19,8 +19,8 @@ SHORT = ["--steps", "4", "--log_every", "1", "--save_every", "1", "--threads", "
 
 
 def table(output):
-    """The last table's cells, by row and column."""
-    lines = output.rpartition("\n\ncurves")[0].rpartition("\n\n")[2].splitlines()
+    """The cells of the table of runs, by row and column."""
+    lines = re.findall(r"^run  .*?(?=\n\n)", output, re.DOTALL | re.MULTILINE)[-1].splitlines()
     spans = [dashes.span() for dashes in re.finditer("-+", lines[1])]
     headers, _, *rows = ([line[start:end].strip() for start, end in spans] for line in lines)
     return {row[0]: dict(zip(headers[1:], row[1:], strict=True)) for row in rows}
@@ -34,7 +34,10 @@ def test_a_killed_sweep_resumes_to_the_weights_of_separate_runs():
     for width in ("4", "8"):
         launch(train, Config, [*SHORT, "--width", width, "--path", width])
         assert_same_weights(f"runs/regression/demo-sweep/width={width}", width)
-        assert table(output)[f"width={width}"]["test error"] == f"{results(width)[0]['error']:.4g}"
+        assert (
+            table(output)[f"width={width}"]["validation error"]
+            == f"{results(width)[0]['error']:.4g}"
+        )
     assert Path("runs/regression/demo-sweep/compare.png").is_file()
 
 
@@ -88,9 +91,15 @@ def test_compare_shows_only_the_settings_that_differ_and_plots_the_curves(capsys
     capsys.readouterr()
     main(["compare", "runs"])
     rows = table(capsys.readouterr().out)
-    assert list(rows["b"]) == ["schedule.lr", "at step", "state", "best validation", "test error"]
+    assert list(rows["b"]) == [
+        "schedule.lr",
+        "at step",
+        "state",
+        "best validation",
+        "validation error",
+    ]
     assert [row["schedule.lr"] for row in rows.values()] == ["0.1", "0.003"]
-    assert rows["b"]["test error"] == f"{results('runs/b')[0]['error']:.4g}"
+    assert rows["b"]["validation error"] == f"{results('runs/b')[0]['error']:.4g}"
     colours = {
         colour for _, colour in Image.open("runs/compare.png").convert("RGB").getcolors(1 << 16)
     }
