@@ -1,7 +1,7 @@
 """`steadyloop play` and `steadyloop record`."""
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -52,23 +52,13 @@ def _overrides(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 
 @contextmanager
-def _output(
-    arguments: argparse.Namespace, is_replaceable: Callable[[Path], bool]
-) -> Iterator[Path]:
-    """Yield the path to write. `--overwrite` frees it only if it holds the same kind of output."""
-    out = arguments.out
-    files.require_no_dangling_link(out)
+def _output(arguments: argparse.Namespace) -> Iterator[Path]:
+    """Yield the path to write, if it may be replaced."""
     try:
-        if out.exists():
-            require(arguments.overwrite, f"{out} exists; add --overwrite to replace it")
-            require(is_replaceable(out), f"{out} is not an output of this command, so it is kept")
-        yield out
+        files.require_replaceable(arguments.out, arguments.overwrite)
+        yield arguments.out
     except OSError as error:
-        raise UserError(f"cannot write {out}: {error.strerror}") from None
-
-
-def _is_gif(path: Path) -> bool:
-    return path.is_file() and path.read_bytes().startswith(b"GIF8")
+        raise UserError(f"cannot write {arguments.out}: {error.strerror}") from None
 
 
 def _is_recording(folder: Path) -> bool:
@@ -88,7 +78,7 @@ def _play(arguments: argparse.Namespace) -> None:
 
     overrides = _overrides(arguments, "env", "greedy", "network.encoder")
     network, config = load_with_env(arguments.model, overrides)
-    with _output(arguments, _is_gif) as out:
+    with _output(arguments) as out:
         write_gif(network, config, arguments.seed, out)
 
 
@@ -106,5 +96,6 @@ def _record(arguments: argparse.Namespace) -> None:
     else:
         network, config = None, with_spaces(load_config(Config, arguments.config, **overrides))
         require(config.expert, "name who acts: a MODEL, or an --expert")
-    with _output(arguments, _is_recording) as out:
+    with _output(arguments) as out:
+        require(not out.exists() or _is_recording(out), f"{out} is no recording, so it is kept")
         record(network, config, arguments.episodes, out)

@@ -93,7 +93,6 @@ class Config(RunConfig):
     recipe = "policy"
     presets = Path(__file__).parent / "presets"
     may_change = ("timeout", "tasks", "test_every", "pictures", "stop.*")
-    code_keys = ("network.encoder", "network.auxiliary_loss")
     gains_from_cpu_bf16 = False
     epochs_set_length = False
 
@@ -227,6 +226,12 @@ class Config(RunConfig):
             self.data or not self.losses.get("demonstrations"),
             "losses.demonstrations needs --data; `steadyloop record` makes some",
         )
+
+    @property
+    def code_keys(self) -> tuple[str, ...]:  # type: ignore[override]
+        """The keys that name code. A registered id or a built-in expert is plain data."""
+        imported = (key for key in ("env", "expert") if ":" in (getattr(self, key) or ""))
+        return "network.encoder", "network.auxiliary_loss", *imported
 
     @property
     def live_losses(self) -> dict[str, float]:

@@ -3,12 +3,13 @@
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from recipes.rl.config import Config
 from recipes.rl.data.episodes import GROUP, play
 from recipes.rl.envs.pools import Pool
-from recipes.rl.envs.sampler import Records, Split, task_seeds
+from recipes.rl.envs.sampler import Records, Split, task_seeds, with_failures
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.rl.visualization import draw_test_episodes
 from toolkit import Evaluation, Means, Run, distributed
@@ -55,7 +56,11 @@ def score(records: Records) -> Evaluation:
         for task, record in records.items()
         if record.keys() - {"task_info"} and record.get("success", 0) is not None
     }
-    return Evaluation.gather(scored)
+    evaluation = Evaluation.gather(scored)
+    if "success" in evaluation.means:
+        evaluation.tasks = with_failures(evaluation.tasks)
+        evaluation.means["success"] = fmean(task["success"] for task in evaluation.tasks)
+    return evaluation
 
 
 class Scores:
@@ -75,7 +80,7 @@ class Scores:
             for record in episodes
         )
         means = Means()
-        for record in self._episodes:
+        for record in with_failures(self._episodes):
             means.add(record)
         self.training = {
             key if key in _EPISODE_METRICS else f"info/{key}": mean

@@ -25,8 +25,8 @@ def draw_test_episodes(model: ActorCritic | None, config: Config) -> dict[str, n
     """Draw the first test episodes, as each kind of contact sheet that the environment allows."""
     try:
         episodes = _watch(model, config, rendered=True)
-    except UserError as error:
-        logger.warning(f"drawing without the environment's own rendering, because {error}")
+    except Exception as error:  # Rendering may need a screen or a library that training does not.
+        logger.warning(f"drawing without the environment's own rendering, which failed: {error}")
         episodes = _watch(model, config, rendered=False)
     captions = [caption(episode) for episode in episodes]
     rows = {

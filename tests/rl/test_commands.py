@@ -43,11 +43,34 @@ def test_an_exported_policy_repeats_a_test_episode():
     assert total == pytest.approx(task["reward"], rel=1e-3)
 
 
+def test_an_export_keeps_and_prints_what_the_environment_needs(capsys):
+    task = {"env": TOYS + "Sign", "env_kwargs.kind": "code", "envs": 2, "steps": 64}
+    trained(**task, expert="uniform", teacher_forcing=[1], losses={"imitation": 1})
+    capsys.readouterr()
+    main(["export", "run", "-o", "model"])
+    assert f"env: {TOYS}Sign\n  env_kwargs: {{'kind': 'code'}}" in capsys.readouterr().out
+    assert "32 samples of the test set" in Path("model/README.md").read_text()
+    main(["record", "model", "--env", task["env"], "--episodes", "3", "-o", "shown"])
+    assert len(datasets.load_from_disk("shown")) == 3
+
+
+def test_success_is_reported_only_where_there_is_one():
+    brief = {"steps": 64, "envs": 2, "episode_limit": 4}
+    result = trained("costs", env="Pendulum-v1", **brief)
+    assert [
+        key for key in (*result, *result["tasks"][0], *metrics("costs")[0]) if "success" in key
+    ] == []
+    assert trained("maze", env="MiniGrid-Empty-8x8-v0", **brief)["success"] == 0
+    result = trained("guess", env=TOYS + "Recall", **brief)
+    assert 0 < result["success"] == result["reward"] < 1
+
+
 def test_onnx_takes_every_input_and_the_memory():
     onnxruntime = pytest.importorskip("onnxruntime")
     tiny = {"steps": 0, "tasks": 1, "episode_limit": 2, "network.memory": "lstm"}
     trained(env="MiniGrid-Empty-5x5-v0", **tiny)
     main(["export", "run", "-o", "policy.onnx"])
+    assert b".py" not in Path("policy.onnx").read_bytes()
     network, config = load_network(find_policy("run"))
     seen, memory = config.spaces.blank(3), torch.rand(3, 128)
     session = onnxruntime.InferenceSession("policy.onnx")
@@ -71,15 +94,12 @@ def test_play_writes_the_test_episode_as_a_gif(capsys):
     assert "Acrobot-v1 has other observations" in refusal(capsys, *other)
 
 
-def test_play_overwrites_only_a_gif(capsys):
+def test_play_overwrites_when_asked():
     trained(steps=0, tasks=1, episode_limit=3)
     Image.new("RGB", (1, 1)).save("episode.gif")
     main(["play", "run", "-o", "episode.gif", "--overwrite"])
     with Image.open("episode.gif") as gif:
         assert gif.width == 320
-    Path("notes.gif").write_text("notes")
-    assert "is kept" in refusal(capsys, "play", "run", "-o", "notes.gif", "--overwrite")
-    assert Path("notes.gif").read_text() == "notes"
 
 
 def test_record_overwrites_only_a_recording(capsys):

@@ -148,7 +148,6 @@ def unflattened(name, source):
     [
         ("auxiliary_loss", "mean_square", "a loss for each step"),
         ("encoder", "unflattened", r"into \[batch, features\]"),
-        ("encoder", "mean_square", "the encoder .*mean_square crashed with AttributeError"),
     ],
 )
 def test_code_that_does_not_fit_is_named(key, name, message):

@@ -27,11 +27,13 @@ class Expert:
             require(module, f"the expert {name} is not shortest_path, uniform or `module:function`")
             self._function = import_user_callable(name, "the expert")
 
-    def __call__(self, env: Any, observation: Any) -> np.ndarray | None:
+    def __call__(self, env: Any, observation: Any, mask: Any = None) -> np.ndarray | None:
         """Return the options' probabilities and the continuous values, or None for no label."""
         spaces = self._spaces
         if self._name == "uniform":
-            return spaces.uniform_label()
+            allowed = np.ones(spaces.options) if mask is None else mask
+            choices = np.split(allowed, np.cumsum(spaces.option_counts)[:-1])
+            return np.concatenate([flags / flags.sum() for flags in choices], dtype=np.float32)
         with blamed(f"the expert {self._name}"):
             answer = self._function(env, observation)
         if answer is None:

@@ -54,10 +54,16 @@ def make_raw(config: Config, count: int | None, rendered: bool = False) -> Any:
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     options: dict[str, Any] = {"render_mode": "rgb_array"} if rendered else {}
     options |= {"num_envs": count} if count else {}
-    if callable(factory) and name not in gym.registry:
-        env = _call_factory(gym, factory, config, options)
-    else:
-        env = _make_registered(gym, name, config, options)
+    try:
+        if callable(factory) and name not in gym.registry:
+            env = _call_factory(gym, factory, config, options)
+        else:
+            env = _make_registered(gym, name, config, options)
+    except TypeError as error:
+        for key in config.env_kwargs:
+            is_unknown = f"unexpected keyword argument '{key}'" in str(error)
+            require(not is_unknown, f"the environment {config.env} takes no env_kwargs.{key}")
+        raise
     wanted = gym.vector.VectorEnv if count else gym.Env
     require(
         isinstance(env, wanted),

@@ -13,7 +13,7 @@ from recipes.rl.envs.making import make_raw
 from recipes.rl.envs.sampler import episode_record, training_seed
 from recipes.rl.envs.seeded import Transition
 from recipes.rl.spaces import EnvError, Observation, Observations, row_of
-from toolkit import UserError, distributed
+from toolkit import distributed
 
 
 class NativeEnvs:
@@ -109,7 +109,7 @@ class NativeEnvs:
         return {"steps": self._steps, "attributes": attributes, "episodes": episodes}
 
     def close(self) -> None:
-        with suppress(UserError), self._guarded():
+        with suppress(Exception), self._guarded():
             self._batch.close()
 
 

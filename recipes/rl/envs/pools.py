@@ -4,6 +4,7 @@ Gymnasium's vector environments do not fit: they take a process for each environ
 each episode's seed themselves.
 """
 
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
@@ -14,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from recipes.rl.config import Config
-from recipes.rl.envs.guard import guarded, timeout_error
-from toolkit import UserError, distributed
+from recipes.rl.envs.guard import TICKS, guarded, timeout_error
+from toolkit import Crash, UserError, distributed
 
 _SECONDS_TO_CLOSE = 2
 
@@ -37,7 +38,7 @@ class LocalPool:
 
     def close(self) -> None:
         # A failure here would hide the one that led to it.
-        with suppress(UserError):
+        with suppress(Exception):
             self.call("close", dict.fromkeys(self._samplers))
 
 
@@ -69,16 +70,16 @@ class ProcessPool:
 
     def _receive(self, worker: Process, pipe: Connection) -> dict[int, Any]:
         try:
-            if not pipe.poll(self._timeout or None):
+            if not any(pipe.poll(self._timeout / TICKS or None) for _ in range(TICKS)):
                 raise timeout_error(self._env, self._timeout)
             answer = pipe.recv()
         except (EOFError, OSError):
             worker.join(_SECONDS_TO_CLOSE)
-            raise UserError(
+            raise Crash(
                 f"the environment {self._env} crashed: its process ended with status "
                 f"{worker.exitcode}"
             ) from None
-        if isinstance(answer, UserError):
+        if isinstance(answer, Exception):
             raise answer
         return answer
 
@@ -100,6 +101,8 @@ def _serve(pipe: Connection, make: Callable[[], Any], env: str) -> None:
                 pipe.send(pool.call(*request))
             except UserError as error:
                 pipe.send(error)
+            except Exception:  # Pickling would drop its traceback, and may fail.
+                pipe.send(RuntimeError(f"in a worker process:\n{traceback.format_exc()}"))
 
 
 Pool = LocalPool | ProcessPool

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from recipes.rl.config import Config
 from recipes.rl.envs.experts import Expert
 from recipes.rl.envs.making import make_env
 from recipes.rl.envs.views import Snapshot, take_snapshot
-from recipes.rl.spaces import EnvError, Observation
+from recipes.rl.spaces import MASK, EnvError, Observation
 from toolkit.data import rng_for
 
 Record = dict[str, Any]
@@ -51,12 +51,22 @@ def episode_record(reward: float, length: int, info: Mapping[str, Any], spec: An
         if isinstance(key, str)
         and isinstance(value, int | float | str | np.number | np.bool_ | None)
     }
-    threshold = getattr(spec, "reward_threshold", None)
-    success = reward > 0 if threshold is None else reward >= threshold
-    success = extras.pop("success", extras.pop("is_success", success))
-    record = {"reward": reward, "success": success if success is None else float(success)}
+    record: Record = {"reward": reward}
+    if stated := [extras.pop(key) for key in ("success", "is_success") if key in extras]:
+        record["success"] = None if stated[0] is None else float(stated[0])
+    elif (threshold := getattr(spec, "reward_threshold", None)) is not None:
+        record["success"] = float(reward >= threshold)
+    # Only MiniGrid is known to pay for success. Elsewhere, see `with_failures`.
+    elif reward > 0 or str(getattr(spec, "entry_point", "")).startswith("minigrid"):
+        record["success"] = float(reward > 0)
     record["ep_length"] = length
     return record | {key: value for key, value in extras.items() if key not in record}
+
+
+def with_failures(records: Collection[Record]) -> list[Record]:
+    """Count the episodes without a `success` as failures, unless no episode has one to report."""
+    failure = {"success": 0.0} if any("success" in record for record in records) else {}
+    return [record if "success" in record else record | failure for record in records]
 
 
 class Sampler:
@@ -102,7 +112,7 @@ class Sampler:
 
     def ask_expert(self, _: None = None) -> np.ndarray | None:
         assert self._expert
-        return self._expert(self._env, self._raw)
+        return self._expert(self._env, self._raw, self._seen.get(MASK))
 
     def snapshot(self, _: None = None) -> Snapshot:
         return take_snapshot(self._env, self._spaces, self._seen, self._info)
