@@ -3,6 +3,8 @@
 pip install '.[examples]'
 accelerate launch examples/language_model.py                   # on Python's language reference
 accelerate launch examples/language_model.py --data book.txt
+
+It ends by writing the best adapter, which `PeftModel.from_pretrained(base, "RUN/adapter")` opens.
 """
 
 from dataclasses import dataclass, field
@@ -44,6 +46,22 @@ def read_samples(path: str | None, tokenizer: Any, length: int) -> list[dict[str
     return samples
 
 
+def read_splits(config: Config, tokenizer: Any) -> tuple[list, list, list]:
+    """Return the training, validation and test samples. One that is held out is not trained on."""
+    training = read_samples(config.data, tokenizer, config.length)
+    if config.val_data:
+        validation = read_samples(config.val_data, tokenizer, config.length)
+    else:
+        _, held = files.hold_out(list(map(str, training)), share=0.05, most=32)
+        validation = [training[index] for index in held]
+    test = read_samples(config.test_data, tokenizer, config.length) if config.test_data else []
+    held_out = set(map(str, validation + test))
+    kept = [sample for sample in training if str(sample) not in held_out]
+    require(kept, "every training sample is in the validation or test data too")
+    toolkit.logger.info(f"{len(training) - len(kept):,} of {len(training):,} samples are held out")
+    return kept, validation, test or validation
+
+
 def summed_losses(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
     """For each sample, the cross-entropy of all its tokens but the first."""
     logits = model(**batch, use_cache=False).logits[:, :-1]
@@ -72,12 +90,7 @@ def train(config: Config) -> None:
     require(1 < config.length <= longest, f"length must be between 2 and {longest}")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     collate = DataCollatorWithPadding(tokenizer)
-    training = read_samples(config.data, tokenizer, config.length)
-    if config.val_data:
-        validation = read_samples(config.val_data, tokenizer, config.length)
-    else:
-        split = files.hold_out(list(map(str, training)), share=0.05, most=32)
-        training, validation = ([training[index] for index in part] for part in split)
+    training, validation, test = read_splits(config, tokenizer)
 
     data = {"data": toolkit.fingerprint(training), "val_data": toolkit.fingerprint(validation)}
     with Run(config, data=data, best="loss", better="lower") as run:
@@ -103,7 +116,13 @@ def train(config: Config) -> None:
             run.save_if_due()
 
         for _ in run.checkpoints_to_test():
-            run.record_test(evaluate(model, validation, collate, run))
+            run.record_test(evaluate(model, test, collate, run))
+        if config.mode == "train" and toolkit.is_main_process():
+            adapter = run.folder / "adapter"
+            run.accelerator.unwrap_model(model).save_pretrained(
+                adapter, save_embedding_layers=False
+            )
+            toolkit.logger.info(f"wrote {adapter}")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from tests.harness import Fault, assert_same_weights, final_weights, metrics, results, run_script
+from toolkit.checkpoint import find_model
 
 pytestmark = pytest.mark.slow
 SENTENCES = ["one two three", "four five six seven eight", "nine ten nine ten nine ten nine"]
@@ -50,15 +51,25 @@ def save_tiny_language_model(folder):
 
 def test_the_language_model_learns_and_saves_only_its_adapter():
     from examples.language_model import Config, train
-    from toolkit import load_config
+    from toolkit import UserError, load_config
 
     save_tiny_language_model("tiny")
     Path("text.txt").write_text("\n\n".join(SENTENCES * 7), "utf-8-sig", newline="\r\n")
-    settings = {"model": "tiny", "data": "text.txt", "val_data": "text.txt", "length": 8}
+    Path("starts.txt").write_text("one two\n\nfour five six\n\nnine ten nine ten")
+    settings = {"model": "tiny", "data": "text.txt", "val_data": "starts.txt", "length": 8}
+    with pytest.raises(UserError, match="every training sample is in the validation or test"):
+        train(load_config(Config, path="run", test_data="text.txt", **settings))
     settings |= {"steps": 40, "validate_every": 2, "lr": 0.03, "accumulate": 2, "threads": 1}
     train(load_config(Config, path="run", **settings))
 
     (result,) = results("run")
-    assert [task["tokens"] for task in result["tasks"]] == [2, 4, 6] * 7
+    assert [task["tokens"] for task in result["tasks"]] == [1, 2, 3]
     assert result["loss"] < 0.6 * metrics("run")[0]["val/loss"]
     assert [key.split(".")[-3] for key in final_weights("run")] == ["lora_A", "lora_B"]
+
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    opened = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("tiny"), "run/adapter")
+    best = find_model("run").weights("model")
+    assert all(opened.state_dict()[key].equal(tensor) for key, tensor in best.items())
