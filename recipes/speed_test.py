@@ -63,14 +63,16 @@ def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]
     add("--parts", action="store_true", help="also time each part alone")
     add("--sweep", metavar="KEY=A,B,C", action="append", default=[], help="compare these values")
     add("--repeats", type=int, help="timed runs (default: 5 to 100, in about 2 s)")
-    add("--json", metavar="FILE", type=Path, help="save the results")
-    add("--plot", metavar="FILE", type=Path, help="where a sweep's plot goes")
+    add("--json", metavar="FILE", type=files.user_path, help="save the results")
+    add("--plot", metavar="FILE", type=files.user_path, help="where a sweep's plot goes")
+    add("--overwrite", action="store_true", help="replace those files")
     add_launch_flags(parser)
     arguments, rest = parser.parse_known_args(argv)
     require(arguments.repeats is None or arguments.repeats > 0, "--repeats must be at least 1")
     if arguments.sweep and not arguments.plot:
         default = Path("runs", "speed_test", arguments.recipe)
         arguments.plot = (arguments.json or default).with_suffix(".png")
+        arguments.overwrite |= not arguments.json  # The default plot is this command's own.
     require(
         not arguments.plot or arguments.plot.suffix.lower() in _PLOT_SUFFIXES,
         f"--plot must end in one of {', '.join(_PLOT_SUFFIXES)}",
@@ -144,7 +146,7 @@ def speed_test(argv: Sequence[str]) -> None:
     configs = [configure(recipe.Config, flags | setting, arguments.train) for setting in sweep]
     for path in filter(None, (arguments.json, arguments.plot)):
         require(not path.is_dir(), f"{path} is a folder; name a file")
-        files.require_no_dangling_link(path.parent)
+        files.require_replaceable(path, arguments.overwrite)
         folder = next(parent for parent in path.parents if parent.exists())
         is_writable = folder.is_dir() and os.access(folder, os.W_OK)
         require(is_writable, f"cannot write {path}: {folder} is not a writable folder")
