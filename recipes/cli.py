@@ -5,6 +5,7 @@ Each domain's `commands.py` adds its own sub-commands, and imports no torch unti
 
 import argparse
 import pkgutil
+import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -96,8 +97,17 @@ def _runs(arguments: argparse.Namespace) -> None:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    if not check_script(arguments.script, arguments.flags, arguments.steps):
+    if not check_script(arguments.script, arguments.flags, arguments.steps, arguments.resume_with):
         sys.exit(1)
+
+
+def _resume_flags_first(words: list[str]) -> list[str]:
+    """Let `--resume_with` stand after the script too, and let its value look like a flag."""
+    for place, word in enumerate(words):
+        if word.partition("=")[0] == "--resume_with":
+            end = place + (1 if "=" in word else 2)
+            return ["=".join(words[place:end]), *words[:place], *words[end:]]
+    return words
 
 
 def build_parser() -> Parser:
@@ -144,13 +154,15 @@ def build_parser() -> Parser:
     check = commands.add_parser(
         "check",
         help="test whether a training script keeps the promises",
-        description="Train a few steps in temporary folders: straight through, killed and resumed, "
-        "on two processes, and with --plain. The status is 1 if a promise is broken.",
+        description="Train in temporary folders: straight through, killed and resumed and, with a "
+        "Run, on two processes and with --plain. The status is 1 if a promise is broken.",
     )
-    add = check.add_argument
+    add, parse = check.add_argument, check.parse_known_args
+    check.parse_known_args = lambda words, space: parse(_resume_flags_first(words), space)  # type: ignore[method-assign,assignment,misc]
     add("--steps", type=int, default=DEFAULT_STEPS, help="for each launch (default: %(default)s)")
-    add("script", metavar="SCRIPT", help="a Python file that trains inside a Run")
-    add("flags", metavar="FLAG", nargs=argparse.REMAINDER, help="the script's flags")
+    add("--resume_with", metavar='"FLAGS"', type=shlex.split, default=(), help="added after a kill")
+    add("script", metavar="SCRIPT", help="a Python file that trains with a torch optimiser")
+    add("flags", metavar="FLAG", nargs=argparse.REMAINDER, help="its own; {dir} is a fresh folder")
     check.set_defaults(run=_check)
     return parser
 
