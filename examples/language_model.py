@@ -93,6 +93,7 @@ def train(config: Config) -> None:
     training, validation, test = read_splits(config, tokenizer)
 
     data = {"data": toolkit.fingerprint(training), "val_data": toolkit.fingerprint(validation)}
+    data |= {"test_data": toolkit.fingerprint(test)} if config.test_data else {}
     with Run(config, data=data, best="loss", better="lower") as run:
         model = get_peft_model(base, LoraConfig(r=config.lora_rank, task_type="CAUSAL_LM")).train()
         run.load_init(model=model)

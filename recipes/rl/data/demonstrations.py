@@ -18,7 +18,7 @@ import numpy as np
 from recipes.rl.config import MAX_TASKS, Config
 from recipes.rl.data.collector import Collector
 from recipes.rl.data.episodes import Episode, episode_pool, play
-from recipes.rl.envs.sampler import Outcome, Records, training_seed
+from recipes.rl.envs.sampler import Outcome, Records, training_seed, with_failures
 from recipes.rl.networks.actor_critic import ActorCritic
 from recipes.rl.spaces import MASK, Observation, Spaces
 from toolkit import Evaluation, UserError, files, format_values, logger, require
@@ -47,7 +47,8 @@ def record(network: ActorCritic | None, config: Config, count: int, out: Path) -
         if out.exists():
             out.rename(Path(scratch, "old"))
         Path(scratch, "new").rename(out)
-    logger.info(f"wrote {out}: {format_values(Evaluation.gather(records).means)}")
+    means = Evaluation.gather(dict(enumerate(with_failures(records.values())))).means
+    logger.info(f"wrote {out}: {format_values(means)}")
 
 
 def _as_dataset(episodes: Iterable[Episode], spaces: Spaces) -> tuple[datasets.Dataset, Records]:

@@ -154,12 +154,7 @@ def fill_gaps(
 
 def cache_key(path: Path, *details: object) -> str:
     """Return a name for data derived from the file `path`. It changes when the file does."""
-    try:
-        status = path.stat()
-    except OSError as error:
-        raise SkipSample(f"{path} cannot be read: {error.strerror}") from None
-    identity = path.absolute(), status.st_size, status.st_mtime_ns
-    return files.digest([_CACHE_VERSION, *identity, *details])
+    return files.digest([_CACHE_VERSION, files.version(path), *details])
 
 
 def write_cached(path: Path, pixels: np.ndarray, quality: int = 95) -> None:
