@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from toolkit import observing
 from toolkit.checkpoint import run_folder
 from toolkit.config import settings
 from toolkit.config.flags import (
@@ -148,6 +149,7 @@ def parse_config(kind: type[Config], argv: Sequence[str] | None = None, **chosen
     flags = parse_flags(kind, sys.argv[1:] if argv is None else argv)
     values = {key: value for key, value in flags.items() if key != "config"}
     asked = apply_layers(kind(), flags.get("config"), values | chosen)
+    observing.observer.parsed(asked)
     # This loads torch, for which `--help` should not wait.
     from toolkit.start import find_start, restore_from_mirror
 

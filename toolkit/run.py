@@ -4,7 +4,7 @@ import dataclasses
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -65,7 +65,8 @@ class Run(Generic[Config]):
 
     Args:
         config: The settings. `run.config` is a copy with `threads` and `schedule_steps` set.
-        data: A `fingerprint` for each data setting. A resume is refused if one has changed.
+        data: A `fingerprint` for each data setting, by default of what `data` and `val_data` name.
+            A resume is refused if one has changed.
         best: The validation metric that picks the best checkpoint.
         better: Which way that metric improves.
         epoch_size: The data's length, if `--epochs` must become steps before `batches` is called.
@@ -115,7 +116,8 @@ class Run(Generic[Config]):
         self.is_fresh = True
         """Whether no checkpoint supplies the weights, so that `init` and the like apply."""
 
-        self._data, self._trains = dict(data or {}), config.mode == "train"
+        self._trains, self._has_own_fingerprints = config.mode == "train", bool(data)
+        self._data = dict(data or start.default_fingerprints(config))
         self._cleanup, self._stop = ExitStack(), stopping.StopRequest(config.max_hours)
         self._state = TrainingState({})
         self._saver = Saver(config, best, better)
@@ -167,9 +169,14 @@ class Run(Generic[Config]):
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
         observing.observer.closed(self)
         self._watchdog.is_in_step = False
+        try:
+            self._require_folder()
+        except errors.Crash:
+            with suppress(OSError, UserError):  # Any other error only follows from this one.
+                self._cleanup.close()
+            raise
         if not error:
             self._cleanup.callback(self._end)
-        self._cleanup.callback(self._require_folder)
         try:
             self._cleanup.__exit__(kind, error, traceback)
         except OSError as closing_error:  # The logs are on the same full disk.
@@ -587,6 +594,8 @@ class Run(Generic[Config]):
             self._has_stepped = True
             require(not self.config.pending_epochs, _UNKNOWN_EPOCH)
             self._state.check()
+            if not self._has_own_fingerprints:  # The loop may have downloaded its data by now.
+                self._data = start.default_fingerprints(self.config)
             self._require_init_used()
             loop_checks.check_first_step(self.config, self.performance, self._unseeded_generator)
         if not (self._unchecked_best and self._validated):

@@ -207,19 +207,30 @@ def _initial_weights(config: Config) -> dict[str, str | None]:
     return {key: identity_of(model) for key, model in named.items() if model}
 
 
+def default_fingerprints(config: Config) -> dict[str, str]:
+    """Fingerprint what the data settings name, for a recipe that gives none of its own."""
+    names = {
+        key: getattr(config, key) for key in ("data", "val_data") if key not in config.may_change
+    }
+    # Data that holds the run folder changes with every step, so only its name counts.
+    return {
+        key: files.digest([name])
+        if not name or config.folder.resolve().is_relative_to(files.user_path(name).resolve())
+        else fingerprint(name, cache=config.cache)
+        for key, name in names.items()
+    }
+
+
 def _review_data(config: Config, saved: SavedSettings[Config], data: Mapping[str, str]) -> None:
     """Refuse data other than what the run was trained on. Data that has only moved is the same."""
     old, new = saved.config.data, config.data
-    if not data and old != new and "data" not in config.may_change:
-        # The recipe gives no fingerprint, so the two paths are compared while both exist.
+    if old != new and "data" in data.keys() - saved.record.get("data", {}).keys():
+        # The run has no fingerprint, so the two paths are compared while both exist.
         old_exists, new_exists = (
             bool(name and files.user_path(name).exists()) for name in (old, new)
         )
         if old and new_exists and not old_exists:
-            logger.warning(
-                f"{old} is gone, so {new} is taken to be the same data. To have that checked, "
-                "pass Run(config, data={'data': fingerprint(config.data)})"
-            )
+            logger.warning(f"{old} is gone, so {new} is taken to be the same data")
         elif not (old_exists and new_exists and fingerprint(old) == fingerprint(new)):
             raise UserError(
                 f"{saved.folder} was trained on other data ({old} -> {new}); {_NEW_RUN}"

@@ -92,7 +92,9 @@ def test_no_stored_setting_is_lost_and_the_config_works_as_a_file(name, capsys):
     assert vars(load_config(kind, "run/config.yml")) == vars(stored) | {"config": "run/config.yml"}
     assert stored.schedule.lr == FIXTURES[name].settings.get("schedule.lr", stored.schedule.lr)
     resume(name, newest_step())
-    assert "warning" not in capsys.readouterr().err
+    warnings = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
+    expected = ("has no record of the content", "the code has changed")
+    assert [line for line in warnings if not any(words in line for words in expected)] == []
 
 
 def test_the_run_trains_on_with_its_optimiser(name):

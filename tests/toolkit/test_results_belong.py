@@ -157,3 +157,18 @@ def test_an_image_may_have_any_usual_form(image):
     with Run(load_config(RunConfig)) as run:
         pixels = np.asarray(Image.open(run.log_image("grid", image)))
     assert pixels.shape[:2] == (5, 12) and (pixels == 51).all()
+
+
+@dataclass
+class WithData(loops.Config):
+    data: str | None = None
+
+
+def test_a_loop_without_fingerprints_has_its_data_known_by_content():
+    Path("labels.csv").write_text("cat,dog")
+    loops.train(load_config(WithData, path="run", data="labels.csv", steps=2))
+    Path("labels.csv").rename("moved.csv")
+    assert loops.train(load_config(WithData, path="run", data="moved.csv")).clock.step == 6
+    Path("moved.csv").write_text("dog,cat")
+    with pytest.raises(UserError, match="trained on other data"):
+        loops.train(load_config(WithData, path="run", data="moved.csv"))

@@ -1,5 +1,6 @@
 """Which checkpoints a launch tests, and what it records of each test."""
 
+import json
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -26,6 +27,8 @@ def conditions_of(config: RunConfig, data: Mapping[str, str]) -> str:
     """Hash all that a score depends on, besides the weights."""
     ignored = {*HARMLESS_KEYS, *BIT_CHANGING_KEYS, "epochs", "init"}
     settings = {key: value for key, value in flat_experiment(config).items() if key not in ignored}
+    # A float's default may be written as a whole number, which is saved as a float.
+    settings = json.loads(json.dumps(settings, sort_keys=True), parse_int=float)
     return files.digest([settings, sorted(data.items()), data.get("test_data", config.test_data)])
 
 
