@@ -5,12 +5,13 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from toolkit import UserError
+from toolkit import RunConfig, UserError, split_data
 from toolkit.checkpoint.results import add_result
 from toolkit.config import read_yaml
-from toolkit.data import open_photos
+from toolkit.data import open_photo_parts
 
 
 def report(name: str, work: Callable[[], object]) -> None:
@@ -35,7 +36,8 @@ def write_list(folder: Path) -> Path:
 
 def main(folder: Path) -> None:
     listed = str(write_list(folder))
-    report("list and split a million photos", lambda: open_photos(listed, folder).hold_out())
+    config, opener = RunConfig(data=listed), partial(open_photo_parts, cache=folder)
+    report("list and split a million photos", lambda: split_data(config, opener, 0.05).fingerprints)
 
     result = {"tasks": [{"name": f"{number}.jpg", "psnr": number / 7} for number in range(500)]}
     for count in (8, 80):

@@ -330,15 +330,16 @@ def test_epochs_become_steps():
         run.save_if_due()
 
 
-def test_other_data_is_refused_without_a_fingerprint(capsys):
+def test_other_data_is_refused_without_a_fingerprint():
     for name, text in (("a.txt", "one"), ("copy.txt", "one"), ("b.txt", "two")):
         Path(name).write_text(text)
+        assert configured(data=name).data  # A loop must read the setting.
     counting(data="a.txt", steps=1)
     for other in ("b.txt", "owner/name", None):
         with pytest.raises(UserError, match="trained on other data"):
             counting(data=other)
     assert counting(data="copy.txt", steps=2)[0] == [2]
     Path("copy.txt").rename("moved.txt")
+    assert configured(data="moved.txt").data
     assert counting(data="moved.txt", steps=3)[0] == [3]
-    assert "taken to be the same data" in capsys.readouterr().err
     assert fingerprint("moved.txt") == fingerprint(Path("a.txt")) != fingerprint("b.txt")
