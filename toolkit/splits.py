@@ -206,7 +206,7 @@ def _without(samples: S, held_out: list[S], role: str, other: str, group_by: str
     is_shared = _share_content(samples, held_out)
     if held_out and (group_by or is_shared.any()):
         groups = groups_of(samples.names, group_by) if group_by else samples.names
-        taken = {groups[index] for index in np.flatnonzero(is_shared)}
+        taken = {groups[index] for index in np.flatnonzero(is_shared).tolist()}
         for part in held_out:
             taken.update(groups_of(part.names, group_by) if group_by else ())
         is_shared |= [bool(group) and group in taken for group in groups]
@@ -227,7 +227,7 @@ def _leave_out(samples: S, is_left_out: np.ndarray, role: str, cause: str, advic
     if not is_left_out.any():
         return samples
     names = samples.names
-    listed = files.count_and_name([names[index] for index in np.flatnonzero(is_left_out)])
+    listed = files.count_and_name([names[index] for index in np.flatnonzero(is_left_out).tolist()])
     require(not is_left_out.all(), f"no sample is left for {role}, as {cause}: {listed}. {advice}")
     logger.warning(f"left out of {role}, as {cause}: {listed}")
     return samples.select(np.flatnonzero(~is_left_out).tolist())

@@ -198,7 +198,7 @@ def test_data_may_move_but_not_change():
     ftr.train(tiny_config(path="run", lama=True, steps=2, data="there"))
     assert metrics("run")[-1]["step"] == 2
     Path("there/003.png").unlink()
-    with pytest.raises(UserError, match="the content of data differs"):
+    with pytest.raises(UserError, match="the content of data and val_data differs"):
         ftr.train(tiny_config(path="run", lama=True, data="there"))
 
 

@@ -87,7 +87,7 @@ def open_source(source: str) -> Source:
 
 def relative_names(pairs: Sequence[Pair]) -> list[str]:
     """Name cases by their paths in the folder that holds them all."""
-    root = Path(os.path.commonpath([pair.image.parent for pair in pairs] or [""]))
+    root = Path(os.path.commonpath([pair.image.parent for pair in pairs] or [Path()]))
     return [(pair.image.parent.relative_to(root) / pair.name).as_posix() for pair in pairs]
 
 

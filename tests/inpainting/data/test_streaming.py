@@ -69,3 +69,13 @@ def test_what_cannot_be_streamed_is_refused(data, message):
     Path("cut.parquet").write_text("PAR1")
     with pytest.raises(UserError, match=message):
         ftr.train(tiny_config(data=data, stream=True))
+
+
+def test_a_stream_skips_copies_of_held_out_photos():
+    contents = write_shards("parquet")
+    Path("val.png").write_bytes(contents[7])
+    streamed = StreamedPhotos(tiny_config(data="shards", val_data="val.png", stream_window=7))
+    photos = map(streamed.stream.rows_at(Clock(), seed=0), range(14))
+    assert sorted(photo.source for photo in photos) == sorted(contents[:7] + contents[8:])
+    (test,) = StreamedPhotos(tiny_config(data="shards", mode="test")).splits.test
+    assert test[0].source == contents[0]
