@@ -29,8 +29,9 @@ class _Slot(NamedTuple):
 class Reachable:
     """All that `roots` refer to, through closures, globals, containers and attributes.
 
-    An attribute counts if the user's code names it, or if it is a number of a module or a clock.
-    So a step that uses `run.accelerator` does not seem to depend on `run.clock`.
+    An attribute counts if the user's code names it, or if it is a number of a module, a clock or
+    an installed library's object. So a step that uses `run.accelerator` does not seem to depend on
+    `run.clock`.
     """
 
     def __init__(self, *roots: Any) -> None:
@@ -142,13 +143,16 @@ class Reachable:
             others += [*value._forward_pre_hooks.values(), *value._forward_hooks.values()]
         if isinstance(value, nn.parallel.DistributedDataParallel):
             return others  # Its other attributes are its own bookkeeping.
+        package = str(type(value).__module__).partition(".")[0]
+        is_installed = not (_is_users(type(value)) or _is_ours_or_pythons(package))
+        has_settings = is_installed or isinstance(value, nn.Module | Clock)
         for name, item in list(getattr(value, "__dict__", {}).items()):
-            is_setting = isinstance(value, nn.Module | Clock) and isinstance(item, int | float)
+            is_setting = has_settings and isinstance(item, int | float)
             if isinstance(value, type) and name in self._names:
                 if isinstance(item, int | float):
                     self._add_attribute(f"{value.__name__}.{name}", value, name)
                 others.append(item)
-            elif name in self._names or is_setting:
+            elif name in self._names or (is_setting and not isinstance(value, type)):
                 self._add_item(f"{path}.{name}", vars(value), name)
             elif isinstance(item, Tensor | list):
                 # A library's own methods may write to these.
@@ -181,14 +185,19 @@ def _is_users(code: FunctionType | ModuleType | type) -> bool:
         module = code if isinstance(code, ModuleType) else sys.modules.get(code.__module__)
         namespace = getattr(module, "__dict__", {})
     package = str(namespace.get("__name__")).partition(".")[0]
-    if package == "toolkit" or package in sys.stdlib_module_names:
+    if _is_ours_or_pythons(package):
         return False
     return not {"site-packages", "dist-packages"} & set(Path(namespace.get("__file__") or "").parts)
 
 
+def _is_ours_or_pythons(package: str) -> bool:
+    return package == "toolkit" or package in sys.stdlib_module_names
+
+
 def _names_in(code: CodeType) -> set[str]:
     nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*map(_names_in, nested))
+    texts = (one for one in code.co_consts if isinstance(one, str) and "getattr" in code.co_names)
+    return set(code.co_names).union(texts, *map(_names_in, nested))
 
 
 def _is_same(new: Any, old: Any) -> bool:

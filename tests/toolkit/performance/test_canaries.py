@@ -18,3 +18,8 @@ def test_a_module_keeps_its_members_in_dicts():
     assert nn.Sequential(norm)._modules == {"0": norm}
     assert norm._parameters["weight"] is norm.weight
     assert norm._buffers["running_mean"] is norm.running_mean
+
+
+def test_a_tensors_version_counts_writes_that_change_nothing():
+    lr = torch.ones(())
+    assert lr._version < lr.fill_(1)._version

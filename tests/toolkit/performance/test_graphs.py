@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from timm.utils import AverageMeter
 from torch import nn
 
 from tests.harness import assert_same_weights
@@ -69,6 +70,8 @@ def dependent_steps():
     weight, tensor, weights, clock = 1.0, torch.ones(()), {"l1": 1.0}, Clock()
     run, module = SimpleNamespace(clock=Clock()), nn.Sequential(Weighted())
 
+    meter, options = AverageMeter(), SimpleNamespace(gain=1.0)
+
     def rebind():
         nonlocal weight, tensor
         weight, tensor = 2.0, torch.tensor(2.0)
@@ -80,6 +83,11 @@ def dependent_steps():
         "weights[l1]": (lambda x: x * weights["l1"], lambda: weights.update(l1=2.0)),
         "clock.": (lambda x: x * (1 + clock.every(1)), clock.tick),
         "run.clock.": (lambda x: x * (1 + run.clock.step), run.clock.tick),
+        "meter.": (lambda x: x * (1 + vars(meter)["count"]), lambda: meter.update(1.0)),
+        "options.gain": (
+            lambda x: x * getattr(options, "gain", 1),
+            lambda: vars(options).update(gain=2),
+        ),
         "Weighted.weight": (module, lambda: setattr(Weighted, "weight", Weighted.weight + 1)),
     }
 
