@@ -68,7 +68,7 @@ class EMA(Wrapper):
     def _copy(self, model: nn.Module) -> None:
         # torch refuses to copy a lazy buffer, or a weight that `weight_norm` or pruning computed.
         computed = {
-            id(value): UninitializedBuffer(False, value.device, value.dtype)
+            id(value): UninitializedBuffer(device=value.device, dtype=value.dtype)  # type: ignore[call-arg]
             if is_lazy(value)
             else value.detach().clone()
             for layer in model.modules()
