@@ -204,6 +204,8 @@ def open_photo_parts(
         photos = open_whole()
         parts = parts_by_folder(photos.names)
         openers = {part: partial(_part_of, photos, indices) for part, indices in parts.items()}
+    elif others := [split or "files of no split" for split in splits if split not in PART_BY_WORD]:
+        logger.warning(f"left out of {source}, beside its usual splits: {', '.join(others)}")
     return ((part, openers[part]()) for part in wanted if part in openers)
 
 
