@@ -26,7 +26,7 @@ SMALL = {
 
 
 def measured(line):
-    speed_test([*line.split(), "--threads", "1", "--repeats", "1", "--json", "speed.json"])
+    speed_test([*line.split(), "--threads=1", "--repeats=1", "--json=speed.json", "--overwrite"])
     return json.loads(Path("speed.json").read_text())
 
 
@@ -110,9 +110,11 @@ def test_two_processes_share_the_batch_and_report_once():
         ("segmentation --sweep model.prune_ratio=0.5,2", "prune_ratio must be at least 0 and"),
         ("segmentation --sweep model.prune_ratio", "needs KEY=A,B,C"),
         ("segmentation --json .", "is a folder"),
+        ("segmentation --json mine.json", "mine.json exists; add --overwrite"),
     ],
 )
 def test_a_mistake_is_named_before_anything_is_measured(line, message, capsys):
+    Path("mine.json").touch()
     with pytest.raises(UserError, match=message):
         speed_test(line.split())
     assert not capsys.readouterr().out

@@ -76,6 +76,8 @@ def _plan_jobs(source: Path, out: Path, config: Config) -> list[Job]:
     """Plan a job for the scan `source`, or for each scan in that folder, from headers alone."""
     names_a_file = out.name.lower().endswith(WRITTEN_SUFFIXES)
     paths = list_scans(source) if source.is_dir() else [source]
+    if source.resolve() in out.resolve().parents:  # Earlier label maps are no scans.
+        paths = [path for path in paths if out.resolve() not in path.resolve().parents]
     require(paths, f"the folder {source} holds no NIfTI, NRRD, MetaImage or DICOM files")
     is_one_scan = paths == [source]
     require(is_one_scan or not names_a_file, f"{source} is a folder, so --out must name one too")

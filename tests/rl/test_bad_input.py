@@ -98,7 +98,7 @@ class Slow:
         if not os.fork():
             os.kill(main, signal.SIGSTOP), time.sleep(2.5)
             os.kill(main, signal.SIGCONT), os._exit(0)
-        time.sleep(2.8)
+        os.wait()
         return "answered"
 pool = ProcessPool(Slow, "slow", 2, 1) if {workers} else LocalPool(Slow, "slow", 2)
 try:

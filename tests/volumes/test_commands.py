@@ -66,6 +66,24 @@ def test_each_formats_label_map_lands_on_the_oblique_flipped_scan(capsys):
     assert written.GetDirection() == pytest.approx(scan.GetDirection(), abs=1e-5)
 
 
+def test_results_inside_the_input_folder_are_not_segmented_in_turn():
+    save("in/a.nii", IMAGE)
+    segment(f"{model()} in -o in/labels")
+    segment("model in -o in/labels --overwrite")
+    assert list(Path("in/labels").iterdir()) == [Path("in/labels/a.nii")]
+
+
+def test_an_export_from_python_is_replaced_only_when_asked():
+    segmenter = Segmenter.load(model(seed=1))
+    model("copy", seed=2)
+    with pytest.raises(UserError, match="copy exists"):
+        segmenter.export("copy")
+    segmenter.export("copy", overwrite=True)
+    assert (
+        Path("copy/model.safetensors").read_bytes() == Path("model/model.safetensors").read_bytes()
+    )
+
+
 def test_a_file_for_each_modality_is_one_scan(capsys):
     paths = [save(f"in/case_7_000{n}.nii.gz", image) for n, image in enumerate([IMAGE, -IMAGE])]
     segmenter = Segmenter.load(model(channels=2))

@@ -15,7 +15,7 @@ from toolkit.console import logger
 _NOT_SCORES = ("training_steps", "num_tasks_evaled")
 _SPLITS = {
     "test": "the test set",
-    "validation": "the validation set, which may have chosen these weights. They are not a test",
+    "validation": "the validation set, which may have chosen these weights, so they are no test",
 }
 
 
@@ -63,6 +63,7 @@ def training_section(record: Mapping[str, Any]) -> str:
     text += " **The run had not finished.**" * record["unfinished"]
     if not record.get("scores"):
         return f"{text} These weights have no recorded scores.\n"
-    samples = f"{record['samples']:,} samples of " if record.get("samples") else ""
+    count = record.get("samples")
+    samples = f"{count:,} sample{'s' * (count > 1)} of " if count else ""
     table = tabulate(record["scores"].items(), ["Score", "Value"], "github", floatfmt=".4g")
     return f"{text} The scores are from {samples}{_SPLITS[record['split']]}.\n\n{table}\n"
