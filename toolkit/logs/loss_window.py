@@ -81,8 +81,8 @@ def is_on_device(value: Tensor | float) -> bool:
 
 def _not_finite(step: _Step, terms: list[str], culprits: list[str]) -> Diverged:
     # Every process's samples, because synced batch norm spreads a NaN to all processes.
-    samples, culprits = (_of_all_processes(names) for names in (step.samples, culprits))
-    cause = f"These samples are not finite: {culprits}. " if culprits else ""
+    samples, spoilt = _of_all_processes(step.samples), _of_all_processes(culprits)
+    cause = f"These samples are not finite: {spoilt}. " if spoilt else ""
     return Diverged(
         f"{', '.join(terms)} at step {step.number}, on {samples}. {cause}Nothing from that step on "
         "was saved. Check the samples, add --skip_bad_steps N, try --precision fp32, or branch "
