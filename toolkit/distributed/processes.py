@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from toolkit.distributed.launching import launched_processes
-from toolkit.errors import UserError, require
+from toolkit.errors import Crash, UserError, require
 from toolkit.stopping import STOP_SIGNALS
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ def on_all_processes(work: Callable[[], T]) -> list[T]:
     except UserError as error:
         if world_size() == 1:
             raise
-        outcome = UserError(str(error))
+        outcome = (Crash if isinstance(error, Crash) else UserError)(str(error))
     outcomes = all_gather(outcome)
     for result in outcomes:
         if isinstance(result, UserError):
