@@ -23,6 +23,7 @@ from recipes.inpainting.networks.tensors import to_floats
 from recipes.inpainting.networks.transformer import StructureTransformer
 from recipes.inpainting.performance import optimize_transformer
 from recipes.inpainting.stages import open_init
+from recipes.inpainting.structure.guidance import transformer_batch
 from toolkit import (
     Run,
     exit_on_user_error,
@@ -79,13 +80,15 @@ def train(config: Config) -> None:
         first_phase = round(config.mask_predict_from * run.schedule_steps)
         samples = TransformerSamples(config, data.training_holes, lines, first_phase)
         step, layout = run.performance.graph(update, optimizer), run.performance.memory_format
+        sigma = config.structure.sigma_at(config.transformer.size)
         evaluate = partial(
             evaluate_transformer, masks=data.validation_holes, lines=true_lines, detector=detector
         )
         for batch in run.batches(data.samples, samples):
             lr = config.schedule(clock.step, first_phase or run.schedule_steps)
             set_learning_rate(optimizer, lr)
-            losses = step(model, optimizer, to_floats(batch, layout), run.accelerator)
+            batch = transformer_batch(to_floats(batch, layout), sigma)
+            losses = step(model, optimizer, batch, run.accelerator)
             clock.tick()
             run.log(losses, lr=lr)
             if run.validation_due:

@@ -180,6 +180,7 @@ class TransformerStage(Stage):
     epochs: float | None = None
     """Train for this many passes over the data, in place of `steps`."""
     mask_predict_from: float = 0.8
+    augment: Augment = field(default_factory=Augment)
 
 
 @dataclass
@@ -263,6 +264,7 @@ class TsrConfig(MaskedPhotoConfig):
     """The share of the schedule after which it also learns from partly filled holes."""
     init_step: int = 0
     """The step that the `init` weights had reached, to carry on from there."""
+    augment: Augment = field(default_factory=Augment)
     transformer: TransformerShape = field(default_factory=TransformerShape)
     schedule: Schedule = field(default_factory=lambda: TransformerStage().schedule)
 

@@ -14,7 +14,6 @@ from recipes.inpainting.structure.hole_encoding import SIDE, square_hole
 from recipes.inpainting.structure.maps import (
     draw_lines,
     find_edges,
-    known_structure,
     lines_to_uint8,
     resize,
     resize_known,
@@ -25,16 +24,27 @@ from toolkit.data import Photo
 
 Sample = dict[str, np.ndarray]
 _SSU_LINE_THRESHOLD = 0.925
+# Decoding and drawing would dominate a small run, so this many photos are kept, up to this side.
+_CACHED_PHOTOS, _LARGEST_CACHED = 1024, 256
 
 
-@lru_cache(maxsize=256)
-def resized_image(photo: Photo, side: int, keep_aspect: bool = False) -> np.ndarray:
-    """Return the resized photo, read-only. It is cached, as decoding would dominate a small run."""
+def resized_image(
+    photo: Photo, side: int, keep_aspect: bool = False, lines: Lines | None = None
+) -> np.ndarray:
+    """Return the resized photo, read-only. With `lines`, their map is a fourth channel."""
+    load = _load if side <= _LARGEST_CACHED else _load.__wrapped__
+    return load(photo, side, keep_aspect, lines)
+
+
+@lru_cache(_CACHED_PHOTOS)
+def _load(photo: Photo, side: int, keep_aspect: bool, lines: Lines | None) -> np.ndarray:
     rgb = photo.rgb(at_least=2 * side)
     height, width = rgb.shape[:2]
     scale = side / min(height, width)
     size = (round(height * scale), round(width * scale)) if keep_aspect else (side, side)
     rgb = resize(rgb, *size)
+    if lines:
+        rgb = np.dstack([rgb, lines_to_uint8(draw_lines(lines(photo), *size))])
     rgb.setflags(write=False)
     return rgb
 
@@ -50,30 +60,28 @@ class InpaintingSamples:
     def __call__(self, photo: Photo, draw: Draw) -> Sample:
         config, rng = self.config, draw.rng
         side = config.size_at(draw.step)
-        whole = resized_image(photo, side, config.keep_aspect)
-        if config.augment.moves_pixels:
-            whole, moved_lines = self._distorted(whole, photo, rng)
+        # Lines that move with the pixels are drawn first. Others are drawn at each size.
+        moving_lines = self.lines if config.augment.moves_pixels else None
+        whole = resized_image(photo, side, config.keep_aspect, moving_lines)
+        whole = distort_geometry(whole, config.augment, rng)
         crop = min(config.crop or side, side)
         top, left = (int(rng.integers(length - crop + 1)) for length in whole.shape[:2])
         mirror = -1 if rng.random() < 0.5 else 1
-        rgb = whole[top : top + crop, left : left + crop][:, ::mirror].copy()
-        rgb = distort_colour(rgb, config.augment, rng)
+        layers = whole[top : top + crop, left : left + crop][:, ::mirror]
+        rgb = distort_colour(layers[..., :3].copy(), config.augment, rng)
         hole = self._hole(side, crop, rng)
         sample = {"image": rgb, "mask": hole}
-        if self.lines is None:
+        if (find_lines := self.lines) is None:
             return sample
 
-        # Convert fractions of the whole image's sides to fractions of the crop's.
-        segments = self.lines(photo).copy()
-        segments[:, :4] *= np.tile(whole.shape[:2], 2) / crop
-        segments[:, :4] -= np.array([top, left] * 2) / crop
-
         def lines_at(size: int, is_used: bool) -> np.ndarray:
-            if config.augment.moves_pixels:
-                lines = resize(moved_lines[top : top + crop, left : left + crop], size, size)
-            else:
-                lines = lines_to_uint8(draw_lines(segments[: None if is_used else 0], size, size))
-            return lines[:, ::mirror].copy()
+            if moving_lines:
+                return resize(layers[..., 3], size, size)
+            # Convert fractions of the whole image's sides to fractions of the crop's.
+            segments = find_lines(photo)[: None if is_used else 0].copy()
+            segments[:, :4] *= np.tile(whole.shape[:2], 2) / crop
+            segments[:, :4] -= np.array([top, left] * 2) / crop
+            return lines_to_uint8(draw_lines(segments, size, size))[:, ::mirror].copy()
 
         count, size = config.predicted_count(draw.step), config.transformer.size
         is_predicted, is_resized = draw.position % config.batch_size < count, size != crop
@@ -85,14 +93,6 @@ class InpaintingSamples:
             sample["small_image"], sample["small_mask"] = resize_known(rgb, hole, size, size)
             sample["small_lines"] = lines_at(size, is_predicted)
         return sample
-
-    def _distorted(
-        self, rgb: np.ndarray, photo: Photo, rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Distort the image, and a map of its lines as a fourth channel. Return both."""
-        lines = draw_lines(self.lines(photo) if self.lines else np.zeros((0, 5)), *rgb.shape[:2])
-        layers = distort_geometry(np.dstack([rgb, lines_to_uint8(lines)]), self.config.augment, rng)
-        return layers[..., :3], layers[..., 3]
 
     def _hole(self, side: int, crop: int, rng: np.random.Generator) -> np.ndarray:
         """Crop a hole that was made for the whole photo, so that strokes keep their thickness."""
@@ -118,6 +118,8 @@ class ValidationSamples:
 
 @dataclass
 class TransformerSamples:
+    """Samples of an image, its lines, a mask and the `unknown` part of the mask."""
+
     config: TsrConfig
     holes: TrainingHoles
     lines: Lines
@@ -125,17 +127,14 @@ class TransformerSamples:
 
     def __call__(self, photo: Photo, draw: Draw) -> Sample:
         size, rng = self.config.transformer.size, draw.rng
-        sigma, mirror = self.config.structure.sigma_at(size), -1 if rng.random() < 0.5 else 1
-        rgb = resized_image(photo, size)[:, ::mirror].copy()
-        lines = draw_lines(self.lines(photo), size, size)[:, ::mirror]
+        mirror = -1 if rng.random() < 0.5 else 1
+        layers = resized_image(photo, size, lines=self.lines)
+        layers = distort_geometry(layers, self.config.augment, rng)[:, ::mirror]
+        rgb = distort_colour(layers[..., :3].copy(), self.config.augment, rng)
         hole = unknown = self.holes(size, rng)
         if draw.step >= self.mask_predict_step and rng.random() < 0.5:
             unknown = _eroded(hole, rng)
-        true = stack_structure(find_edges(rgb, sigma), lines)
-        # Where the hole has shrunk, the truth stands in for what earlier rounds would have fixed.
-        inputs = np.where(hole[..., None], true, known_structure(rgb, hole, lines, sigma))
-        sample = {"image": rgb, "mask": hole, "unknown": unknown}
-        return sample | {"structure": inputs, "true_structure": true}
+        return {"image": rgb, "lines": layers[..., 3].copy(), "mask": hole, "unknown": unknown}
 
 
 @dataclass

@@ -100,9 +100,11 @@ class StructureTransformer(nn.Module):
         self.convt2 = nn.ConvTranspose2d(width, width // 2, 4, 2, 1)
         self.convt3 = nn.ConvTranspose2d(width // 2, width // 4, 4, 2, 1)
         self.convt4 = conv7x7(width // 4, 2)
+        # The paper's 0.02 suits its width of 256. Through narrower layers the signal would vanish.
+        std = 0.02 * (256 / width) ** 0.5
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Conv2d | nn.ConvTranspose2d):
-                nn.init.normal_(module.weight, std=0.02)
+                nn.init.normal_(module.weight, std=std)
             if isinstance(module, nn.Linear):
                 nn.init.zeros_(module.bias)
 

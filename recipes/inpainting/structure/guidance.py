@@ -43,6 +43,16 @@ def transformer_inputs(
     return to_floats(torch.utils.data.default_collate(samples), torch.contiguous_format)
 
 
+def transformer_batch(batch: Mapping[str, Tensor], sigma: float) -> dict[str, Tensor]:
+    """Add TSR's input `structure` and its target to a batch of floats, on the batch's device."""
+    image, lines, hole = batch["image"], batch["lines"], batch["mask"]
+    edges = find_edges_in_batch(image, sigma)
+    # Where the hole has shrunk, the truth stands in for what earlier rounds would have fixed.
+    given = torch.where(hole > 0, edges, find_edges_in_batch(image, sigma, hole))
+    structure, true = torch.cat([given, lines], 1), torch.cat([edges, lines], 1)
+    return {**batch, "structure": structure, "true_structure": true}
+
+
 class StructureRestorer(nn.Module):
     """ZITS's frozen networks: TSR, SSU and any line detector."""
 
