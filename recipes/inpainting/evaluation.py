@@ -14,11 +14,7 @@ from torch.nn import functional as F
 from recipes.inpainting import metrics
 from recipes.inpainting.config import FtrConfig, TsrConfig
 from recipes.inpainting.data.masks import ValidationHoles
-from recipes.inpainting.data.samples import (
-    TransformerValidationSamples,
-    UpsamplerSamples,
-    ValidationSamples,
-)
+from recipes.inpainting.data.samples import StructureSamples, UpsamplerSamples, ValidationSamples
 from recipes.inpainting.data.splits import Data, Lines
 from recipes.inpainting.model import InpaintingModel
 from recipes.inpainting.networks.tensors import to_floats, to_uint8
@@ -48,14 +44,18 @@ class Evaluator:
     def validate(self, generator: nn.Module) -> Evaluation:
         """Score the validation photos, and draw the first few."""
         model = InpaintingModel(self._run.config, generator, self._restorer)
-        evaluation = self._evaluate(model, self._data.validation, metrics.score)
+        evaluation = self._evaluate(model, self._data.validation, self._samples, metrics.score)
         self._show("val", model, self._data.validation, evaluation.tasks[:_SHOWN])
         return evaluation
 
     def test(self, generator: nn.Module) -> Evaluation:
         """Score the test photos and the baselines, by hole size too. Draw the best and worst."""
         model = InpaintingModel(self._run.config, generator, self._restorer)
-        evaluation = self._evaluate(model, self._data.test, self._test_scores)
+        config, photos, samples = self._run.config, self._data.test, self._samples
+        if self._restorer:
+            lines = self._data.detected_lines(photos, self._restorer.detector, self._run.device)
+            samples = StructureSamples(samples.side, samples.holes, config.structure, lines)
+        evaluation = self._evaluate(model, photos, samples, self._test_scores)
         tasks = evaluation.tasks
         evaluation.means |= self._learned.finish(len(tasks))
         keys = [*(prefix + key for prefix in ("", "telea_") for key in _HEADLINE), "fill_psnr"]
@@ -85,16 +85,27 @@ class Evaluator:
             **metrics.baseline_scores(true, hole),
         }
 
-    def _evaluate(self, model: InpaintingModel, photos: Photos, scorer: Scorer) -> Evaluation:
+    def _evaluate(
+        self, model: InpaintingModel, photos: Photos, samples: ValidationSamples, scorer: Scorer
+    ) -> Evaluation:
         records = {}
         for indices, batch in evaluation_loader(
-            photos, self._samples, batch_size=_BATCH_SIZE, workers=self._run.workers
+            photos, samples, batch_size=_BATCH_SIZE, workers=self._run.workers
         ):
             trues, holes = batch["image"].numpy(), batch["mask"].numpy()
             filled, _ = model.fill(trues, holes)
             for index, true, result, hole in zip(indices, trues, filled, holes, strict=True):
                 name = photos.names[index]
                 records[index] = {"name": name, **scorer(true, result, hole), "hole": hole.mean()}
+            if model.restorer and "true_structure" in batch:
+                structures = {
+                    "true_structure_psnr": to_floats(batch)["true_structure"].contiguous(),
+                    "known_structure_psnr": model.restorer.restore(trues, holes, rounds=0),
+                }
+                for key, structure in structures.items():
+                    filled, _ = model.fill(trues, holes, structure)
+                    for index, true, result in zip(indices, trues, filled, strict=True):
+                        records[index][key] = metrics.psnr(true, result)
         evaluation = Evaluation.gather(records)
         del evaluation.means["hole"]
         return evaluation
@@ -122,7 +133,7 @@ def evaluate_transformer(
     """Score precision, recall and F1 inside the holes, after one pass of the transformer."""
     size = run.config.transformer.size
     sigma = run.config.structure.sigma_at(size)
-    samples = TransformerValidationSamples(run.config, masks, lines)
+    samples = StructureSamples(size, masks, run.config.structure, lines)
     records: dict[int, dict] = {}
     for indices, batch in evaluation_loader(photos, samples, batch_size=4, workers=run.workers):
         rgbs, holes, trues = (batch[key].numpy() for key in ("image", "mask", "true_structure"))

@@ -21,11 +21,15 @@ DINO = "facebook/dinov2-small"
 _HOLE_SIZES = (10, 20, 30, 40, 50, 100)
 
 
+def psnr(true: np.ndarray, filled: np.ndarray) -> float:
+    return -10 * math.log10(max(np.mean((filled / 255 - true / 255) ** 2), 1e-10))
+
+
 def score(true: np.ndarray, filled: np.ndarray, hole: np.ndarray) -> dict[str, float]:
     """Return the whole image's PSNR and SSIM, and the hole's mean absolute error on [0, 1]."""
     error = (filled.astype(np.float64) - true) / 255
     return {
-        "psnr": -10 * math.log10(max(np.mean(error**2), 1e-10)),
+        "psnr": psnr(true, filled),
         "ssim": structural_similarity(true, filled, channel_axis=2, data_range=255),
         "hole_l1": np.abs(error[hole]).mean(),
     }

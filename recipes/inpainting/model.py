@@ -66,17 +66,21 @@ class InpaintingModel:
         """Return the networks by role, as checkpoints name them."""
         return by_role(self.generator, self.restorer)
 
-    def fill(self, rgbs: np.ndarray, holes: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    def fill(
+        self, rgbs: np.ndarray, holes: np.ndarray, structure: torch.Tensor | None = None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
         """Fill uint8 `[batch, height, width, 3]` images whose sides divide by 8.
 
-        Returns them and, for ZITS, the structure maps that guided it. Nothing in a hole is read.
+        Returns them and, for ZITS, the structure maps that guided it, which are TSR's unless
+        `structure` is given. Nothing in a hole is read.
         """
         rgbs = rgbs * ~holes[..., None]
         device = next(self.generator.parameters()).device
         batch = generator_inputs(self.config, device, image=rgbs, mask=holes)
         with evaluating(self.generator) as generator:
             if self.restorer:
-                batch["structure"] = self.restorer.restore(rgbs, holes)
+                maps = self.restorer.restore(rgbs, holes) if structure is None else structure
+                batch["structure"] = maps.to(device)
             filled = np.where(holes[..., None], to_uint8(generator(batch)), rgbs)
         return filled, to_uint8(batch["structure"]) if self.restorer else None
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 import cv2
 import numpy as np
 
-from recipes.inpainting.config import FtrConfig, SsuConfig, TsrConfig
+from recipes.inpainting.config import FtrConfig, SsuConfig, StructureMaps, TsrConfig
 from recipes.inpainting.data.augmentation import distort_colour, distort_geometry
 from recipes.inpainting.data.masks import TrainingHoles, ValidationHoles
 from recipes.inpainting.data.splits import Lines
@@ -138,16 +138,16 @@ class TransformerSamples:
 
 
 @dataclass
-class TransformerValidationSamples:
-    config: TsrConfig
-    holes: ValidationHoles
+class StructureSamples(ValidationSamples):
+    """Validation samples with their `true_structure`, which shows the inside of the hole too."""
+
+    maps: StructureMaps
     lines: Lines
 
     def __call__(self, photo: Photo, draw: Draw) -> Sample:
-        size = self.config.transformer.size
-        sample = ValidationSamples(size, self.holes)(photo, draw)
-        edges = find_edges(sample["image"], self.config.structure.sigma_at(size))
-        lines = draw_lines(self.lines(photo), size, size)
+        sample = super().__call__(photo, draw)
+        edges = find_edges(sample["image"], self.maps.sigma_at(self.side))
+        lines = draw_lines(self.lines(photo), self.side, self.side)
         return sample | {"true_structure": stack_structure(edges, lines)}
 
 

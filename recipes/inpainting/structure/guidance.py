@@ -65,11 +65,11 @@ class StructureRestorer(nn.Module):
         self.detector = WireframeDetector() if config.structure.detector else None
         self.requires_grad_(False).eval()
 
-    def restore(self, rgbs: np.ndarray, holes: np.ndarray) -> Tensor:
-        """Return the completed structure maps of images with holes, at the images' size."""
+    def restore(self, rgbs: np.ndarray, holes: np.ndarray, rounds: int = ROUNDS) -> Tensor:
+        """Return the images' structure maps, at their size. With no rounds, holes stay blank."""
         inputs = transformer_inputs(rgbs, holes, self.size, self.sigma, self.detector)
         image, mask, structure = (inputs[key].to(self.transformer.pos_emb.device) for key in inputs)
-        structure = complete_structure(self.transformer, image, mask, structure, ROUNDS)
+        structure = complete_structure(self.transformer, image, mask, structure, rounds)
         while structure.shape[-1] < max(holes.shape[1:]):
             structure = self.upsampler.enlarge(structure)
         return F.interpolate(structure, holes.shape[1:], mode="bilinear")
