@@ -16,6 +16,7 @@ from toolkit.data.sampling import check_batch_size
 from toolkit.distributed import processes
 from toolkit.distributed.accelerator import forget_accelerate_state, make_accelerator
 from toolkit.errors import UserError, require
+from toolkit.logs.progress import Progress
 from toolkit.start import begin, find_start, restore_from_mirror, review_settings
 
 
@@ -37,7 +38,10 @@ def stage_config(config: RunConfig, name: str, kind: type[Config], **settings: A
 
 
 def earlier_stages(
-    config: RunConfig, stages: Sequence[Config], data: Mapping[str, str] | None = None
+    config: RunConfig,
+    stages: Sequence[Config],
+    data: Mapping[str, str] | None = None,
+    costs: Sequence[float] = (),
 ) -> Iterator[Config]:
     """Yield each stage in turn for the caller to train, unless the run itself has a checkpoint.
 
@@ -48,6 +52,7 @@ def earlier_stages(
         config: The run's.
         stages: Their configs, from `stage_config`.
         data: The fingerprints that the run's `Run` will get.
+        costs: The relative work of each stage and then of the run, to forecast the time left.
 
     Example:
         for stage in earlier_stages(config, [stage_config(config, "warm_up", Config, steps=100)]):
@@ -67,7 +72,10 @@ def earlier_stages(
         runs: list[RunConfig] = [*stages, config]
         plan = (f"  {run.describe_training()}, in {run.folder}" for run in runs)
         logger.info("\n".join(["stages:", *plan]))
-        for stage in stages:
+        lock.callback(setattr, Progress, "later_work", 0.0)
+        for index, stage in enumerate(stages):
+            if costs and costs[index]:
+                Progress.later_work = sum(costs[index + 1 :]) / costs[index]
             require_still_there(config.folder)
             yield stage
             gc.collect()  # Prepared networks refer to themselves, and would keep their memory.

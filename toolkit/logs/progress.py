@@ -11,7 +11,7 @@ from tqdm import tqdm
 from toolkit.console import logger
 from toolkit.distributed.processes import cores_per_process
 
-_SECONDS_BETWEEN_LINES = 30
+_SECONDS_BETWEEN_LINES, _SECONDS_BEFORE_FORECAST = 30, 5
 _LINE = "{desc}: step {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
 T = TypeVar("T")
 # The loader is called the bottleneck if it takes this share of this many seconds.
@@ -21,9 +21,13 @@ _TOO_MUCH_WAITING, _EVIDENCE_SECONDS = 0.25, 30
 class Progress:
     """The progress display of the run `name`, from `step` to `steps`."""
 
+    later_work = 0.0
+    """The work of the stages that follow, as a multiple of this one's. A forecast resets it."""
+
     def __init__(self, name: str, step: int, steps: int) -> None:
         self._name, self._first, self._steps = name, step, steps
         self._started = self._shown = time.time()
+        self._warm: tuple[float, int] | None = None
         self._bar: tqdm | None = None
         if sys.stderr.isatty() or "ipykernel" in sys.modules:
             self._bar = tqdm(
@@ -44,6 +48,8 @@ class Progress:
         """
         now, step = time.time(), min(step, self._steps)
         is_last = step == self._steps
+        if Progress.later_work:
+            self._forecast(now, step)
         if self._bar is not None:
             if is_last or now - self._bar.last_print_t >= self._bar.mininterval:
                 self._bar.set_postfix_str(details(), refresh=False)
@@ -61,6 +67,16 @@ class Progress:
                 initial=self._first,
             )
             print(line, file=sys.stderr, flush=True)
+
+    def _forecast(self, now: float, step: int) -> None:
+        """Give the time left for all stages. The first step is not timed, since it is slow."""
+        then, step_then = self._warm = self._warm or (now, step)
+        if now - then >= _SECONDS_BEFORE_FORECAST and step - step_then >= 3:
+            steps_left = self._steps * (1 + Progress.later_work) - step
+            minutes = (now - then) / (step - step_then) * steps_left / 60
+            left = f"{minutes:.0f} min" if minutes < 120 else f"{minutes / 60:,.0f} hours"
+            logger.info(f"time left for all stages, at this rate: about {left}")
+            Progress.later_work = 0.0
 
     def close(self) -> None:
         if self._bar is not None:
