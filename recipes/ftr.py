@@ -1,7 +1,8 @@
 """Train an inpainter: ZITS (Dong, Cao and Fu, 2022) or, with --lama, LaMa (Suvorov et al., 2022).
 
 accelerate launch recipes/ftr.py                          # a demo that learns a brick wall
-accelerate launch recipes/ftr.py --data photos/ -c zits   # your photos, the paper's settings
+accelerate launch recipes/ftr.py --data faces/            # one kind of picture, on a CPU
+accelerate launch recipes/ftr.py --data photos/ -c zits   # any photos, with the paper's settings
 """
 
 import recipes.quick_help  # noqa: F401
@@ -27,9 +28,9 @@ from recipes.inpainting.losses import DiscriminatorLoss, GeneratorLoss, total
 from recipes.inpainting.model import build_generator, build_restorer, by_role
 from recipes.inpainting.networks.discriminator import Discriminator
 from recipes.inpainting.performance import optimize, remove_autocast, training_performance
-from recipes.inpainting.stages import initial_weights, plan_stages, trained_weights
+from recipes.inpainting.stages import initial_weights, plan_stages, relative_cost, trained_weights
 from recipes.inpainting.structure.guidance import StructureRestorer, training_inputs
-from recipes.inpainting.summary import log_summary
+from recipes.inpainting.summary import log_outlook, log_summary
 from toolkit import (
     EMA,
     Run,
@@ -94,7 +95,10 @@ def train(config: Config) -> None:
     """
     data = Data(config, needs_lines=not config.lama)
     config, pretrained = initial_weights(config)
-    for stage in earlier_stages(config, plan_stages(config, pretrained), data.fingerprints):
+    stages = plan_stages(config, pretrained)
+    costs = [relative_cost(stage, len(data.training)) for stage in (*stages, config)]
+    log_outlook(config)
+    for stage in earlier_stages(config, stages, data.fingerprints, costs):
         pretrained |= train_stage(stage)
 
     with Run(config, data=data.fingerprints, best="psnr", epoch_size=len(data.training)) as run:

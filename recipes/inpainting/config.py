@@ -366,7 +366,9 @@ class FtrConfig(MaskedPhotoConfig):
         return ["lama"] * self.lama
 
     def default_preset(self) -> str | None:
-        return None if self.data or self.val_data or self.init or self.resume else "demo"
+        if self.init or self.resume or self.stages.lama.weights:
+            return None
+        return "tiny" if self.data else None if self.val_data else "demo"
 
     def translate(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
         """Make a preset's LaMa stage the whole run if `lama` is set. The user's values win."""

@@ -25,6 +25,7 @@ from toolkit import Start, find_start, logger, require, stage_config
 
 Config = TypeVar("Config", bound=PhotoConfig)
 _STAGE_ROLES = {"lama": "generator", "tsr": "transformer", "ssu": "upsampler"}
+_COST_PER_PIXEL = {"lama": 1, "tsr": 0.7, "ssu": 0.5, "zits": 2.3}
 
 
 def _as_trained(start: Start[Config], has_initial_weights: bool) -> Config:
@@ -107,6 +108,16 @@ def plan_stages(config: FtrConfig, pretrained: PretrainedNetworks) -> list[Photo
     if missing and config.mode == "train" and find_start(config).is_fresh:
         _check_last_stage(config, pretrained)
     return [_stage_config(config, name) for name in missing]
+
+
+def relative_cost(config: Any, photos: int) -> float:
+    """Estimate the work of a stage from the pixels that it trains on, out of this many photos."""
+    samples = (config.pending_epochs or 0) * photos or config.steps * config.batch_size
+    if config.recipe == "ftr":
+        name, side = "lama" if config.lama else "zits", min(config.crop or config.size, config.size)
+    else:
+        name, side = config.recipe, config.size if config.recipe == "ssu" else config.transformer.size
+    return _COST_PER_PIXEL[name] * samples * side**2
 
 
 def _check_last_stage(config: FtrConfig, pretrained: PretrainedNetworks) -> None:

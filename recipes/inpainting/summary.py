@@ -1,4 +1,4 @@
-"""A run's closing lines: its scores beside the baselines, and what to try next."""
+"""A run's first and last lines: what it can learn, how well it did, and what to try next."""
 
 import shlex
 from pathlib import Path
@@ -12,6 +12,21 @@ from recipes.inpainting.evaluation import Evaluator
 from toolkit import Run, files, logger
 from toolkit.checkpoint import is_stage, read_results
 
+_CAN_LEARN = {
+    "demo": "one photo of a brick wall, at 64×64",
+    "tiny": "one kind of picture, such as aligned faces or a texture, at 64×64",
+    "sharp": "one kind of picture at 64×64, with firmer details than tiny's",
+    "small": "only to fill smoothly, without texture",
+}
+_FOR_ANY_PHOTO = "Photos in general want -c finetune --init big-lama, or -c zits, on a GPU."
+
+
+def log_outlook(config: FtrConfig) -> None:
+    """Before a small preset trains, say what it can learn, and what other work needs."""
+    if config.preset in _CAN_LEARN and config.mode == "train" and not is_stage(config.folder):
+        ability = _CAN_LEARN[config.preset]
+        logger.info(f"The preset {config.preset} can learn {ability}.\n{_FOR_ANY_PHOTO}")
+
 
 def log_summary(run: Run[FtrConfig], evaluator: Evaluator) -> None:
     """After a whole run, say how well its model does, where its examples are and how to use it."""
@@ -19,18 +34,24 @@ def log_summary(run: Run[FtrConfig], evaluator: Evaluator) -> None:
     if is_stage(run.folder) or not sheets or not run.accelerator.is_main_process:
         return
     lines = {"Before and after:": str(evaluator.last_sheet or sheets[-1])}
-    if config.mode == "train":
+    if config.mode == "train" and (test := _final_test(run.folder)):
         logger.info(f"\n{describe_scores(run.folder)}")
         folder, factory = shlex.quote(str(run.folder)), config.generator.factory
         is_brick = not config.data and config.built_in == "brick"
-        if is_brick:
-            logger.info("\nThis model knows its brick wall, and no other kind of picture.")
-        inputs = _write_example(run.folder, evaluator) if is_brick else "photo.jpg mask.png"
-        command = f"steadyloop inpaint {folder} {inputs} -o filled.png"
-        lines["Fill a hole:"] = command + f" --generator.factory {factory}" * bool(factory)
+        if test["psnr"] <= test.get("fill_psnr", 0):
+            logger.info(
+                "\nThis model does not beat the smooth fill, which needs no training.\n"
+                f"Train for longer, or on pictures that are more alike.\n{_FOR_ANY_PHOTO}"
+            )
+        else:
+            if is_brick:
+                logger.info("\nThis model knows its brick wall, and no other kind of picture.")
+            inputs = _write_example(run.folder, evaluator) if is_brick else "photo.jpg mask.png"
+            command = f"steadyloop inpaint {folder} {inputs} -o filled.png"
+            lines["Fill a hole:"] = command + f" --generator.factory {factory}" * bool(factory)
         lines["See the curves:"] = f"tensorboard --logdir {folder}"
     if not config.data and not config.val_data:
-        lines["Teach it your kind:"] = "accelerate launch recipes/ftr.py -c tiny --data photos/"
+        lines["Teach it your kind:"] = "accelerate launch recipes/ftr.py --data photos/"
         lines["Fill any photo:"] = "steadyloop inpaint big-lama photo.jpg mask.png -o filled.png"
     logger.info("\n" + tabulate(lines.items(), tablefmt="plain"))
 
@@ -47,6 +68,9 @@ def describe_scores(folder: Path) -> str:
     lines += [f"  {name:<16}{psnr:.2f} dB" for name, psnr in rows.items() if psnr is not None]
     if lama:
         lines[-1] += f" ({last['psnr'] - lama['psnr']:+.2f} over its LaMa stage)"
+    if "true_structure_psnr" in last:
+        true, known = last["true_structure_psnr"], last["known_structure_psnr"]
+        lines.append(f"With the holes' true edges and lines {true:.2f} dB; with none {known:.2f}")
     if tsr:
         scores = f"{tsr['f1']:.2f} (edges {tsr['edge_f1']:.2f}, lines {tsr['line_f1']:.2f})"
         lines.append(f"TSR's F1 inside the holes: {scores}")

@@ -164,7 +164,7 @@ def infer_shape(role: str, weights: Weights) -> Any:
     if role == "generator":
         width, blocks = len(weights["conv1.weight"]), _count(weights, "middle.")
         layout = "zits" if "conv1.bias" in weights else "lama"
-        return shapes.GeneratorShape(width, blocks, layout, blend=False)  # type: ignore[arg-type]
+        return shapes.GeneratorShape(width, blocks, layout)  # type: ignore[arg-type]
     if role == "encoder":
         distances = len(weights.get("rel_pos_emb.weight", ()))
         return shapes.EncoderShape(_count(weights, "middle."), distances, "alpha5" in weights)

@@ -15,8 +15,8 @@ class GeneratorShape:
     """Residual blocks of Fourier convolutions."""
     layout: Literal["zits", "lama"] = "zits"
     """ZITS's variant of the network, or big-lama's. They differ in padding, biases and output."""
-    blend: bool = True
-    """Mix three smooth fills rather than paint from nothing. Not in the papers; for short runs."""
+    blend: bool = False
+    """Mix three smooth fills rather than paint. Not in the papers; paints no texture."""
     factory: str | None = None
     """`module:name` of your own generator class, which is called with these settings."""
 

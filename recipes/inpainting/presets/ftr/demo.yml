@@ -16,7 +16,7 @@ schedule: {lr: 5e-4, warmup: 0, decay: linear, floor: 0}
 encoder_warmup: 0
 augment: {scale: 0.25, rotation: 6}
 losses: {known: 0.5, hole: 6, adversarial: 0, feature_matching: 0}
-generator: {width: 16, blocks: 2, blend: false}
+generator: {width: 16, blocks: 2}
 transformer: {size: 64, width: 48, layers: 2, heads: 4}
 stages:
   lama:

@@ -13,7 +13,7 @@ schedule: {lr: 3e-4}
 encoder_warmup: 20
 structure: {sigma: 2.0}
 losses: {adversarial: 0, feature_matching: 0}
-generator: {width: 16, blocks: 3}
+generator: {width: 16, blocks: 3, blend: true}
 transformer: {size: 128, width: 48, layers: 2, heads: 4}
 stages:
   lama:

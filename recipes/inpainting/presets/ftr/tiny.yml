@@ -17,7 +17,7 @@ schedule: {lr: 5e-4, warmup: 0, decay: linear, floor: 0}
 # Mild, to suit aligned pictures. Without any, a few hundred photos are learnt by heart.
 augment: {perspective: 0.03, scale: 0.05, rotation: 4, brightness: 0.1, contrast: 0.1}
 losses: {known: 1, hole: 6, adversarial: 0, feature_matching: 0}
-generator: {width: 16, blocks: 3, blend: false}
+generator: {width: 16, blocks: 3}
 stages:
   lama:
     steps: 5_000

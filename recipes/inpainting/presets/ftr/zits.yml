@@ -14,7 +14,7 @@ discriminator_lr: 1e-4
 encoder_warmup: 2_000
 structure: {sigma: 3.0, sigma_512: 3.75}
 losses: {known: 10, hole: 0, adversarial: 10, feature_matching: 100, r1: 0.001, perceptual: 30}
-generator: {width: 64, blocks: 9, blend: false}
+generator: {width: 64, blocks: 9}
 discriminator: {width: 64}
 encoder: {blocks: 3}
 transformer: {size: 256, width: 256, layers: 16, heads: 8}
