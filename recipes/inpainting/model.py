@@ -13,6 +13,7 @@ from recipes.inpainting.networks.generator import Generator, GuidedGenerator
 from recipes.inpainting.networks.tensors import to_floats, to_uint8
 from recipes.inpainting.structure.guidance import StructureRestorer
 from recipes.inpainting.structure.hole_encoding import encode_holes, square_hole
+from recipes.inpainting.structure.maps import hide
 from toolkit import UserError, evaluating, require, unwrapped
 from toolkit.config import import_user_callable
 
@@ -72,14 +73,15 @@ class InpaintingModel:
         """Fill uint8 `[batch, height, width, 3]` images whose sides divide by 8.
 
         Returns them and, for ZITS, the structure maps that guided it, which are TSR's unless
-        `structure` is given. Nothing in a hole is read.
+        `structure` is given. Nothing in a hole is read, but for guide strokes in a fourth channel.
         """
-        rgbs = rgbs * ~holes[..., None]
+        layers = hide(rgbs, holes)
+        rgbs = layers[..., :3]
         device = next(self.generator.parameters()).device
         batch = generator_inputs(self.config, device, image=rgbs, mask=holes)
         with evaluating(self.generator) as generator:
             if self.restorer:
-                maps = self.restorer.restore(rgbs, holes) if structure is None else structure
+                maps = self.restorer.restore(layers, holes) if structure is None else structure
                 batch["structure"] = maps.to(device)
             filled = np.where(holes[..., None], to_uint8(generator(batch)), rgbs)
         return filled, to_uint8(batch["structure"]) if self.restorer else None

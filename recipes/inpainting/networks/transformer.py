@@ -126,10 +126,16 @@ class StructureTransformer(nn.Module):
 
 @torch.no_grad()
 def complete_structure(
-    transformer: Callable[..., Tensor], image: Tensor, hole: Tensor, structure: Tensor, rounds: int
+    transformer: Callable[..., Tensor],
+    image: Tensor,
+    hole: Tensor,
+    structure: Tensor,
+    rounds: int,
+    unknown: Tensor | None = None,
 ) -> Tensor:
-    """Fill the maps' hole over several rounds, each of which fixes its most confident pixels."""
-    structure, unknown = structure * (1 - hole), hole
+    """Fill the maps' hole, or its `unknown` part. Each round fixes the most confident pixels."""
+    unknown = hole if unknown is None else unknown
+    structure = structure * (1 - unknown)
     places = torch.arange(hole[0].numel(), device=hole.device)
     for number in range(1, rounds + 1):
         logits = transformer(image, hole, structure, unknown).float()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
+from skimage.morphology import dilation
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -17,9 +18,11 @@ from recipes.inpainting.structure.hole_encoding import encode_holes
 from recipes.inpainting.structure.lines import find_segments
 from recipes.inpainting.structure.maps import (
     draw_lines,
+    find_edges,
     find_edges_in_batch,
     known_structure,
     resize_known,
+    stack_structure,
 )
 from toolkit import Run
 from toolkit.data import rng_for
@@ -33,14 +36,26 @@ _SLIGHT_ENLARGEMENT = 300 / 256
 def transformer_inputs(
     rgbs: np.ndarray, holes: np.ndarray, size: int, sigma: float, detector: WireframeDetector | None
 ) -> dict[str, Tensor]:
-    """Make TSR's `image`, `mask` and `structure` for a batch, from known pixels alone."""
+    """Make TSR's inputs for a batch, from known pixels and any guide strokes in a fourth channel."""
     samples = []
-    for rgb, hole in zip(rgbs, holes, strict=True):
-        lines = draw_lines(find_segments(rgb, detector, hole), size, size)
-        rgb, hole = resize_known(rgb, hole, size, size)
-        structure = known_structure(rgb, hole, lines, sigma)
-        samples.append({"image": rgb, "mask": hole, "structure": structure})
+    for layers, hole in zip(rgbs, holes, strict=True):
+        lines = draw_lines(find_segments(layers[..., :3], detector, hole), size, size)
+        layers, hole = resize_known(layers, hole, size, size)
+        rgb, strokes = layers[..., :3], layers[..., 3:].any(2)
+        structure, unknown = known_structure(rgb, hole, lines, sigma), hole
+        if strokes.any():
+            drawn = _stroke_structure(strokes, sigma)
+            is_given = hole & dilation(strokes | drawn.any(2))
+            structure[is_given], unknown = drawn[is_given], hole & ~is_given
+        samples.append({"image": rgb, "mask": hole, "structure": structure, "unknown": unknown})
     return to_floats(torch.utils.data.default_collate(samples), torch.contiguous_format)
+
+
+def _stroke_structure(strokes: np.ndarray, sigma: float) -> np.ndarray:
+    """Find the edges and lines of a picture of the strokes, as if it were a photo."""
+    rgb = np.dstack([strokes * np.uint8(255)] * 3)
+    lines = draw_lines(find_segments(rgb, None), *strokes.shape)
+    return stack_structure(find_edges(rgb, sigma), lines)
 
 
 def transformer_batch(batch: Mapping[str, Tensor], sigma: float) -> dict[str, Tensor]:
@@ -68,8 +83,9 @@ class StructureRestorer(nn.Module):
     def restore(self, rgbs: np.ndarray, holes: np.ndarray, rounds: int = ROUNDS) -> Tensor:
         """Return the images' structure maps, at their size. With no rounds, holes stay blank."""
         inputs = transformer_inputs(rgbs, holes, self.size, self.sigma, self.detector)
-        image, mask, structure = (inputs[key].to(self.transformer.pos_emb.device) for key in inputs)
-        structure = complete_structure(self.transformer, image, mask, structure, rounds)
+        device = self.transformer.pos_emb.device
+        image, mask, structure, unknown = (maps.to(device) for maps in inputs.values())
+        structure = complete_structure(self.transformer, image, mask, structure, rounds, unknown)
         while structure.shape[-1] < max(holes.shape[1:]):
             structure = self.upsampler.enlarge(structure)
         return F.interpolate(structure, holes.shape[1:], mode="bilinear")

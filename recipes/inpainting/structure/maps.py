@@ -28,14 +28,21 @@ def resize_touched(hole: np.ndarray, height: int, width: int) -> np.ndarray:
     return resize(hole.astype(np.float32), height, width) > 0
 
 
+def hide(image: np.ndarray, hole: np.ndarray) -> np.ndarray:
+    """Return the image with a black hole. A fourth channel holds guide strokes, and is kept."""
+    hidden = image * ~hole[..., None]
+    hidden[..., 3:] = image[..., 3:]
+    return hidden
+
+
 def resize_known(
     rgb: np.ndarray, hole: np.ndarray, height: int, width: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Resize an image and its hole. Whatever the hole touches becomes hole, and black."""
     if hole.shape != (height, width):
-        rgb = resize(rgb * ~hole[..., None], height, width)
+        rgb = resize(hide(rgb, hole), height, width)
         hole = resize_touched(hole, height, width)
-    return rgb * ~hole[..., None], hole
+    return hide(rgb, hole), hole
 
 
 def find_edges(rgb: np.ndarray, sigma: float, hole: np.ndarray | None = None) -> np.ndarray:
