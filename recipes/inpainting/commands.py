@@ -18,6 +18,8 @@ def add_commands(commands: Any) -> None:
     add("--feather", type=int, default=0, metavar="PIXELS", help="fade the fill out past the hole")
     add("--invert_mask", action="store_true", help="fill the other part of the mask")
     add("--refine", action="store_true", help="keep wide holes in large photos sharp; slow")
+    add("--guide", metavar="STROKES", help="white strokes on black, for a ZITS model to follow")
+    add("--structure_out", metavar="OUT", help="also write a ZITS model's edges and lines")
     add("--format", help="png (the default), jpg, tif, webp, bmp, or same as each photo")
     add("--skip_existing", action="store_true", help="leave out photos that have a result")
     add("--overwrite", action="store_true", help="replace files that exist")
@@ -48,12 +50,13 @@ def _inpaint(arguments: argparse.Namespace) -> None:
         return {name: getattr(arguments, name) for name in names}
 
     check_margins(**flags("grow", "feather"))
-    jobs = plan_jobs(**flags("image", "mask", "out", "format", "overwrite", "skip_existing"))
+    targets = flags("out", "structure_out", "format", "overwrite", "skip_existing")
+    jobs = plan_jobs(**flags("image", "mask"), **targets)
     if not jobs:
         return
     keep_freed_memory()
     inpainter = Inpainter(**flags("model", "tsr", "ssu", "detector", "window", "generator_factory"))
-    options = flags("grow", "feather", "invert_mask", "refine", "overwrite", "strip_metadata")
-    fill_jobs(inpainter, jobs, **options)
+    options = flags("guide", "grow", "feather", "invert_mask", "refine")
+    fill_jobs(inpainter, jobs, **options, **flags("overwrite", "strip_metadata"))
     written = jobs[0].out if len(jobs) == 1 else f"{len(jobs)} photos to {arguments.out}"
     logger.info(f"wrote {written}")

@@ -281,6 +281,7 @@ class FtrConfig(MaskedPhotoConfig):
     recipe = "ftr"
     presets = _PRESETS / "ftr"
     code_keys = ("generator.factory",)
+    weight_keys = ("init", "stages.lama.weights", "stages.tsr.weights", "stages.ssu.weights")
     may_change = (*MaskedPhotoConfig.may_change, "scores", *_HARMLESS_STAGE_KEYS)
 
     steps: int = 60

@@ -75,16 +75,15 @@ class InpaintingModel:
         Returns them and, for ZITS, the structure maps that guided it, which are TSR's unless
         `structure` is given. Nothing in a hole is read, but for guide strokes in a fourth channel.
         """
-        layers = hide(rgbs, holes)
-        rgbs = layers[..., :3]
+        rgbs = hide(rgbs, holes)
         device = next(self.generator.parameters()).device
-        batch = generator_inputs(self.config, device, image=rgbs, mask=holes)
+        batch = generator_inputs(self.config, device, image=rgbs[..., :3], mask=holes)
         with evaluating(self.generator) as generator:
             if self.restorer:
-                maps = self.restorer.restore(layers, holes) if structure is None else structure
+                maps = self.restorer.restore(rgbs, holes) if structure is None else structure
                 batch["structure"] = maps.to(device)
-            filled = np.where(holes[..., None], to_uint8(generator(batch)), rgbs)
-        return filled, to_uint8(batch["structure"]) if self.restorer else None
+            np.copyto(rgbs[..., :3], to_uint8(generator(batch)), where=holes[..., None])
+        return rgbs, to_uint8(batch["structure"]) if self.restorer else None
 
 
 def generator_inputs(

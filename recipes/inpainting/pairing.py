@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from recipes.inpainting.writing import FORMATS, format_of, result_suffix
@@ -18,6 +18,7 @@ class Job:
     image: Path
     mask: Path
     out: Path
+    structure_out: Path | None = None
 
 
 def plan_jobs(
@@ -27,6 +28,7 @@ def plan_jobs(
     format: str | None = None,
     overwrite: bool = False,
     skip_existing: bool = False,
+    structure_out: str | Path | None = None,
 ) -> list[Job]:
     """Plan the work for two files, a folder of photos and one mask, or two folders."""
     image, mask, out = map(files.user_path, (image, mask, out))
@@ -49,6 +51,8 @@ def plan_jobs(
             Job(photo, its_mask, out / f"{_stem(name)}{result_suffix(format, photo)}")
             for photo, its_mask, name in _pair_folders(image, mask, out)
         ]
+    if structure_out:
+        jobs = [_with_structure(job, out, files.user_path(structure_out)) for job in jobs]
     _check_targets(jobs)
     if skip_existing:
         missing = [job for job in jobs if not job.out.is_file() or job.out.samefile(job.image)]
@@ -56,8 +60,18 @@ def plan_jobs(
             logger.info(f"skipping {skipped} of {len(jobs)}, whose results are there already")
         jobs = missing
     for job in jobs:
-        files.require_replaceable(job.out, overwrite)
+        for path in filter(None, (job.out, job.structure_out)):
+            files.require_replaceable(path, overwrite)
     return jobs
+
+
+def _with_structure(job: Job, out: Path, target: Path) -> Job:
+    """Name the picture of a job's structure: the file `target`, or as the result in that folder."""
+    if target.is_dir() or not target.suffix:
+        name = job.out.name if job.out == out else job.out.relative_to(out)
+        target = (target / name).with_suffix(".png")
+    format_of(target)
+    return replace(job, structure_out=target)
 
 
 def _check_targets(jobs: list[Job]) -> None:
@@ -72,6 +86,12 @@ def _check_targets(jobs: list[Job]) -> None:
             uses[job.out.resolve()] == 1,
             f"the result of {job.image} would be {job.out}, which is also another photo's input or "
             "result; rename one, or choose another -o",
+        )
+    for path in filter(None, (job.structure_out for job in jobs)):
+        uses[path.resolve()] += 1
+        require(
+            uses[path.resolve()] == 1,
+            f"{path} would serve two purposes; give --structure_out a folder of its own",
         )
 
 

@@ -80,7 +80,7 @@ def _refine_scale(
     blocks = _BlocksOnFreeFeatures(generator.generator.middle, hole.size > _RECOMPUTE_PIXELS)
     generator.generator.middle = blocks
     device = next(generator.parameters()).device
-    maps = {"image": rgb, "mask": hole, "target": last_fill, "core": core}
+    maps = {"image": rgb[..., :3], "mask": hole, "target": last_fill[..., :3], "core": core}
     batch = generator_inputs(model.config, device, **{key: maps[key][None] for key in maps})
     if model.restorer:
         batch["structure"] = model.restorer.restore(rgb[None], hole[None])
@@ -97,7 +97,8 @@ def _refine_scale(
         optimizer.step()
         prediction = generator(batch)
         progress.update(hole.size)
-    return np.where(hole[..., None], to_uint8(prediction.detach())[0], rgb)
+    filled = np.dstack([to_uint8(prediction.detach())[0], rgb[..., 3:]])
+    return np.where(hole[..., None], filled, rgb)
 
 
 def _plain_copy(generator: nn.Module) -> Any:

@@ -116,7 +116,10 @@ def relative_cost(config: Any, photos: int) -> float:
     if config.recipe == "ftr":
         name, side = "lama" if config.lama else "zits", min(config.crop or config.size, config.size)
     else:
-        name, side = config.recipe, config.size if config.recipe == "ssu" else config.transformer.size
+        name, side = (
+            config.recipe,
+            config.size if config.recipe == "ssu" else config.transformer.size,
+        )
     return _COST_PER_PIXEL[name] * samples * side**2
 
 

@@ -52,7 +52,7 @@ def log_summary(run: Run[FtrConfig], evaluator: Evaluator) -> None:
         lines["See the curves:"] = f"tensorboard --logdir {folder}"
     if not config.data and not config.val_data:
         lines["Teach it your kind:"] = "accelerate launch recipes/ftr.py --data photos/"
-        lines["Fill any photo:"] = "steadyloop inpaint big-lama photo.jpg mask.png -o filled.png"
+        lines["Fill any photo:"] = "steadyloop inpaint big-lama photo.jpg mask.png -o result.png"
     logger.info("\n" + tabulate(lines.items(), tablefmt="plain"))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import cv2
 import numpy as np
 
-from recipes.inpainting.structure.maps import resize_known, resize_touched
+from recipes.inpainting.structure.maps import hide, resize_known, resize_touched
 
 Fill = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """A function of an image and its hole. `fill_in_windows` gives it sides that divide by 8."""
@@ -21,7 +21,7 @@ def fill_in_windows(fill: Fill, rgb: np.ndarray, hole: np.ndarray, side: int) ->
     So a scratch is filled at full resolution, in pieces, and a wide hole at once, from a smaller
     copy of the image.
     """
-    result, hole = rgb * ~hole[..., None], hole.copy()
+    result, hole = hide(rgb, hole), hole.copy()
     if max(hole.shape) <= side:
         return np.where(hole[..., None], _fill_padded(fill, result, hole), result)
     for factor, wanted in _by_scale(hole, deepest=side // 4):
@@ -49,7 +49,7 @@ def fill_wide_holes(
         least_depth: A hole is wide if it reaches further than this from the known pixels.
         most_pixels: The largest window that `fill` takes.
     """
-    result, remaining = rgb * ~hole[..., None], hole.copy()
+    result, remaining = hide(rgb, hole), hole.copy()
     _, labels, stats, _ = cv2.connectedComponentsWithStats(hole.view(np.uint8))
     depth = cv2.distanceTransform(hole.view(np.uint8), cv2.DIST_C, 3)
     pending = set(np.unique(labels[depth > least_depth]).tolist())

@@ -32,12 +32,12 @@ def resized_image(
     photo: Photo, side: int, keep_aspect: bool = False, lines: Lines | None = None
 ) -> np.ndarray:
     """Return the resized photo, read-only. With `lines`, their map is a fourth channel."""
-    load = _load if side <= _LARGEST_CACHED else _load.__wrapped__
+    load = cached_image if side <= _LARGEST_CACHED else cached_image.__wrapped__
     return load(photo, side, keep_aspect, lines)
 
 
 @lru_cache(_CACHED_PHOTOS)
-def _load(photo: Photo, side: int, keep_aspect: bool, lines: Lines | None) -> np.ndarray:
+def cached_image(photo: Photo, side: int, keep_aspect: bool, lines: Lines | None) -> np.ndarray:
     rgb = photo.rgb(at_least=2 * side)
     height, width = rgb.shape[:2]
     scale = side / min(height, width)

@@ -36,7 +36,7 @@ _SLIGHT_ENLARGEMENT = 300 / 256
 def transformer_inputs(
     rgbs: np.ndarray, holes: np.ndarray, size: int, sigma: float, detector: WireframeDetector | None
 ) -> dict[str, Tensor]:
-    """Make TSR's inputs for a batch, from known pixels and any guide strokes in a fourth channel."""
+    """Make TSR's inputs from the known pixels, and from any guide strokes in a fourth channel."""
     samples = []
     for layers, hole in zip(rgbs, holes, strict=True):
         lines = draw_lines(find_segments(layers[..., :3], detector, hole), size, size)

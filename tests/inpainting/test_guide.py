@@ -1,0 +1,100 @@
+"""Steering a ZITS model with strokes, and showing its edges and lines."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from recipes import ftr
+from recipes.cli import main
+from recipes.inpainting import Inpainter
+from tests.harness import results
+from tests.inpainting.tiny import box_hole, photo_folder, picture, tiny_config
+from toolkit import UserError
+
+
+def stroke(height, width, column):
+    strokes = np.zeros((height, width), bool)
+    strokes[:, column : column + 3] = True
+    return strokes
+
+
+@pytest.fixture(scope="module")
+def listener(zits_run, tmp_path_factory):
+    """A ZITS whose last stage has trained for long enough to use its structure input."""
+    folder = tmp_path_factory.mktemp("listener")
+    settings = {f"stages.{name}.weights": str(zits_run) for name in ("tsr", "ssu")}
+    settings |= {"stages.lama.weights": str(zits_run / "stages/lama"), "schedule.lr": 2e-2}
+    settings |= {"losses.adversarial": 0, "losses.feature_matching": 0, "size": 32, "val_size": 32}
+    settings |= {"steps": 120, "mix_start": 120, "save_every": 0, "log_every": 120}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        photos = photo_folder("photos", 4)
+        ftr.train(tiny_config(path="run", data=photos, cache_dir="cache", **settings))
+    return folder / "run"
+
+
+def test_a_trained_generator_depends_on_its_structure_input(listener):
+    (test,) = results(listener)
+    assert abs(test["true_structure_psnr"] - test["known_structure_psnr"]) > 0.02
+
+
+@pytest.mark.parametrize(
+    ("size", "refine"), [((60, 80), False), ((300, 400), False), ((96, 96), True)]
+)
+def test_strokes_steer_the_hole_alone_and_its_content_stays_unread(listener, size, refine):
+    inpainter, rgb, hole = Inpainter(listener), picture(1, *size), box_hole(*size)
+    options = {"guide": stroke(*size, size[1] // 2), "refine": refine}
+    guided = np.asarray(inpainter(rgb, hole, **options))
+    assert np.array_equal(guided[~hole], rgb[~hole])
+    assert not np.array_equal(guided, inpainter(rgb, hole, refine=refine))
+    assert np.array_equal(guided, inpainter(rgb * ~hole[..., None], hole, **options))
+
+
+def test_a_strokes_edges_and_lines_are_kept_inside_the_hole_alone(zits_run):
+    inpainter, grey = Inpainter(zits_run), np.full((32, 32, 3), 128, np.uint8)
+    hole = np.pad(np.ones((16, 24), bool), ((8, 8), (4, 4)))
+    maps = np.asarray(inpainter.structure(grey, hole, guide=stroke(32, 32, 14)))
+    edges, lines = maps[8:24, 12:19, 0] > 127, maps[8:24, 12:19, 1] > 127
+    assert (edges.sum(1) == 2).all()
+    assert lines.any(1).all()
+    assert not maps[~hole].any()
+
+
+def test_the_command_writes_each_photos_structure(zits_run):
+    photo_folder("photos", 2)
+    Image.fromarray(box_hole()).save("mask.png")
+    Image.fromarray(stroke(60, 80, 40)).save("strokes.png")
+    flags = ["--guide", "strokes.png", "--structure_out", "maps"]
+    main(["inpaint", str(zits_run), "photos", "mask.png", "-o", "filled", *flags])
+    inpainter, inputs = Inpainter(zits_run), ("photos/001.png", "mask.png")
+    assert np.array_equal(Image.open("filled/001.png"), inpainter(*inputs, guide="strokes.png"))
+    drawn = inpainter.structure(*inputs, guide="strokes.png")
+    assert np.array_equal(Image.open("maps/001.png"), drawn)
+    assert drawn != inpainter.structure(*inputs)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--guide mask.png", "this is a LaMa model"),
+        ("--structure_out maps.png", "this is a LaMa model"),
+        ("--structure_out filled.png", "would serve two purposes"),
+        ("--structure_out photo.png --overwrite", "would serve two purposes"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_written(inpaint, capsys, flags, message):
+    with pytest.raises(SystemExit, match="2"):
+        inpaint("photo.png", "mask.png", "filled.png", *flags.split())
+    assert message in capsys.readouterr().err
+    assert {path.name for path in Path().glob("*.png")} == {"photo.png", "mask.png"}
+
+
+@pytest.mark.parametrize(
+    ("guide", "message"),
+    [(stroke(30, 40, 5), "the guide is 40×30, but"), (~stroke(60, 80, 40), "mostly white")],
+)
+def test_an_unfit_guide_is_refused(zits_run, guide, message):
+    with pytest.raises(UserError, match=message):
+        Inpainter(zits_run)(picture(0), box_hole(), guide=guide)
