@@ -54,8 +54,10 @@ def initial_weights(config: FtrConfig) -> tuple[FtrConfig, PretrainedNetworks]:
     if not (start := find_start(config)).is_fresh:
         return _as_trained(start, bool(config.init) or any(stage_weights.values())), {}
     has_generator = config.init or stage_weights.get("lama")
-    needs_generator = config.preset == "finetune"
-    require(has_generator or not needs_generator, "the finetune preset needs --init WEIGHTS")
+    needs_generator = config.preset in ("finetune", "sharp")
+    require(
+        has_generator or not needs_generator, f"the {config.preset} preset needs --init WEIGHTS"
+    )
     require(
         not (config.init and stage_weights.get("lama")),
         "--init and --stages.lama.weights both name a generator; give one",

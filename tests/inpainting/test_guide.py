@@ -4,11 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from recipes import ftr
 from recipes.cli import main
 from recipes.inpainting import Inpainter
+from recipes.inpainting.loading import load_model
 from tests.harness import results
 from tests.inpainting.tiny import box_hole, photo_folder, picture, tiny_config
 from toolkit import UserError
@@ -21,13 +23,13 @@ def stroke(height, width, column):
 
 
 @pytest.fixture(scope="module")
-def listener(zits_run, tmp_path_factory):
-    """A ZITS whose last stage has trained for long enough to use its structure input."""
+def listener(tmp_path_factory):
+    """A ZITS whose last stage alone has trained. Its TSR is so large that SSU is never needed."""
     folder = tmp_path_factory.mktemp("listener")
-    settings = {f"stages.{name}.weights": str(zits_run) for name in ("tsr", "ssu")}
-    settings |= {"stages.lama.weights": str(zits_run / "stages/lama"), "schedule.lr": 2e-2}
+    settings = {f"stages.{name}.steps": 0 for name in ("lama", "tsr", "ssu")}
+    settings |= {"transformer.size": 96, "schedule.lr": 1e-2}
     settings |= {"losses.adversarial": 0, "losses.feature_matching": 0, "size": 32, "val_size": 32}
-    settings |= {"steps": 120, "mix_start": 120, "save_every": 0, "log_every": 120}
+    settings |= {"steps": 60, "mix_start": 60, "batch_size": 4, "save_every": 0}
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         photos = photo_folder("photos", 4)
@@ -36,8 +38,14 @@ def listener(zits_run, tmp_path_factory):
 
 
 def test_a_trained_generator_depends_on_its_structure_input(listener):
+    model, _ = load_model(listener)
+    rgbs, holes = picture(0, 32, 32)[None], box_hole(32, 32)[None]
+    blank, lined = torch.zeros(2, 1, 2, 32, 32)
+    lined[..., ::4] = 1
+    first, second = (model.fill(rgbs, holes, maps)[0].astype(int) for maps in (blank, lined))
+    assert np.abs(first - second)[holes].mean() > 1
     (test,) = results(listener)
-    assert abs(test["true_structure_psnr"] - test["known_structure_psnr"]) > 0.02
+    assert len({test[f"{maps}psnr"] for maps in ("", "true_structure_", "known_structure_")}) == 3
 
 
 @pytest.mark.parametrize(
@@ -62,13 +70,13 @@ def test_a_strokes_edges_and_lines_are_kept_inside_the_hole_alone(zits_run):
     assert not maps[~hole].any()
 
 
-def test_the_command_writes_each_photos_structure(zits_run):
+def test_the_command_writes_each_photos_structure(listener):
     photo_folder("photos", 2)
     Image.fromarray(box_hole()).save("mask.png")
     Image.fromarray(stroke(60, 80, 40)).save("strokes.png")
     flags = ["--guide", "strokes.png", "--structure_out", "maps"]
-    main(["inpaint", str(zits_run), "photos", "mask.png", "-o", "filled", *flags])
-    inpainter, inputs = Inpainter(zits_run), ("photos/001.png", "mask.png")
+    main(["inpaint", str(listener), "photos", "mask.png", "-o", "filled", *flags])
+    inpainter, inputs = Inpainter(listener), ("photos/001.png", "mask.png")
     assert np.array_equal(Image.open("filled/001.png"), inpainter(*inputs, guide="strokes.png"))
     drawn = inpainter.structure(*inputs, guide="strokes.png")
     assert np.array_equal(Image.open("maps/001.png"), drawn)
