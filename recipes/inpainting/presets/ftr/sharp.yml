@@ -4,7 +4,7 @@ steps: 1_000
 batch_size: 8
 mix_start: 0
 mix_end: 0
-# PSNR prefers blur, so it must not pick the checkpoint: only the last step is validated.
+# PSNR prefers blur, so no validation picks the checkpoint, and the last one is used.
 validate_every: 0
 schedule: {lr: 1e-3, warmup: 20}
 discriminator_lr: 1e-3
