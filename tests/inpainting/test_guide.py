@@ -27,7 +27,7 @@ def listener(tmp_path_factory):
     """A ZITS whose last stage alone has trained. Its TSR is so large that SSU is never needed."""
     folder = tmp_path_factory.mktemp("listener")
     settings = {f"stages.{name}.steps": 0 for name in ("lama", "tsr", "ssu")}
-    settings |= {"transformer.size": 96, "schedule.lr": 1e-2}
+    settings |= {"transformer.size": 96, "generator.blend": False, "schedule.lr": 1e-2}
     settings |= {"losses.adversarial": 0, "losses.feature_matching": 0, "size": 32, "val_size": 32}
     settings |= {"steps": 60, "mix_start": 60, "batch_size": 4, "save_every": 0}
     with pytest.MonkeyPatch.context() as patch:

@@ -58,7 +58,8 @@ def test_zits_starts_out_equal_to_its_lama(zits_run, capsys):
     }
     ftr.train(tiny_config(path="run", steps=0, data=str(zits_run.parent / "photos"), **given))
     assert not Path("run/stages").exists()
-    assert results("run")[0]["tasks"] == results(lama)[0]["tasks"]
+    for ours, its in zip(results("run")[0]["tasks"], results(lama)[0]["tasks"], strict=True):
+        assert ours == its | {f"{maps}_structure_psnr": its["psnr"] for maps in ("true", "known")}
     assert f"stage lama is pretrained: {lama}" in capsys.readouterr().out
 
 

@@ -15,7 +15,8 @@ TINY = {
     **{"steps": 4, "batch_size": 6, "threads": 1, "size": 48, "crop": 0, "val_size": 48},
     **{"save_every": 1, "validate_every": 0, "log_every": 1, "mix_start": 1, "mix_end": 3},
     "encoder_warmup": 1,
-    "generator": {"width": 4, "blocks": 1},
+    # A blend of smooth fills looks like a fill from the first step.
+    "generator": {"width": 4, "blocks": 1, "blend": True},
     "discriminator": {"width": 4},
     "transformer": {"size": 32, "width": 8, "heads": 2},
     "upsampler": {"width": 4},
