@@ -13,11 +13,16 @@ from recipes.inpainting.data.masks import generate_hole, resize_hole
 from recipes.inpainting.loading import load_model
 from recipes.inpainting.model import InpaintingModel, generator_inputs
 from recipes.inpainting.networks.optimizations import use_real_fourier_transforms
-from toolkit import UserError
+from toolkit import UserError, logger
 from toolkit.checkpoint import SavedModel, export_folder, export_onnx
 
 # The first is traced. The others check smaller, odd and non-square maps in the Fourier units.
 _CHECKED_SIZES = ((200, 264), (64, 64), (45, 83))
+_ZITS_INPUTS = """\
+ZITS also takes sketch, distance and direction, which the MODEL that you exported computes:
+  from recipes.inpainting import Inpainter
+  inputs = Inpainter("MODEL").onnx_inputs("photo.png", "mask.png")
+  (filled,) = onnxruntime.InferenceSession({out!r}).run(None, inputs)"""
 _CARD = """---
 library_name: steadyloop
 pipeline_tag: image-to-image
@@ -122,10 +127,12 @@ def _example(config: FtrConfig, height: int, width: int) -> dict[str, Tensor]:
 
 def _to_onnx(model: InpaintingModel, out: Path, **options: Any) -> None:
     examples = [_example(model.config, *size) for size in _CHECKED_SIZES]
-    free = {2: torch.export.Dim.DYNAMIC, 3: torch.export.Dim.DYNAMIC}
-    shapes = (tuple(free for _ in examples[0]),)
+    axes = {name: {2: "height", 3: "width"} for name in (*examples[0], "filled")}
     try:
-        export_onnx(out, _OnnxGenerator(model.generator), examples, ["filled"], shapes, **options)
+        graph = _OnnxGenerator(model.generator)
+        export_onnx(out, graph, examples, ["filled"], dynamic_axes=axes, **options)
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).splitlines()[0]
         raise UserError(f"this generator cannot be written as ONNX: {cause}") from None
+    if model.restorer:
+        logger.info(_ZITS_INPUTS.format(out=str(out)))

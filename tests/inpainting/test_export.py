@@ -1,5 +1,7 @@
+import re
 import shutil
 from pathlib import Path
+from textwrap import dedent
 from unittest.mock import Mock
 
 import huggingface_hub
@@ -7,6 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from PIL import Image
 
 from recipes.cli import main
 from recipes.inpainting import Inpainter
@@ -56,6 +59,16 @@ def test_onnx_agrees_with_pytorch_at_any_size(zits_run, kind):
             None, {key.replace("structure", "sketch"): maps.numpy() for key, maps in batch.items()}
         )
         np.testing.assert_allclose(filled, expected, atol=1e-4)
+
+
+def test_the_example_for_onnxruntime_fills_as_the_inpainter_does(zits_run, capsys):
+    Image.fromarray(picture(0, 56, 80)).save("photo.png")
+    Image.fromarray(box_hole(56, 80)).save("mask.png")
+    main(["export", str(zits_run), "-o", "model.onnx"])
+    example = dedent("\n".join(re.findall("^  .*", capsys.readouterr().out, re.M)))
+    exec(example.replace("MODEL", str(zits_run)), names := {"onnxruntime": onnxruntime})
+    expected = Inpainter(zits_run)("photo.png", "mask.png")
+    np.testing.assert_allclose(255 * names["filled"][0].transpose(1, 2, 0), expected, atol=0.6)
 
 
 def test_overwrite_replaces_only_a_whole_earlier_export(zits_run, monkeypatch, capsys):

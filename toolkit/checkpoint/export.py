@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -149,6 +150,7 @@ def export_onnx(
     dynamic_shapes: Any = None,
     tolerance: float = 1e-3,
     *,
+    dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
     source: SavedModel | Path | None = None,
     overwrite: bool = False,
 ) -> float:
@@ -163,32 +165,43 @@ def export_onnx(
         outputs: Names for its results.
         dynamic_shapes: As for `torch.onnx.export`.
         tolerance: The largest difference to accept.
+        dynamic_axes: In place of `dynamic_shapes`, to trace with TorchScript. That is much quicker
+            where the network computes with its free sizes.
         source: What `find_model` gave for the weights. The file's description gives their scores.
         overwrite: Replace `out`.
     """
     require(not out.is_dir(), f"{out} is a folder; choose another -o")
     files.require_replaceable(out, overwrite)
     try:
+        import onnx_ir
         import onnxruntime
         import onnxscript  # noqa: F401
         from onnx_ir.passes.common import ClearMetadataAndDocStringPass
     except ImportError:
         raise UserError("ONNX export needs the `export` extra: pip install '.[export]'") from None
 
-    program = torch.onnx.export(
-        module.eval(),
-        tuple(examples[0].values()),
-        input_names=list(examples[0]),
-        output_names=list(outputs),
-        dynamic_shapes=dynamic_shapes,
-        verbose=False,
-    )
-    assert program is not None
-    # The exporter notes each node's stack trace, with the paths of the user's files.
-    ClearMetadataAndDocStringPass()(program.model)
-    program.model.doc_string = training_section(training_record(source))
+    arguments = module.eval(), tuple(examples[0].values())
+    names: dict[str, Any] = {"input_names": list(examples[0]), "output_names": list(outputs)}
     with file_problems_as_user_errors(), files.atomic(out) as partial:
-        program.save(partial, external_data=False)
+        logger.info("converting the network to ONNX")
+        if dynamic_axes:
+            # The tracer warns of each size that it may fix. The comparison below shows if it did.
+            with warnings.catch_warnings(action="ignore"):
+                torch.onnx.export(
+                    *arguments, str(partial), dynamic_axes=dynamic_axes, dynamo=False, **names
+                )
+            model = onnx_ir.load(partial, "protobuf")
+        else:
+            program = torch.onnx.export(
+                *arguments, dynamic_shapes=dynamic_shapes, verbose=False, **names
+            )
+            assert program is not None
+            model = program.model
+        # The exporter notes each node's stack trace, with the paths of the user's files.
+        ClearMetadataAndDocStringPass()(model)
+        model.doc_string = training_section(training_record(source))
+        onnx_ir.save(model, partial, "protobuf")
+        logger.info("comparing onnxruntime's results with PyTorch's")
         session = onnxruntime.InferenceSession(partial, providers=["CPUExecutionProvider"])
         worst = max(_difference(module, session, example) for example in examples)
         require(
