@@ -11,18 +11,26 @@ import sys
 import time
 from pathlib import Path
 
+import cv2
+import numpy as np
 from PIL import Image
 from tabulate import tabulate
 
+from recipes.inpainting import Inpainter
 from recipes.inpainting.data.samples import ValidationSamples
 from recipes.inpainting.data.splits import Data
 from recipes.inpainting.evaluation import comparison_sheet
 from recipes.inpainting.loading import load_model
 from toolkit.checkpoint import read_results
-from toolkit.data import evaluation_sample
+from toolkit.data import contact_sheet, evaluation_sample
 
 ROOT = Path(__file__).resolve().parents[1]
 UNTRAINED = [f"--{stage}steps=0" for stage in ("", "stages.lama.", "stages.tsr.", "stages.ssu.")]
+# Each stroke is its two ends, as (x, y).
+GUIDES = (
+    [[(20, 0), (26, 63)], [(42, 0), (48, 63)]],
+    [[(20, 0), (26, 63)], [(42, 0), (48, 63)], [(23, 30), (45, 30)]],
+)
 
 
 def launch(folder: Path, *flags: str, quiet: bool = False) -> None:
@@ -32,13 +40,27 @@ def launch(folder: Path, *flags: str, quiet: bool = False) -> None:
 
 
 def draw(run: Path, out: Path) -> None:
-    """The first three test tiles with a hole of over a quarter, so none is picked for its looks."""
+    """The first two test tiles with a hole of over a quarter, so none is picked for its looks."""
     model, _ = load_model(run, {}, None)
     data = Data(model.config)
     transform = ValidationSamples(model.config.val_size, data.validation_holes)
     samples = (evaluation_sample(data.test, transform, index) for index in range(len(data.test)))
-    shown = [(pair["image"], pair["mask"]) for pair in samples if pair["mask"].mean() > 0.25][:3]
-    Image.fromarray(comparison_sheet(model, shown)).save(out, quality=92, subsampling=0)
+    shown = [(pair["image"], pair["mask"]) for pair in samples if pair["mask"].mean() > 0.25][:2]
+    sheet = np.vstack([comparison_sheet(model, shown), two_ways(Inpainter(run), shown[0][0])])
+    Image.fromarray(sheet).save(out, quality=92, subsampling=0)
+
+
+def two_ways(inpainter: Inpainter, tile: np.ndarray) -> np.ndarray:
+    """Fill one wide hole under each of two guides."""
+    hole = np.pad(np.ones((44, 44), bool), 10)
+    holed = np.where(hole[..., None], np.uint8([255, 140, 60]), tile)
+    cells = [holed]
+    for lines in GUIDES:
+        guide = cv2.polylines(np.zeros(hole.shape, np.uint8), np.array(lines), False, 255, 2)
+        cells.append(np.where((hole & (guide > 0))[..., None], np.uint8(255), holed))
+        cells.append(np.asarray(inpainter(tile, hole, guide=guide)))
+    zoomed = [cell.repeat(2, 0).repeat(2, 1) for cell in cells]
+    return contact_sheet([zoomed], ["hole", "your strokes", "ours", "other strokes", "ours"])
 
 
 def print_scores(run: Path, untrained: Path) -> None:
@@ -63,6 +85,8 @@ def print_scores(run: Path, untrained: Path) -> None:
         ]
     ]
     headers = ["", "PSNR", "SSIM", "Hole L1", "TSR's F1"]
+    for maps in ("known", "true"):
+        rows.append([f"ZITS on the {maps} structure", zits[f"{maps}_structure_psnr"], *[None] * 3])
     print(tabulate(rows, headers, "github", floatfmt=["", ".2f", ".3f", ".3f", ".2f"]))
 
 
