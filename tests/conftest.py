@@ -4,6 +4,8 @@ import os
 os.environ.setdefault("TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
 os.environ["ACCELERATE_USE_CPU"] = "true"  # Nothing else hides a Mac's GPU.
+# No test may look for a cloud's credentials.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Or a processor with AMX would choose bf16, and miss the tolerances.
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
 

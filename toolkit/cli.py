@@ -49,7 +49,17 @@ def launch(
         # A recipe may have a setting of that name.
         has_sweep = "sweep" in {field.name for field in fields(kind)} | set(kind.key_aliases)
         sweeps, shared = ([], flags) if has_sweep else split_sweeps(flags)
-        configs = _sweep_configs(kind, shared, sweeps) if sweeps else [parse_config(kind, flags)]
+
+        def read_configs() -> list[Config]:
+            return _sweep_configs(kind, shared, sweeps) if sweeps else [parse_config(kind, flags)]
+
+        configs = read_configs()
+        if configs[0].mirror:
+            from toolkit.start import restore_from_mirror
+
+            for config in configs:
+                restore_from_mirror(config)
+            configs = read_configs()  # The restored run's settings may stand in.
         use_launch_flags(launch_flags, flags)
         if any(config.restarts or config.auto_accumulate for config in configs):
             _supervise(max(config.restarts for config in configs))
@@ -150,13 +160,9 @@ def parse_config(kind: type[Config], argv: Sequence[str] | None = None, **chosen
     values = {key: value for key, value in flags.items() if key != "config"}
     asked = apply_layers(kind(), flags.get("config"), values | chosen)
     observing.observer.parsed(asked)
-    # This loads torch, for which `--help` should not wait.
-    from toolkit.start import find_start, restore_from_mirror
+    from toolkit.start import find_start  # It loads torch, for which `--help` should not wait.
 
     config = find_start(asked, flags).config
-    if config.mirror:  # What it restores may hold the settings.
-        restore_from_mirror(config)
-        config = find_start(asked, flags).config
     require_code_is_named(config, flags)
     settings.check_settings(config)
     return config

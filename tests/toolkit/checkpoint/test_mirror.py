@@ -9,7 +9,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from tests.harness import assert_same_weights, metrics
 from tests.toolkit.loops import Config, command, train
-from toolkit import Crash, UserError, earlier_stages, load_config, stage_config
+from toolkit import Crash, UserError, earlier_stages, launch, load_config, stage_config
 from toolkit.checkpoint import mirror
 
 
@@ -29,7 +29,7 @@ def url(request, monkeypatch):
     server.start()
     endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
     settings = {"ACCESS_KEY_ID": "key", "SECRET_ACCESS_KEY": "hunter2", "ENDPOINT_URL": endpoint}
-    for name, value in (settings | {"EC2_METADATA_DISABLED": "true"}).items():
+    for name, value in settings.items():
         monkeypatch.setenv(f"AWS_{name}", value)
     fsspec.filesystem("s3").mkdir("bucket")
     yield "s3://bucket/run"
@@ -48,7 +48,7 @@ def test_the_same_command_goes_on_from_the_last_whole_upload(url, capsys):
     store.rm_file(f"{root}/checkpoints/step-00000006/manifest.json")
     shutil.rmtree("run")
 
-    command(f"--path run --mirror {url}")
+    launch(train, Config, ["--path", "run", "--mirror", url])
     assert "resuming at step 4" in capsys.readouterr().out
     assert_same_weights("run", "calm")
     assert metrics("run") == metrics("calm")
