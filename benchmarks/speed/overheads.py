@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, RandomSampler
 from benchmarks import tracker_loading
 from benchmarks.speed import Bench, Row, quiet
 from recipes import ftr
-from recipes.inpainting.data.samples import InpaintingSamples, resized_image
+from recipes.inpainting.data.samples import InpaintingSamples, cached_image
 from recipes.inpainting.data.splits import Data
 from recipes.workloads.ftr import training
 from toolkit import Draw, Run, RunConfig, files, load_config
@@ -51,7 +51,7 @@ def samples(bench: Bench) -> Iterator[Row]:
 
     def milliseconds(lines: Callable | None) -> float:
         transform = InpaintingSamples(config, data.training_holes, lines)
-        resized_image.cache_clear()
+        cached_image.cache_clear()
         draws = [Draw(n, n, config.mix_end, rng_for(0, n)) for n in range(len(photos))]
         return 1000 * _seconds(lambda: [*map(transform, photos, draws)]) / len(photos)
 

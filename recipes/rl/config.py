@@ -6,8 +6,9 @@ from typing import Literal
 
 import numpy as np
 
+import toolkit
 from recipes.rl.spaces import Spaces
-from toolkit import RunConfig, Schedule, require, stage_config
+from toolkit import RunConfig, Schedule, require
 from toolkit.config import check_at_least, check_fractions
 
 MAX_TASKS = 1_000_000
@@ -275,5 +276,7 @@ def plan_stages(config: Config) -> list[Config]:
     for name, stage in config.stages.items():
         overrides = {key: value for key, value in vars(stage).items() if value is not None}
         schedule = replace(config.schedule, lr=overrides.pop("lr", config.schedule.lr))
-        stages.append(stage_config(config, name, type(config), **overrides, schedule=schedule))
+        stages.append(
+            toolkit.stage_config(config, name, type(config), **overrides, schedule=schedule)
+        )
     return stages

@@ -98,13 +98,11 @@ def test_a_random_collator_is_the_same_in_workers_and_in_every_evaluation():
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-def test_a_loop_that_nothing_seeds_is_told(capsys):
-    with Run(configured()) as run:
+def test_a_loop_that_nothing_seeds_is_refused():
+    with pytest.raises(UserError, match="a resume will not repeat"), Run(configured()) as run:
         model, optimizer = prepared(run)
         run.resume(model=model, optimizer=optimizer)
-        for _ in range(2):
-            step(run, model, optimizer, torch.ones(4, 2))
-    assert capsys.readouterr().err.count("a resume will not repeat") == 1
+        step(run, model, optimizer, torch.ones(4, 2))
 
 
 def scheduled(steps):
@@ -265,12 +263,6 @@ def test_the_example_loads_init():
     for init, message in (("missing.pt", "does not exist"), ("other.pt", "does not fit")):
         with pytest.raises(UserError, match=message):
             regression.train(load_config(regression.Config, path="fourth", init=init))
-
-
-def test_a_recipe_that_may_ignore_init_is_told(capsys):
-    with Run(configured(init="weights.pt")) as run:
-        run.resume(model=nn.Linear(1, 1))
-    assert "call run.load_init" in capsys.readouterr().err
 
 
 def counting(stop_at=None, late=False, tests=True, best="score", **values):

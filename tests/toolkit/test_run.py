@@ -39,7 +39,7 @@ def test_it_learns_and_leaves_a_whole_run_folder():
     assert [row["step"] for row in metrics(run)] == [50, 100, 150, 200]
     assert metrics(run)[-1]["epoch"] == 200 * 48 // 500
     board = EventAccumulator(str(run / "tensorboard")).Reload()
-    assert {"train/loss", "val/error", "test/num_tasks_evaled"} <= set(board.Tags()["scalars"])
+    assert {"train/loss", "val/error", "validation/error"} <= set(board.Tags()["scalars"])
 
 
 @pytest.mark.parametrize("processes", [1, 3])
@@ -113,7 +113,7 @@ def test_changed_data_is_refused():
     with Run(config, data={"data": "first"}) as run:
         run.resume(model=torch.nn.Linear(1, 1))
         run.save()
-    with pytest.raises(UserError, match="data: its files"), Run(config, data={"data": "second"}):
+    with pytest.raises(UserError, match="content of data"), Run(config, data={"data": "second"}):
         pass
 
 

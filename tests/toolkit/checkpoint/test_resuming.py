@@ -152,8 +152,9 @@ def test_results_are_appended(start):
         Path("results.json").write_text(start)
     before = read_results(Path())
     for number in range(2):
-        add_result(Path(), {"tasks": [number]})
-    assert read_results(Path()) == [*before, {"tasks": [0]}, {"tasks": [1]}]
+        add_result(Path(), {"split": "test", "tasks": [number]})
+    added = [{"split": "test", "tasks": [number]} for number in range(2)]
+    assert read_results(Path()) == [*before, *added]
 
 
 @pytest.mark.parametrize(("cut", "steps"), [(1, [1, 2, 3, 4, 5]), (9, [1, 2, 3, 5])])

@@ -19,7 +19,8 @@ from toolkit import Run, UserError, load_config
 def listed(capsys, *words):
     capsys.readouterr()
     main(["runs", *words])
-    return {line.split()[0]: line.split()[1:] for line in capsys.readouterr().out.splitlines()}
+    table = capsys.readouterr().out.partition("\n\n")[0]
+    return {line.split()[0]: line.split()[1:] for line in table.splitlines()}
 
 
 def test_runs_are_listed_as_running_stopped_or_finished(capsys):
@@ -67,7 +68,7 @@ def test_a_resumed_run_logs_to_the_same_ids(clients):
     assert ids == [None, "from-the-server", None]
     logged = [call.args[0] for call in wandb.init.return_value.log.call_args_list]
     assert [row["step"] for row in logged if "train/loss" in row] == [2, 4, 2]
-    assert any("test/error" in call.args[0] for call in mlflow.log_metrics.call_args_list)
+    assert any("validation/error" in call.args[0] for call in mlflow.log_metrics.call_args_list)
 
 
 def test_a_tracker_that_fails_does_not_stop_training(clients, capsys):
