@@ -254,7 +254,7 @@ class Recorder(observing.Observer):
     def _jitter_weights(self) -> None:
         generator = torch.Generator().manual_seed(0)
         for parameter in nn.ModuleList(self._networks.values()).parameters():
-            if parameter.is_floating_point():
+            if not nn.parameter.is_lazy(parameter) and parameter.is_floating_point():
                 noise = torch.randn(parameter.shape, generator=generator)
                 parameter.detach().mul_(1 + _JITTER * noise)
 

@@ -136,7 +136,7 @@ def summarise(leaf: Any) -> Summary:
 def _as_array(leaf: Any) -> np.ndarray:
     if not torch.is_tensor(leaf):
         return np.asarray(leaf)
-    tensor = leaf.detach().cpu().to_dense()
+    tensor = torch.empty(0) if torch.nn.parameter.is_lazy(leaf) else leaf.detach().cpu().to_dense()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     is_narrow = tensor.is_floating_point() and tensor.element_size() < 4

@@ -6,8 +6,10 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
-from recipes.cli import main
+from benchmarks.faults.__main__ import arguments
+from recipes.cli import build_parser, main
 from tests.harness import ROOT, in_processes, run_script
 from toolkit.check.promises import EVALUATION, PLAIN, PROCESSES, REPEAT, RESUME, RESUME_ON_TWO
 
@@ -59,7 +61,9 @@ def test_a_sound_script_passes_a_broken_one_fails_and_the_users_run_is_untouched
         "crashes.py": "KeyError: 'absent'",
     }
     sound, broken, *refused = checked(
-        f"{ROOT}/examples/regression.py --path mine", f"{FAULTY} --faults unseeded", *refusals
+        f"{ROOT}/examples/regression.py --path mine --mirror store --restarts 2",
+        f"{FAULTY} --faults unseeded",
+        *refusals,
     )
     assert (sound[0], outcomes(sound[1])) == (0, dict.fromkeys(PROMISES, "holds")), sound[1]
     assert (broken[0], outcomes(broken[1])[REPEAT]) == (1, "BROKEN")
@@ -70,6 +74,79 @@ def test_a_sound_script_passes_a_broken_one_fails_and_the_users_run_is_untouched
     for script in ("bare.py", "crashes.py"):
         Path(script).unlink()
     assert contents(".") == before
+
+
+def planted(script, fault):
+    return shlex.join(arguments(script, fault))
+
+
+def test_a_script_without_a_run_reads_the_users_data_and_leaves_their_files_alone(monkeypatch):
+    Path("project").mkdir()
+    monkeypatch.chdir("project")
+    Path("out").mkdir()
+    torch.save({"step": 23}, "out/last.pt")
+    torch.save(torch.randn(64, 4), "points.pt")
+    Path("train.log").write_text("mine")
+    save = "import torch; torch.save(1, 'out/last.pt'); print(1 / 0)"
+    Path("makes_no_folder.py").write_text(save)
+    Path("clears.py").write_text(f"import shutil; shutil.rmtree('{Path.cwd()}/out')")
+    before, script = contents("."), planted("with_torch", "none")
+    sound, twice, saved, *refused = checked(
+        f"{script} --data points.pt",
+        planted("with_torch", "step_twice"),
+        "makes_no_folder.py",
+        "clears.py",
+        f"{script} --out {Path.cwd()}",
+    )
+    expected = dict.fromkeys(PROMISES, "not checked") | {REPEAT: "holds", RESUME: "holds"}
+    assert (sound[0], outcomes(sound[1])) == (0, expected), sound[1]
+    assert "24 updates compared, with kills after the saves at 4, 12, 16" in sound[1]
+    assert twice[0] == 1 and "update 5: the gradient `Sequential.0.weight`" in twice[1]
+    assert "a step is done twice" in twice[1]
+    assert saved[0] == 2 and "ZeroDivisionError" in saved[1]
+    for status, output in refused:
+        assert status == 2 and f"it would change {Path.cwd()}/" in output, output
+    assert contents(".") == before
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--resume_with --go a.py -x 1",
+        "a.py -x 1 --resume_with --go",
+        "a.py --resume_with=--go -x 1",
+    ],
+)
+def test_the_flags_for_a_resume_may_stand_anywhere(words):
+    parsed = build_parser().parse_args(["check", *words.split()])
+    assert (parsed.script, parsed.flags, parsed.resume_with) == ("a.py", ["-x", "1"], ["--go"])
+
+
+# For each script, words that the report of a fault must have. `benchmarks.faults` plants more.
+CAUSES = {
+    "with_torch": {
+        "optimizer": "the optimiser's state",
+        "numpy": "a random generator is not restored: NumPy's",
+        "ema": "update 8: the saved tensor `ema.0.weight`",
+    },
+    "with_accelerate": {
+        "scheduler": "update 6: the learning rate",
+        "no_skip": "the data's order:",
+        "never_loads": "started again from the beginning",
+        "unseeded": "update 1: the starting weight",
+    },
+    "with_lightning": {"generator": "a random generator is not restored: torch's"},
+    "with_trainer": {},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", CAUSES)
+def test_a_script_without_a_run_passes_if_sound_and_else_is_told_the_cause(script):
+    sound, *broken = checked(*(planted(script, fault) for fault in ("none", *CAUSES[script])))
+    assert (sound[0], outcomes(sound[1])[RESUME]) == (0, "holds"), sound[1]
+    for (status, output), words in zip(broken, CAUSES[script].values(), strict=True):
+        assert status == 1 and words in output, output
 
 
 # The faults, the promises that do not simply hold, and words that the report must have.

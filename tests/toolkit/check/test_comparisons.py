@@ -36,6 +36,11 @@ def test_every_kind_of_batch_has_named_leaves():
     assert sizes == {"boxes.0": 8, "boxes.1": 0, "ids": 2, "text": 1}
 
 
+def test_a_lazy_layer_is_empty_until_its_first_batch():
+    state = nn.LazyBatchNorm1d().state_dict()
+    assert [summarise(leaf).size for _, leaf in leaves(state)] == [0, 0, 0, 0, 1]
+
+
 def gradients(*errors):
     return Trace(
         {
