@@ -1,11 +1,12 @@
 """Steadyloop beside the programs that people would use instead, taking turns in one process."""
 
-import copy
+import importlib.util
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,64 +14,77 @@ import torch
 from benchmarks.speed import Bench, Row, quiet
 from recipes import ftr
 from recipes.inpainting import Inpainter
-from recipes.inpainting.model import InpaintingModel, generator_inputs
+from recipes.inpainting.model import InpaintingModel
 from recipes.inpainting.networks.optimizations import use_real_fourier_transforms
 from toolkit import load_config
 from toolkit.checkpoint import export_folder
 
 _BIG_LAMA = {"generator.blocks": 18, "generator.layout": "lama"}
-_SIDE = 512
+# For each side: the turns to time, and the target for our time as a share of the faster peer's.
+_SIDES = {256: (3, 1), 512: (2, 1 / 1.2), 1024: (1, 1)}
 
 
-def _in_turns(*works: Callable[[], object], turns: int = 5) -> list[tuple[float, float]]:
-    """Each one's median seconds, by the clock and of CPU time, after two turns that warm up."""
+def _in_turns(*works: Callable[[], object], turns: int) -> list[tuple[float, float]]:
+    """Each one's median seconds, by the clock and of CPU time, after a turn that warms up."""
 
     def seconds(work: Callable[[], object]) -> tuple[float, float]:
         wall, cpu = time.perf_counter(), time.process_time()
         work()
         return time.perf_counter() - wall, time.process_time() - cpu
 
-    rounds = [[seconds(work) for work in works] for _ in range(2 + turns)][2:]
+    rounds = [[seconds(work) for work in works] for _ in range(1 + turns)][1:]
     return [tuple(pair) for pair in np.median(rounds, axis=0)]
+
+
+def _engines(path: Path, side: int) -> dict[str, Callable[[dict], object]]:
+    """Load the peers in fp32 and for this one size, which lets them fold the most constants."""
+    import onnxruntime
+
+    options, threads = onnxruntime.SessionOptions(), torch.get_num_threads()
+    options.intra_op_num_threads = threads
+    options.add_free_dimension_override_by_name("side", side)
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    engines = {"onnxruntime": partial(session.run, None)}
+    if not importlib.util.find_spec("openvino"):
+        print("OpenVINO is skipped, because openvino is not installed", file=sys.stderr)
+        return engines
+    import openvino
+
+    model = openvino.Core().read_model(path)
+    model.reshape({"image": [1, 3, side, side], "mask": [1, 1, side, side]})
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    return engines | {"OpenVINO": openvino.compile_model(model, "CPU", settings)}
 
 
 @torch.no_grad()
 def big_lama(bench: Bench) -> Iterator[Row]:
-    import onnxruntime
-
     config = load_config(ftr.Config, "lama", **_BIG_LAMA)
     model, rng = InpaintingModel.build(config), np.random.default_rng(0)
     export_folder(bench.scratch, config, model.networks(), card="")
-    rgbs = rng.integers(256, size=(1, _SIDE, _SIDE, 3), dtype=np.uint8)
-    holes = rng.random((1, _SIDE, _SIDE)) < 0.2
-    inputs = tuple(generator_inputs(config, torch.device("cpu"), image=rgbs, mask=holes).values())
-    network = model.generator.generator.eval()
-
-    # Both peers get this one size, which lets them fold the most into constants.
+    network, path = model.generator.generator.eval(), bench.scratch / "big-lama.onnx"
+    use_real_fourier_transforms(network)
+    axes = {name: {2: "side", 3: "side"} for name in ("image", "mask")}
+    example = torch.zeros(1, 4, 64, 64).split(3, 1)
     with quiet(), warnings.catch_warnings(action="ignore"):
-        traced = torch.jit.trace(copy.deepcopy(network), inputs, check_trace=False)
-        frozen = torch.jit.optimize_for_inference(torch.jit.freeze(traced))
-        use_real_fourier_transforms(network)
-        torch.onnx.export(network, inputs, path := bench.scratch / "big-lama.onnx", verbose=False)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    feed = {port.name: x.numpy() for port, x in zip(session.get_inputs(), inputs, strict=True)}
+        torch.onnx.export(
+            network, example, str(path), input_names=list(axes), dynamic_axes=axes, dynamo=False
+        )
+    inpainter = Inpainter(bench.scratch, window=max(_SIDES), device="cpu")
 
-    ours, onnx, script = _in_turns(
-        partial(Inpainter.load(bench.scratch, "cpu")._model.fill, rgbs, holes),
-        partial(session.run, None, feed),
-        partial(frozen, *inputs),
-        turns=3,
-    )
-    wall, cpu = (ours[clock] / min(onnx[clock], script[clock]) for clock in (0, 1))
-    yield Row(
-        f"big-lama at {_SIDE}×{_SIDE} in `Inpainter`, against the faster peer",
-        f"{ours[0]:.2f} s; onnxruntime {onnx[0]:.2f}, frozen TorchScript {script[0]:.2f}: "
-        f"{wall:.2f}×. In CPU time {ours[1]:.2f}, {onnx[1]:.2f} and {script[1]:.2f}: {cpu:.2f}×",
-        "at most 1×",
-        wall <= 1,
-    )
+    for side, (turns, target) in _SIDES.items():
+        rgb = rng.integers(256, size=(side, side, 3), dtype=np.uint8)
+        hole = rng.random((side, side)) < 0.2
+        engines, feed = _engines(path, side), inpainter.onnx_inputs(rgb, hole)
+        works = (partial(engine, feed) for engine in engines.values())
+        ours, *peers = _in_turns(partial(inpainter, rgb, hole), *works, turns=turns)
+        wall, cpu = ours / np.min(peers, axis=0)
+        times = ", ".join(f"{name} {one[1]:.2f}" for name, one in zip(engines, peers, strict=True))
+        yield Row(
+            f"big-lama at {side}×{side} in `Inpainter`, against the faster peer",
+            f"{ours[1]:.2f} s of CPU time; {times}: {cpu:.2f}×. By the clock {wall:.2f}×",
+            f"at most {target:.2f}×",
+            wall <= target,
+        )
 
 
 def ppo(_: Bench) -> Iterator[Row]:

@@ -97,7 +97,9 @@ def optimize_for_inference(model: InpaintingModel, performance: Performance) -> 
         performance.place(network)
     is_wide = model.config.generator.width >= _WIDE
     if performance.device.type == "cpu" and not performance.plain and is_wide:
-        optimizations.widen_convolutions(model.generator.get_submodule("generator"))
+        generator = model.generator.get_submodule("generator")
+        optimizations.widen_convolutions(generator)
+        optimizations.use_onednn(generator)
     return model
 
 

@@ -35,6 +35,14 @@ def widen_convolutions(network: nn.Module, pad_ends: bool = False) -> None:
             _replace_forward(conv, _padded_conv)
 
 
+def use_onednn(network: nn.Module) -> None:
+    """Run 1×1 convolutions in oneDNN on x86. On one thread PyTorch picks a slower kernel."""
+    if torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability():
+        for conv in network.modules():
+            if is_plain_conv(conv, padding=0) and conv.kernel_size == (1, 1):
+                _replace_forward(conv, _onednn_conv)
+
+
 def use_fourier_matrices(network: nn.Module, matrices: tuple[Tensor, ...]) -> None:
     """Train the Fourier units with these `fourier_matrices`, on maps of their size."""
     small = fourier_matrices(_PROBE_SIDE, torch.float64)
@@ -105,6 +113,10 @@ def _padded_conv(conv: Any, maps: Tensor) -> Tensor:
     output = F.conv2d(_pad_to_eight(maps, 1), kernel, None, conv.stride, conv.padding)
     output = output[:, : conv.out_channels]
     return output if conv.bias is None else output + conv.bias.to(output.dtype)[:, None, None]
+
+
+def _onednn_conv(conv: Any, maps: Tensor) -> Tensor:
+    return torch.mkldnn_convolution(maps, conv.weight, conv.bias, (0, 0), (1, 1), (1, 1), 1)
 
 
 def _conv7x7_by_columns(conv: Any, maps: Tensor) -> Tensor:
