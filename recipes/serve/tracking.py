@@ -1,5 +1,9 @@
 """The tracking page."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -7,102 +11,145 @@ import av
 import cv2
 import gradio as gr
 import numpy as np
+from PIL import Image
 
-from recipes.serve.page import Page, Updates, argument
+from recipes.serve import widgets
+from recipes.serve.page import Changes, Job, Page, State, Tab, View
 from recipes.tracking import Tracker, open_video, track_video
-from recipes.tracking.data.annotations import parse_box_flag
+from recipes.tracking.boxes import MIN_SIDE
+from recipes.tracking.data.annotations import parse_box
 from recipes.tracking.data.scenes import PhotoClips
-from toolkit import require
+from toolkit import UserError, require
 from toolkit.data import built_in_photos, rng_for
 
-_MARK = (255, 0, 128)
-Corner = tuple[int, int]
+# A pointer that moves less than this share of the picture has clicked, not dragged.
+_SLIP = 0.02
 
 
-def build(page: Page) -> None:
-    tracker, example = Tracker.load(page.model), page.new_path("example.mp4")
-    example_box = _write_example(example)
+@dataclass(frozen=True)
+class Clip(State):
+    video: Any = ()
+    frame: Callable[[int], tuple[Image.Image, tuple[int, int]]] | None = None
+    """A function from a frame's number to its preview and its full size."""
+    start: int = 1
+    text: str = ""
+    """The boxes, as they were typed."""
+    corner: np.ndarray | None = None
+    """The first corner of a box that is being marked."""
 
-    gr.Markdown("# Tracking\nClick two opposite corners of each target, and press **Track**.")
-    video, corner = gr.State(), gr.State()
-    with gr.Row():
-        with gr.Column(min_width=300):
-            frame = gr.Image(
-                label="Mark the targets", interactive=False, buttons=[], height=400, elem_id="frame"
-            )
-            start = gr.Slider(1, 2, 1, step=1, label="Start at frame")
-            boxes = gr.Textbox(label="Boxes as X,Y,W,H, one to a line", lines=2, interactive=True)
-            with gr.Row():
-                track_button = gr.Button("Track", variant="primary", min_width=100)
-                clear_button = gr.Button("Clear the boxes", min_width=100)
-            page.message.render()
-        with gr.Column(min_width=300):
-            result = gr.Video(label="Result", interactive=False, autoplay=True, height=400)
-            downloads = gr.File(label="Boxes and confidences", interactive=False, elem_id="results")
-            upload = page.upload("Your video")
-    page.command.render()
 
-    def show(path: Path, number: int, text: str, first_corner: Corner | None = None) -> Updates:
-        require(path, "drop a video first")
-        image = open_video(path)[int(number) - 1].copy()
-        thickness = max(round(max(image.shape) / 300), 1)
-        for box in _parse_boxes(text):
-            cv2.rectangle(image, box.clip(-1e6, 1e6).round().astype(int).tolist(), _MARK, thickness)
-        if first_corner:
-            cv2.circle(image, first_corner, 2 * thickness, _MARK, -1)
-        flags = [f"--box={line.replace(' ', '')}" for line in text.splitlines() if line.strip()]
-        words = [argument(path), *flags, "--start", int(number), "-o", "tracked"]
-        command = page.command_line("track", *words)
-        return {frame: image, boxes: text, corner: first_corner} | command
+class TrackingPage(Page[Clip]):
+    empty, takes = Clip(), "video"
 
-    def open_file(path: str | Path, text: str = "") -> Updates:
-        count = len(open_video(Path(path)))
-        return show(Path(path), 1, text) | {
-            video: Path(path),
-            start: gr.Slider(maximum=max(count, 2), value=1, interactive=count > 1),
-            result: None,
-            downloads: None,
-            page.message: f"{Path(path).name} has {count:,} frames.",
-        }
+    def lay_out(self) -> None:
+        self.tracker, self.example = Tracker.load(self.model), self.new_path("example.mp4")
+        self.example_box = _write_example(self.example)
+        gr.Markdown("# Tracking\nClick two opposite corners of each target, and press **Track**.")
+        with gr.Row():
+            with gr.Column(min_width=300):
+                self.canvas = widgets.canvas("frame")
+                self.controls["start"] = gr.Slider(1, 2, 1, step=1, label="Start at frame")
+                self.boxes = gr.Textbox(label="Boxes as X,Y,W,H, one to a line", lines=2)
+                self.clear = gr.Button("Clear the boxes")
+                self.add_run_buttons("Track")
+            with gr.Column(min_width=300):
+                self.movie = gr.Video(label="Result", interactive=False, autoplay=True, height=400)
+                self.tables = gr.File(label="Boxes and confidences", elem_id="results")
+                self.add_upload()
 
-    def click(
-        path: Path, number: int, text: str, first: Corner | None, event: gr.SelectData
-    ) -> Updates:
-        x, y = map(int, event.index)
-        if not first:
-            return show(path, number, text, (x, y)) | {page.message: "Now the opposite corner."}
-        box = f"{min(x, first[0])},{min(y, first[1])},{abs(x - first[0])},{abs(y - first[1])}"
-        return show(path, number, f"{text}\n{box}".strip()) | {page.message: f"Marked {box}."}
+    def listen(self) -> None:
+        self.on(self.canvas.input, lambda tab, event: self.mark(tab, event.points))
+        self.on(self.boxes.input, lambda tab, text: self.edit(tab, text=text), self.boxes)
+        self.on(self.clear.click, lambda tab, _: self.edit(tab, text="", corner=None))
 
-    def track(path: Path, number: int, text: str, progress: Any = gr.Progress()) -> Updates:  # noqa: B008
-        targets = _parse_boxes(text)
-        require(targets, "there is no box yet. Click two opposite corners of the target")
-        updates, frames = show(path, number, text), open_video(path)
+    def open(self, path: Path) -> Changes:
+        video = open_video(path)
+
+        @lru_cache(1)
+        def frame(number: int) -> tuple[Image.Image, tuple[int, int]]:
+            image = Image.fromarray(video[number - 1])
+            return widgets.preview(image), image.size
+
+        status = "{} has {:,} frames of {}×{}.".format(path.name, len(video), *frame(1)[1])
+        text = self.example_box if path == self.example else ""
+        return {"video": video, "frame": frame, "text": text, "status": status}
+
+    def mark(self, tab: Tab, points: list[list[float]]) -> None:
+        """Take a click as one corner of a box, and a drag as both."""
+        state, ends = tab.state, np.clip([points[0], points[-1]], 0, 1)
+        require(state.frame, "no video is open. Drop one first")
+        first, last = (ends * state.frame(state.start)[1]).round().astype(int)
+        if np.ptp(ends, axis=0).max() < _SLIP:
+            first, last = state.corner, first
+        if first is None:
+            return self.edit(tab, corner=last, status="Now click the opposite corner.")
+        if abs(last - first).min() < MIN_SIDE:
+            return self.edit(tab, corner=None, status="That box has no size. Mark it again.")
+        box = _box_text(np.r_[np.minimum(first, last), abs(last - first)])
+        text = f"{state.text.strip()}\n{box}".strip()
+        return self.edit(tab, corner=None, text=text, status=f"Marked {box}.")
+
+    def run(self, state: Clip, job: Job) -> Changes:
+        boxes, count = _boxes(state.text), len(state.video)
+        require(boxes, "there is no box yet. Click two opposite corners of the target")
+
+        def on_frame(number: int, _: object) -> None:
+            job.progress = f"Tracking frame {number:,} of {count:,}…"
+            job.stop_if_asked()
+
+        out = self.new_path("tracked")
         written = track_video(
-            tracker,
-            frames,
-            targets,
-            page.new_path("").resolve(),
-            start=int(number),
-            on_frame=lambda done, _: progress((done, len(frames)), unit="frames"),
+            self.tracker, state.video, boxes, out, start=state.start, on_frame=on_frame
         )
-        count = f"{len(targets)} target{'s' * (len(targets) > 1)}"
-        return updates | {
-            result: next(str(file) for file in written if file.suffix == ".mp4"),
-            downloads: [str(file) for file in written if file.suffix != ".mp4"],
-            page.message: f"Tracked {count} through frames {number:,} to {len(frames):,}.",
+        targets = f"{len(boxes)} target{'s' * (len(boxes) > 1)}"
+        status = f"Tracked {targets} through frames {state.start:,} to {count:,} of {state.name}."
+        return {"results": tuple(written), "status": status}
+
+    def draw(self, state: Clip) -> View:
+        *tables, movie = [*map(str, state.results)] or [""]
+        count = len(state.video)
+        return {
+            self.canvas: {"value": {"url": _marked_frame(state)}},
+            self.controls["start"]: {"maximum": max(count, 2), "interactive": count > 1},
+            self.boxes: {"value": state.text},
+            self.movie: {"value": movie or None},
+            self.tables: {"value": tables or None, "visible": bool(tables)},
         }
 
-    page.on([page.blocks.load], lambda: open_file(example, example_box))
-    page.on([upload.upload], open_file, [upload], frame)
-    page.on([start.change, boxes.blur], show, [video, start, boxes])
-    page.on([frame.select], click, [video, start, boxes, corner])
-    page.on([clear_button.click], lambda path, number: show(path, number, ""), [video, start])
-    page.on([track_button.click], track, [video, start, boxes], result)
+    def commands(self, state: Clip) -> list[list[Any]]:
+        flags = [f"--box={_box_text(box)}" for box in _boxes(state.text)]
+        words = ["track", self.input_of(state), *flags, "--start", state.start, "-o", "tracked"]
+        return [words] if flags else []
 
 
-def _parse_boxes(text: str) -> list[np.ndarray]:
-    return [parse_box_flag(line) for line in text.splitlines() if line.strip()]
+def _boxes(text: str) -> list[np.ndarray]:
+    boxes = []
+    for line in filter(str.strip, text.splitlines()):
+        try:
+            boxes.append(parse_box(line))
+        except ValueError:
+            raise UserError(f"a box is four numbers, X,Y,W,H, not {line!r}") from None
+        require(min(boxes[-1][2:]) >= MIN_SIDE, f"the box {line.strip()} has no size")
+    return boxes
+
+
+def _box_text(box: np.ndarray) -> str:
+    return ",".join(f"{value:.15g}" for value in box)
+
+
+def _marked_frame(state: Clip) -> str | None:
+    if not state.frame:
+        return None
+    preview, size = state.frame(state.start)
+    image, scale = np.array(preview), max(preview.size) / max(size)
+    for line in state.text.splitlines():
+        with suppress(UserError):  # The page's message reports it.
+            for box in _boxes(line):
+                rectangle = (box * scale).clip(-1e6, 1e6).round().astype(int).tolist()
+                cv2.rectangle(image, rectangle, widgets.MARK, 3)
+    if state.corner is not None:
+        cv2.circle(image, (state.corner * scale).astype(int).tolist(), 7, widgets.MARK, -1)
+    return widgets.data_url(Image.fromarray(image))
 
 
 def _write_example(path: Path) -> str:
@@ -114,4 +161,7 @@ def _write_example(path: Path) -> str:
         for image in scene.frames():
             container.mux(stream.encode(av.VideoFrame.from_ndarray(image)))
         container.mux(stream.encode())
-    return ",".join(str(round(value)) for value in scene.track.boxes[0])
+    return _box_text(scene.track.boxes[0].round())
+
+
+PAGE = TrackingPage

@@ -1,75 +1,71 @@
-"""A real server and a real browser."""
+"""A real server, in this process, and a real browser."""
 
 import os
 import shutil
-import signal
-import subprocess
-import sys
-from contextlib import contextmanager
+import threading
+from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from recipes.serve.page import Page
+from recipes.serve.server import serving
 from tests.harness import ROOT
 from toolkit.distributed.launching import free_port
 
-MODELS = ROOT / "tests/formats/0.1.0"
-_SECONDS = 180
-# The paint canvas redraws itself at every frame, which in software would take both cores.
-_FEW_FRAMES = """
-window.requestAnimationFrame = (draw) => setTimeout(() => draw(performance.now()), 300);
-window.cancelAnimationFrame = clearTimeout;
-"""
+RECIPES = {"inpainting": "zits", "tracking": "tracker", "volumes": "segmenter", "rl": "policy"}
+_SECONDS = 90
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def browser():
     chromium = shutil.which("chromium")
     if not chromium:
         pytest.skip("there is no browser: install chromium")
     expect.set_options(timeout=1000 * _SECONDS)
     with sync_playwright() as playwright:
-        # The paint canvas needs WebGL, which a machine without a GPU draws in software.
-        flags = ["--enable-unsafe-swiftshader", "--disable-quic"]
-        yield playwright.chromium.launch(executable_path=chromium, args=flags)
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
 
 
 @pytest.fixture
-def serving(browser):
-    """`with serving(recipe) as open_tab`. No tab may ask any other address for anything."""
+def open_page(browser):
+    """Return a tab of a domain's page. It may ask no other address for anything."""
+    port, faults = free_port(), []
+    url = f"http://127.0.0.1:{port}"
 
-    @contextmanager
-    def start(recipe):
-        port = free_port()
-        url, elsewhere = f"http://127.0.0.1:{port}", []
-        command = ["-m", "recipes.cli", "serve", MODELS / recipe / "export", "--port", str(port)]
-        environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-        server = subprocess.Popen(
-            [sys.executable, *command], stdout=subprocess.PIPE, text=True, env=environment
-        )
+    def refuse(route):
+        faults.append(route.request.url)
+        route.abort()
 
-        def refuse(route):
-            elsewhere.append(route.request.url)
-            route.abort()
+    def start(domain):
+        # A relative path, which the command shown must not depend on.
+        model = os.path.relpath(ROOT / "tests/formats/0.1.0" / RECIPES[domain] / "export")
+        blocks = stack.enter_context(serving(model, domain, "127.0.0.1", port))
+        context = browser.new_context(base_url=url, viewport={"width": 1280, "height": 1000})
+        stack.enter_context(context).set_default_timeout(1000 * _SECONDS)
+        context.route(lambda address: address.startswith("http") and url not in address, refuse)
+        context.on("weberror", lambda error: faults.append(error.error))
+        tab = context.new_page()
+        tab.goto("/")
+        tab.stop_server = blocks.close
+        return tab
 
-        def open_tab():
-            tab = browser.new_context(
-                base_url=url, viewport={"width": 1280, "height": 900}
-            ).new_page()
-            tab.set_default_timeout(1000 * _SECONDS)
-            tab.route(lambda address: address.startswith("http") and url not in address, refuse)
-            tab.add_init_script(_FEW_FRAMES)
-            tab.goto("/")
-            return tab
+    with mock.patch.dict(os.environ), ExitStack() as stack:
+        yield start
+    assert not faults
 
-        try:
-            assert any(url in line for line in server.stdout)
-            yield open_tab
-        finally:
-            for context in browser.contexts:
-                context.close()
-            server.send_signal(signal.SIGTERM)
-            server.communicate(timeout=_SECONDS)
-        assert (elsewhere, server.returncode) == ([], 0)
 
-    return start
+@pytest.fixture
+def gate(monkeypatch):
+    """While this event is clear, a job waits before it runs, as a long one would."""
+    event, start = threading.Event(), Page.start
+
+    def start_behind_gate(page, tab):
+        page._worker.submit(event.wait, _SECONDS)
+        start(page, tab)
+
+    monkeypatch.setattr(Page, "start", start_behind_gate)
+    event.set()
+    yield event
+    event.set()

@@ -1,9 +1,13 @@
+import os
 import socket
+import subprocess
+import sys
 
 import pytest
 
 from recipes.cli import main
 from tests.harness import ROOT
+from toolkit.distributed.launching import free_port
 
 TRACKER = str(ROOT / "tests/formats/0.1.0/tracker/export")
 
@@ -29,3 +33,17 @@ def test_a_port_that_cannot_be_used_is_refused(capsys):
 def test_a_wrong_model_or_flag_is_refused(capsys):
     assert "takes no --env" in refusal(capsys, TRACKER, "--env", "CartPole-v1")
     assert "nothing does not exist" in refusal(capsys, "nothing")
+
+
+@pytest.mark.slow
+def test_a_terminated_server_removes_its_files(tmp_path):
+    command = [sys.executable, "-m", "recipes.cli", "serve", TRACKER, "--port", str(free_port())]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": str(tmp_path)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
+        try:
+            assert any("open http://127.0.0.1" in line for line in server.stdout)
+            assert list(tmp_path.glob("steadyloop-*/*/example.mp4"))
+        finally:
+            server.terminate()
+            server.communicate(timeout=90)
+    assert (server.returncode, list(tmp_path.glob("steadyloop-*"))) == (0, [])

@@ -1,7 +1,8 @@
-"""Each page's main job, in a browser. The command line that it shows must give the same."""
+"""Each page in a browser, on and off the shortest path. Its command must give the same result."""
 
 import re
 import shlex
+from contextlib import chdir
 from pathlib import Path
 
 import av
@@ -17,21 +18,22 @@ from tests.formats import releases
 pytestmark = pytest.mark.slow
 
 
-def await_message(tab, pattern):
-    box = tab.locator("#message textarea")
-    expect(box).to_have_value(re.compile(pattern))
-    return box.input_value()
+def await_message(tab, pattern, kind="status"):
+    line = tab.locator(f"#message .{kind}")
+    expect(line).to_have_text(re.compile(pattern))
+    return line.text_content()
 
 
-def press(tab, name):
-    tab.get_by_role("button", name=name, exact=True).click()
+def button(tab, name):
+    return tab.get_by_role("button", name=name, exact=True)
 
 
-def upload(tab, path):
-    zone = tab.locator("#upload")
-    if (clear := zone.get_by_label("Clear")).count():
-        clear.click()
-    zone.locator("input[type=file]").set_input_files(path)
+def command(tab):
+    return tab.locator("#command textarea")
+
+
+def upload(tab, name):
+    tab.locator("#upload input[type=file]").set_input_files(Path("downloads", name))
 
 
 def download(tab, control):
@@ -43,162 +45,241 @@ def download(tab, control):
 
 
 def run_shown_command(tab):
-    program, *words = shlex.split(tab.locator("#command textarea").input_value())
-    assert program == "steadyloop"
-    main(words)
+    """Save the files that it offers, and paste it beside the other downloads, twice."""
+    offered = [download(tab, link) for link in tab.locator("#inputs a[download]").all()]
+    with chdir("downloads"):
+        for line in command(tab).input_value().split(" &&\n") * 2:
+            program, *words = shlex.split(line)
+            assert program == "steadyloop"
+            main(words)
+    return offered
 
 
-def paint(tab, across):
-    """A vertical stroke, so many pixels to the right of the canvas's centre."""
-    canvas = tab.locator("#editor canvas").first
+def stroke(tab, *points):
+    """Press, move and release on the canvas, at shares of its width and height."""
+    canvas = tab.locator("canvas")
     canvas.scroll_into_view_if_needed()
-    tab.wait_for_timeout(2000)  # The canvas gives no sign of having taken a new photo.
-    tab.locator("#editor").get_by_label("Brush").first.click()
     box = canvas.bounding_box()
-    x, y = box["x"] + box["width"] / 2 + across, box["y"] + box["height"] / 2
-    tab.mouse.move(x, y - 30)
-    tab.mouse.down()
-    tab.mouse.move(x, y + 30, steps=3)
+    for number, (x, y) in enumerate(points):
+        tab.mouse.move(box["x"] + x * box["width"], box["y"] + y * box["height"])
+        if number == 0:
+            tab.mouse.down()
     tab.mouse.up()
 
 
-def test_inpainting(serving):
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation], exif[ExifTags.Base.Copyright] = 6, "mine"
-    Image.fromarray(releases.photo(0, 200, 300)).resize((6000, 4000)).save("phone.jpg", exif=exif)
-    upright = np.array(ImageOps.exif_transpose(Image.open("phone.jpg")))
-    Path("<img src=x> it's.png").write_text("not an image")
-    Path("secret.txt").write_text("secret")
-
-    with serving("zits") as open_tab:
-        tab = open_tab()
-        await_message(tab, "painted already")
-        tab.wait_for_timeout(2000)
-        press(tab, "Fill")
-        await_message(tab, "Filled")
-
-        upload(tab, "<img src=x> it's.png")
-        assert "/" not in await_message(tab, "Error: .*png is not an image")
-        assert tab.locator("img[src=x]").count() == 0
-        upload(tab, "phone.jpg")
-        await_message(tab, "phone.jpg is 4000×6000")
-        tab.wait_for_timeout(2000)
-        press(tab, "Fill")
-        await_message(tab, "Error: the mask is empty")
-
-        paint(tab, 0)
-        tab.get_by_label("number input for Grow the mask").fill("20")
-        press(tab, "Fill")
-        first = await_message(tab, "Filled")
-        paint(tab, 60)
-        tab.get_by_label("number input for Grow the mask").fill("0")
-        press(tab, "Fill")
-        await_message(tab, f"^(?!{first})Filled")
-        both = np.array(Image.open(download(tab, tab.get_by_text("Download the mask"))))
-        press(tab, "Undo the fill")
-        await_message(tab, "undone")
-        mask = download(tab, tab.get_by_text("Download the mask"))
-        result = Image.open(download(tab, tab.get_by_text("Download the photo")))
-
-        hole, filled = np.array(Image.open(mask)), np.array(result)
-        assert hole[3000, 2000] and (both >= hole).all() and both.sum() > hole.sum()
-        assert np.array_equal(filled[~hole], upright[~hole])
-        assert not np.array_equal(filled[hole], upright[hole])
-        assert result.getexif()[ExifTags.Base.Copyright] == "mine"
-        mask.rename("mask.png")
-        run_shown_command(tab)
-        assert np.abs(np.array(Image.open("phone-filled.png"), int) - filled).max() <= 1
-
-        for path in (Path("secret.txt").absolute(), "secret.txt", "/etc/passwd"):
-            assert tab.request.get(f"/gradio_api/file={path}").status == 403
-        tab.close()
-        other = open_tab()
-        await_message(other, "painted already")
-        assert "phone" not in other.content() + other.request.get("/config").text()
+def await_mark(tab, x, y, is_marked=True):
+    """Wait until the canvas is pink at this point, or is not."""
+    script = """([x, y, wanted]) => {
+        const canvas = document.querySelector("canvas"), pen = canvas.getContext("2d");
+        const [red, green] = pen.getImageData(x * canvas.width, y * canvas.height, 1, 1).data;
+        return red - green > 70 == wanted;
+    }"""
+    tab.wait_for_function(script, arg=[x, y, is_marked], polling=100)
 
 
-def test_tracking(serving):
-    Path("empty.mp4").write_text("not a video")
-    with Path("<b>huge.mp4").open("wb") as sparse:
-        sparse.truncate(1025 << 20)
-    with av.open("clip.mp4", "w") as container:
-        stream = container.add_stream("libx264", 10, width=320, height=240)
-        for seed in range(6):
-            frame = av.VideoFrame.from_ndarray(releases.photo(seed, 240, 320))
-            container.mux(stream.encode(frame))
+def write_video(name, count, width, height, **options):
+    with av.open(f"downloads/{name}", "w", options=options) as container:
+        stream = container.add_stream("libx264", 10, {"preset": "ultrafast"})
+        stream.width, stream.height = width, height
+        for seed in range(count):
+            image = Image.fromarray(releases.photo(seed, 90, 160)).resize((width, height))
+            container.mux(stream.encode(av.VideoFrame.from_image(image)))
         container.mux(stream.encode())
 
-    with serving("tracker") as open_tab:
-        tab = open_tab()
-        await_message(tab, "example.mp4 has")
-        press(tab, "Track")
-        await_message(tab, "Tracked 1")
-        upload(tab, "<b>huge.mp4")
-        await_message(tab, "Error: <b>huge.mp4 is over the limit of 1,024 MiB")
-        upload(tab, "empty.mp4")
-        await_message(tab, "Error: .*empty.mp4")
-        upload(tab, "clip.mp4")
-        await_message(tab, "clip.mp4 has 6 frames")
-        press(tab, "Track")
-        await_message(tab, "Error: there is no box")
 
-        tab.get_by_label("number input for Start at frame").fill("3")
-        image = tab.locator("#frame img")
-        for corner, reply in zip((0.3, 0.45, 0.7, 0.55), ("opposite", "Marked") * 2, strict=True):
-            tab.wait_for_timeout(500)
-            size = image.bounding_box()
-            image.click(position={"x": corner * size["width"], "y": corner * size["height"]})
-            await_message(tab, reply)
-        press(tab, "Track")
-        await_message(tab, "Tracked 2 targets through frames 3 to 6")
-        tab.wait_for_function("document.querySelector('video')?.videoWidth == 320")
-        boxes = download(tab, tab.locator("#results a[download='mot.txt']"))
-        run_shown_command(tab)
-
-    rows = np.loadtxt(boxes, delimiter=",")
-    assert rows[:, :2].tolist() == [[frame, target] for frame in (3, 4, 5, 6) for target in (1, 2)]
-    np.testing.assert_allclose(rows, np.loadtxt("tracked/mot.txt", delimiter=","), atol=0.1)
+@pytest.fixture(autouse=True)
+def downloads():
+    Path("downloads").mkdir()
 
 
-def test_segmentation(serving):
+def test_inpainting(open_page, gate):
+    exif, name = Image.Exif(), "-it's $5 & more.jpg"
+    exif[ExifTags.Base.Orientation], exif[ExifTags.Base.Copyright] = 6, "mine"
+    grey = Image.fromarray(releases.photo(0, 200, 300)).convert("L").convert("RGB")
+    grey.resize((1500, 1000)).save(f"downloads/{name}", exif=exif)
+    upright = np.array(ImageOps.exif_transpose(Image.open(f"downloads/{name}")))
+    Path("downloads/<img src=x>.png").write_text("not an image")
+    Path("secret.txt").write_text("secret")
+
+    tab = open_page("inpainting")
+    await_message(tab, "painted already")
+    button(tab, "Fill").click()
+    await_message(tab, "Filled")
+    expect(tab.locator("#inputs a[download='bricks.png']")).to_be_visible()
+
+    upload(tab, "<img src=x>.png")
+    assert "/" not in await_message(tab, "Error: .*png is not an image", "error")
+    assert tab.locator("img[src=x]").count() == 0
+    expect(button(tab, "Download the photo")).to_be_disabled()
+    upload(tab, name)
+    await_message(tab, "is 1000×1500")
+    button(tab, "Fill").click()
+    await_message(tab, "the mask is empty", "error")
+
+    stroke(tab, (0.3, 0.4), (0.3, 0.6))
+    await_mark(tab, 0.3, 0.5)
+    await_message(tab, "^$", "error")
+    await_mark(tab, 0.36, 0.5, False)
+    tab.get_by_label("number input for Grow the mask").fill("50")
+    await_mark(tab, 0.36, 0.5)
+    gate.clear()
+    button(tab, "Fill").click()
+    await_message(tab, "Running")
+    stroke(tab, (0.7, 0.4), (0.7, 0.6))
+    await_mark(tab, 0.7, 0.5)
+    gate.set()
+    await_message(tab, "Filled")
+    button(tab, "Fill").click()  # The stroke that was made during the first fill is still there.
+    expect(command(tab)).to_have_value(re.compile("&&"))
+    await_mark(tab, 0.7, 0.5, False)
+
+    expect(tab.locator("#inputs a[download]")).to_have_count(2)
+    result = download(tab, button(tab, "Download the photo"))
+    filled = np.array(Image.open(result))
+    assert Image.open(result).getexif()[ExifTags.Base.Copyright] == "mine"
+    first, second = (np.array(Image.open(mask)) for mask in run_shown_command(tab))
+    assert first[750, [300, 360, 700]].tolist() == [True, True, False] and second[750, 700]
+    assert np.array_equal(filled[~(first | second)], upright[~(first | second)])
+    assert not np.array_equal(filled[second], upright[second])
+    assert np.array_equal(np.array(Image.open(result)), filled)
+
+    button(tab, "Undo the fill").click()
+    await_mark(tab, 0.7, 0.5)
+    expect(command(tab)).not_to_have_value(re.compile("&&"))
+    undone = np.array(Image.open(download(tab, button(tab, "Download the photo"))))
+    assert np.array_equal(undone[~first], upright[~first])
+    button(tab, "Undo the stroke").click()
+    await_mark(tab, 0.7, 0.5, False)
+
+    for path in (Path("secret.txt").absolute(), "secret.txt"):
+        assert tab.request.get(f"/gradio_api/file={path}").status == 403
+    tab.reload()
+    await_message(tab, "painted already")
+    assert "more.jpg" not in tab.content() + tab.request.get("/config").text()
+
+
+def test_tracking(open_page, gate):
+    Path("downloads/text.mp4").write_text("not a video")
+    with Path("downloads/<b>${huge}.mp4").open("wb") as sparse:
+        sparse.truncate(1025 << 20)
+    write_video("4k.mp4", 2, 3840, 2160)
+    write_video("cut.mp4", 12, 320, 180, movflags="faststart")
+    cut = Path("downloads/cut.mp4")
+    cut.write_bytes(cut.read_bytes()[: cut.stat().st_size * 2 // 3])
+
+    tab = open_page("tracking")
+    boxes, video = tab.get_by_label("Boxes as X,Y,W,H"), tab.locator("video")
+    await_message(tab, "example.mp4 has")
+    gate.clear()
+    button(tab, "Track").click()
+    button(tab, "Stop").click()
+    await_message(tab, "Stopped")
+    button(tab, "Track").click()
+    await_message(tab, "Running")
+    upload(tab, "4k.mp4")
+    await_message(tab, "4k.mp4 has 2 frames")
+    gate.set()
+
+    tab.wait_for_function("document.querySelector('canvas').height == 576")
+    for corner in (0.9, 0.9, 0.1, 0.3, 0.8, 0.5):
+        stroke(tab, (corner, corner))
+    expect(boxes).to_have_value(re.compile(r"^\S+\n\S+$"))
+    marked = np.loadtxt(boxes.input_value().split(), delimiter=",") / ([3840, 2160] * 2)
+    np.testing.assert_allclose(marked, [[0.1, 0.1, 0.2, 0.2], [0.5, 0.5, 0.3, 0.3]], atol=0.005)
+    expect(video).to_have_count(0)
+
+    upload(tab, "cut.mp4")
+    await_message(tab, "^Warning: cut.mp4 ends early", "warning")
+    boxes.fill("1,2,3")
+    assert "--" not in await_message(tab, "four numbers", "error")
+    expect(command(tab)).to_have_value("")
+    boxes.fill("186 56 59 49")
+    await_message(tab, "^$", "error")
+    stroke(tab, (0.1, 0.1), (0.4, 0.5))
+    tab.get_by_label("number input for Start at frame").fill("3")
+    gate.clear()
+    button(tab, "Track").click()
+    await_message(tab, "Running")
+    typed = boxes.input_value() + "\n5,5,20,20"
+    boxes.press("Control+End")
+    boxes.press_sequentially("\n5,5,20,20", delay=50)
+    expect(command(tab)).to_have_value(re.compile("--box=5,5,20,20 "))
+    gate.set()
+    await_message(tab, "Tracked 2 targets through frames 3 to .* not in this result")
+    expect(boxes).to_have_value(typed)
+    tab.wait_for_function("document.querySelector('video')?.videoWidth == 320")
+    rows = np.loadtxt(download(tab, tab.locator("#results a[download='mot.txt']")), delimiter=",")
+    run_shown_command(tab)
+    assert rows[0, :6].tolist() == [3, 1, 186, 56, 59, 49] and rows[1:3, 1].tolist() == [2, 1]
+    assert np.array_equal(rows, np.loadtxt("downloads/tracked/mot.txt", delimiter=","))
+
+    upload(tab, "text.mp4")
+    await_message(tab, "text.mp4", "error")
+    await_message(tab, "^$", "warning")
+    expect(video).to_have_count(0)
+    button(tab, "Track").click()
+    await_message(tab, "no video is open", "error")
+    upload(tab, "<b>${huge}.mp4")
+    await_message(tab, r"Error: <b>\$\{huge\}.mp4 is over the limit of 1,024 MiB", "error")
+
+
+def test_segmentation(open_page, gate):
     voxels = np.load(releases.HERE / "0.1.0/segmenter/input.npz")["voxels"]
-    nibabel.Nifti1Image(voxels, np.diag([-1.0, 1, 2, 1])).to_filename("scan.nii.gz")
-    Path("cut.nii.gz").write_bytes(Path("scan.nii.gz").read_bytes()[:200])
+    scan = Path("downloads/scan.nii.gz")
+    nibabel.Nifti1Image(voxels, np.diag([-1.0, 1, 2, 1])).to_filename(scan)
+    scan.with_name("cut.nii.gz").write_bytes(scan.read_bytes()[:200])
 
-    with serving("segmenter") as open_tab:
-        tab = open_tab()
-        await_message(tab, "phantom.nii.gz has")
-        press(tab, "Segment")
-        await_message(tab, "Segmented phantom")
-        upload(tab, "cut.nii.gz")
-        await_message(tab, "Error: cut.nii.gz")
-        upload(tab, "scan.nii.gz")
-        await_message(tab, "scan.nii.gz has")
-        press(tab, "Segment")
-        await_message(tab, "Segmented scan")
-        labels = nibabel.load(download(tab, tab.get_by_text("Download the label map"))).get_fdata()
-        assert labels.any()
-        expect(tab.locator("#volumes")).to_contain_text(f"{(labels == 1).sum() * 2 / 1000:,.2f}")
+    tab = open_page("volumes")
+    await_message(tab, "phantom.nii.gz has")
+    gate.clear()
+    button(tab, "Segment").click()
+    await_message(tab, "Running")
+    upload(tab, "scan.nii.gz")
+    await_message(tab, "scan.nii.gz has")
+    gate.set()
+    button(tab, "Segment").click()
+    await_message(tab, "Segmented scan")
+    path = download(tab, button(tab, "Download the label map"))
+    labels, table = nibabel.load(path).get_fdata(), tab.locator("#volumes")
+    assert labels.any()
+    expect(table).to_contain_text(volume := f"{(labels == 1).sum() * 2 / 1000:,.2f}")
+    run_shown_command(tab)
+    assert np.array_equal(labels, nibabel.load(path).get_fdata())
 
-        axial = tab.locator(".image-frame img").nth(2)
-        before = axial.get_attribute("src")
-        tab.get_by_label("range slider for Axial slice").press("End")
-        expect(axial).not_to_have_attribute("src", before)
-        run_shown_command(tab)
-    assert np.array_equal(labels, nibabel.load("labels.nii.gz").get_fdata())
+    axial, number = tab.locator(".image-frame img").nth(2), tab.get_by_label("input for Axial")
+    pictures = [axial.get_attribute("src")]
+    for typed in (0, voxels.shape[2] - 1):
+        number.fill(str(typed))
+        expect(axial).not_to_have_attribute("src", pictures[-1])
+        pictures.append(axial.get_attribute("src"))
+    tab.get_by_label("Reset to default value").nth(2).click()
+    expect(axial).to_have_attribute("src", pictures[1])
+    number.fill("999")
+    expect(axial).to_have_attribute("src", pictures[2])
+    expect(number).to_have_value(str(voxels.shape[2] - 1))
+
+    upload(tab, "cut.nii.gz")
+    await_message(tab, "Error: cut.nii.gz", "error")
+    expect(table).not_to_contain_text(volume)
+    expect(command(tab)).to_have_value("")
 
 
-def test_policy(serving, capsys):
-    with serving("policy") as open_tab:
-        tab = open_tab()
-        await_message(tab, "Seed 0: a return of")
-        tab.get_by_label("Seed").fill("-1")
-        press(tab, "Play")
-        await_message(tab, "Error: seed must be at least 0")
-        tab.get_by_label("Seed").fill("7")
-        press(tab, "Play")
-        outcome = await_message(tab, "Seed 7").split("return of ")[1].rstrip(".")
-        gif = tab.request.get(tab.locator("#episode img").get_attribute("src")).body()
-        run_shown_command(tab)
+def test_policy_on_a_phone(open_page, capsys):
+    tab = open_page("rl")
+    tab.set_viewport_size({"width": 360, "height": 640})
+    await_message(tab, "Seed 0: a return of")
+    tab.get_by_label("Seed").fill("-1")
+    await_message(tab, "the seed must be", "error")
+    expect(tab.locator("#message .error")).to_be_in_viewport(ratio=1)
+    expect(tab.locator("#episode img")).to_have_count(0)
+    tab.get_by_label("Seed").fill("7")
+    button(tab, "Play").click()
+    outcome = await_message(tab, "Seed 7").split("return of ")[1].rstrip(".")
+    gif = tab.request.get(tab.locator("#episode img").get_attribute("src")).body()
+    capsys.readouterr()
+    run_shown_command(tab)
     assert f"reward {outcome}" in capsys.readouterr().out
-    assert gif == Path("episode.gif").read_bytes()
+    assert gif == Path("downloads/episode.gif").read_bytes()
+
+    tab.stop_server()
+    await_message(tab, "the server has stopped", "lost")
