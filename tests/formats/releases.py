@@ -40,7 +40,7 @@ _SHARED = {
     **{"path": "run", "threads": 1, "precision": "fp32", "batch_size": 2, "keep": 1},
     **{"log_every": 1, "validate_every": 1000, "schedule.warmup": 1},
 }
-_LEFT_OUT = shutil.ignore_patterns(".*", "samples", "tensorboard", "submissions")
+_LEFT_OUT = shutil.ignore_patterns(".*", "samples", "tensorboard", "submissions", "launches")
 
 
 def photo(seed, height=40, width=48):

@@ -56,5 +56,5 @@ if __name__ == "__main__":
         narrow = {"generator.width": 1, "generator.blend": False, "discriminator.width": 1}
         ftr.train(tiny_config(path="run", data="photos", lama=True, steps=2, keep=1, **narrow))
         Inpainter("run")(picture(9), box_hole()).save("run/filled.png")
-        left_out = shutil.ignore_patterns(".*", "samples", "tensorboard")
+        left_out = shutil.ignore_patterns(".*", "samples", "tensorboard", "launches")
         shutil.copytree("run", HERE / f"version-{FORMAT_VERSION}", ignore=left_out)

@@ -20,10 +20,15 @@ validate_every: 1000
 log_every: 1
 log_with: []
 keep: 1
+test_data: null
+group_by: null
 epochs: 2
 graphs: true
 sync_batch_norm: true
 timeout_minutes: 120.0
+restarts: 0
+skip_bad_steps: 0
+auto_accumulate: false
 env: Pendulum-v1
 env_kwargs: {}
 envs: 2
@@ -45,31 +50,9 @@ network:
   log_std: 0.0
   normalise_observations: true
   normalise_rewards: true
-losses: {ppo: 1.0}
 expert: null
 teacher_forcing: []
 stop: {'on': val, metric: reward, at_least: null, at_most: null}
-stages:
-  critic:
-    steps: 32
-    losses: {value: 1.0}
-    teacher_forcing: []
-    stop: {'on': val, metric: reward, at_least: null, at_most: null}
-    lr: null
-    envs: null
-    rollout_steps: null
-    batch_size: null
-    epochs: null
-    demonstration_epochs: null
-    gamma: null
-    gae_lambda: null
-    clip: null
-    value_weight: null
-    entropy_weight: null
-    clip_norm: null
-    save_every: null
-    validate_every: null
-    log_every: null
 schedule: {lr: 0.01, warmup: 1, decay: linear, floor: 0.0, every: 100000, factor: 0.5}
 rollout_steps: 8
 demonstration_epochs: 1

@@ -20,10 +20,15 @@ validate_every: 1000
 log_every: 1
 log_with: []
 keep: 1
+test_data: null
+group_by: null
 epochs: null
 graphs: true
 sync_batch_norm: true
 timeout_minutes: 120.0
+restarts: 0
+skip_bad_steps: 0
+auto_accumulate: false
 built_in: photos
 tile: 0
 stream: false
@@ -54,7 +59,7 @@ encoder_warmup: 1
 augment: {perspective: 0.0, scale: 0.0, rotation: 0.0, optical: 0.0, clahe: 0.0, brightness: 0.0, contrast: 0.0,
   hue: 0.0, saturation: 0.0, value: 0.0}
 losses: {known: 1.0, hole: 10.0, adversarial: 0.02, feature_matching: 0.2, r1: 0.001, fake_only_in_hole: true,
-  perceptual: 0.0, perceptual_network: resnet50.a1_in1k, perceptual_batch_statistics: false}
+  perceptual: 0.0, perceptual_batch_statistics: false}
 generator: {width: 2, blocks: 1, layout: zits, blend: false, factory: null}
 discriminator: {width: 1}
 encoder: {blocks: 1, distances: 16, rezero: true}
@@ -63,7 +68,7 @@ upsampler: {width: 2}
 stages:
   lama:
     weights: null
-    steps: 240
+    steps: 40
     schedule: {lr: 0.004, warmup: 20, decay: cosine, floor: 0.05, every: 100000, factor: 0.5}
     schedule_steps: null
     batch_size: null
@@ -77,7 +82,7 @@ stages:
     discriminator: null
   tsr:
     weights: null
-    steps: 150
+    steps: 5
     schedule: {lr: 0.003, warmup: 20, decay: cosine, floor: 0.1, every: 100000, factor: 0.5}
     schedule_steps: null
     batch_size: null
@@ -88,9 +93,11 @@ stages:
     keep: null
     epochs: null
     mask_predict_from: 0.8
+    augment: {perspective: 0.0, scale: 0.0, rotation: 0.0, optical: 0.0, clahe: 0.0, brightness: 0.0,
+      contrast: 0.0, hue: 0.0, saturation: 0.0, value: 0.0}
   ssu:
     weights: null
-    steps: 100
+    steps: 5
     schedule: {lr: 0.005, warmup: 0, decay: constant, floor: 0.0, every: 100000, factor: 0.5}
     schedule_steps: null
     batch_size: null

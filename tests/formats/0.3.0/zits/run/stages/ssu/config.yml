@@ -20,10 +20,15 @@ validate_every: 1000
 log_every: 1
 log_with: []
 keep: 1
+test_data: null
+group_by: null
 epochs: null
 graphs: true
 sync_batch_norm: true
 timeout_minutes: 120.0
+restarts: 0
+skip_bad_steps: 0
+auto_accumulate: false
 built_in: photos
 tile: 0
 stream: false
