@@ -15,7 +15,7 @@ from PIL import Image
 from recipes.tracking.config import Config, Source
 from recipes.tracking.data.frames import frames_in
 from recipes.tracking.data.pairs import Pairs
-from recipes.tracking.data.sources import open_collection
+from recipes.tracking.data.sources import open_collections
 from toolkit import Draw, load_config
 from toolkit.data.sampling import rng_for
 
@@ -23,7 +23,7 @@ from toolkit.data.sampling import rng_for
 def milliseconds_per_sample(
     folder: Path, cache: Path, count: int, cache_crops: bool = True
 ) -> float:
-    mix = [(open_collection(str(folder), "train", cache), Source())]
+    mix = [(dict(open_collections(str(folder), ["train"], cache))["train"], Source())]
     pairs = Pairs(mix, load_config(Config, "s_tiny", pairs={"cache_crops": cache_crops}))
     began = time.process_time()
     for position in range(count):

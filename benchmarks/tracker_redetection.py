@@ -2,21 +2,28 @@
 
 python -m benchmarks.tracker_redetection MODEL [--data PHOTOS]
 
-The clips come from the photos that training holds out. `--calibrate` prints the precision and
-recall of each threshold instead; choose with one `--seed`, and report with another.
+The clips come from the photos that training holds out. `--calibrate` prints the
+`score_offset` that training would store, for a published model.
 """
 
 import argparse
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
+import yaml
 
 from recipes.tracking import Tracker, boxes
+from recipes.tracking.calibration import calibrate
 from recipes.tracking.data.scenes import FRAME_SIZE, PhotoClips
+from recipes.tracking.data.sources import ValidationClips
+from recipes.tracking.loading import load_network
+from toolkit.checkpoint import find_model
 from toolkit.data import built_in_photos, open_photos, rng_for
+from toolkit.performance import Performance
 
 GONE, LENGTH = range(8, 14), 24
 PAN = 90
@@ -62,11 +69,8 @@ def main() -> None:
     parser.add_argument("--clips", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--calibrate", action="store_true")
-    parser.add_argument("--lost_below", type=float, help="(default: the model's)")
-    parser.add_argument("--found_above", type=float, help="(default: the model's)")
+    parser.add_argument("--settings", type=yaml.safe_load, default={}, help="of `Tracker.load`")
     arguments = parser.parse_args()
-    given = {name: getattr(arguments, name) for name in ("lost_below", "found_above")}
-    thresholds = {name: value for name, value in given.items() if value is not None}
     with tempfile.TemporaryDirectory() as cache:
         photos = open_photos(arguments.data, Path(cache)) if arguments.data else built_in_photos()
         _, held_out = PhotoClips(photos).hold_out()
@@ -75,14 +79,14 @@ def main() -> None:
             for name, pan in (("hidden", 0), ("returns elsewhere", PAN))
         }
     if arguments.calibrate:
-        tracker = Tracker.load(arguments.model, redetect=False, **thresholds)
-        confidence, _, missed = follow(tracker, [*cases["hidden"], *cases["returns elsewhere"]])
-        for threshold in np.arange(0.3, 1, 0.05):
-            print(f"{threshold:.2f}: {precision_and_recall(confidence < threshold, missed)}")
+        network, config = load_network(find_model(arguments.model))
+        settings = replace(config.tracker, **arguments.settings)
+        validation = ValidationClips([held_out], arguments.clips)
+        print(calibrate(network, validation, settings, Performance.for_use("cpu")).score_offset)
         return
     for name, chosen in cases.items():
         for redetect in (False, True):
-            tracker = Tracker.load(arguments.model, redetect=redetect, **thresholds)
+            tracker = Tracker.load(arguments.model, redetect=redetect, **arguments.settings)
             _, lost, missed = follow(tracker, chosen)
             found = (~missed & ~lost)[:, GONE.stop :].any(axis=1)
             print(

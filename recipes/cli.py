@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from recipes.inpainting.commands import add_generator_flag
-from recipes.inpainting.compat.downloads import fetch_if_published
 from recipes.rl.commands import add_encoder_flag
 from recipes.serve import server
 from toolkit import UserError, exit_on_user_error, files, logger, require
@@ -38,7 +37,7 @@ def _find_model(arguments: argparse.Namespace) -> tuple[Any, str | None, dict[st
     """Return the model that the command names, any domain of it, and the flags for that domain."""
     from toolkit.checkpoint import find_model
 
-    model = find_model(fetch_if_published(arguments.model))
+    model = find_model(arguments.model)
     domain = _domain_of_original(model) if isinstance(model, Path) else _DOMAINS.get(model.recipe)
     if isinstance(model, Path) and not domain:
         raise UserError(f"{arguments.model} is not a model that can be exported or served")

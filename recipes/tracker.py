@@ -1,8 +1,9 @@
 """Train the SiamABC single-object tracker (Zaveri, Patel, Gu and Doretto, WACV 2025).
 
-accelerate launch recipes/tracker.py                            # a demo on built-in photos
-accelerate launch recipes/tracker.py --data photos/ -c small    # a useful tracker, on a CPU
-accelerate launch recipes/tracker.py --data got10k/ -c s_tiny   # the paper's settings
+accelerate launch recipes/tracker.py                               # a demo on built-in photos
+accelerate launch recipes/tracker.py --data clips/ --init fear-xs  # fine-tune a published tracker
+accelerate launch recipes/tracker.py --data photos/ -c small       # from photos alone, on a CPU
+accelerate launch recipes/tracker.py --data got10k/ -c s_tiny      # the paper's settings
 """
 
 import recipes.quick_help  # noqa: F401
@@ -11,11 +12,18 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from recipes.tracking.calibration import calibrate
 from recipes.tracking.config import Config
 from recipes.tracking.data.pairs import Pairs
 from recipes.tracking.data.sources import open_data
-from recipes.tracking.evaluation import evaluate, log_tracks, summarise, write_test_files
-from recipes.tracking.loading import initialise, with_tested_model
+from recipes.tracking.evaluation import (
+    evaluate,
+    log_next_steps,
+    log_tracks,
+    summarise,
+    write_test_files,
+)
+from recipes.tracking.loading import as_calibrated, initialise, with_tested_model
 from recipes.tracking.losses import tracking_losses
 from recipes.tracking.networks.backbones import check_backbone
 from recipes.tracking.networks.siamabc import SiamABC, crop_sides
@@ -80,16 +88,22 @@ def train(config: Config) -> None:
             losses = step(model, optimizer, batch, run.accelerator, config)
             clock.tick()
             run.log(losses, lr=lr)
+            if run.validation_due or run.finished:
+                # A checkpoint stores `run.config`, and so the calibration of its own weights.
+                run.config.tracker = calibrate(
+                    model, data.validation, config.tracker, run.performance
+                )
             if run.validation_due:
-                results = evaluate(model, data.validation, config, run.performance)
+                results = evaluate(model, data.validation, run.config.tracker, run)
                 run.report("val", summarise(results, config.protocol))
                 log_tracks(run, "val/tracks", results)
             run.save_if_due()
 
-        for _ in run.checkpoints_to_test():
-            results = evaluate(model, data.test, config, run.performance)
+        for tested in run.checkpoints_to_test():
+            results = evaluate(model, data.test, as_calibrated(config.tracker, tested), run)
             write_test_files(run, results)
             data.splits.record_test(run, summarise(results, config.protocol, timed=True))
+        log_next_steps(run)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ ON_ANY = {
     "tracker_samples": overheads.tracker_samples,
     "threads": threads.threads,
     "big_lama": peers.big_lama,
+    "tracker": peers.tracker,
     "ppo": peers.ppo,
     "toolkit": overheads.toolkit_cost,
     "checkpoint": overheads.checkpoint_pause,

@@ -16,6 +16,9 @@ from recipes import ftr
 from recipes.inpainting import Inpainter
 from recipes.inpainting.model import InpaintingModel
 from recipes.inpainting.networks.optimizations import use_real_fourier_transforms
+from recipes.tracking import Tracker
+from recipes.tracking.config import Config as TrackerConfig
+from recipes.tracking.networks.siamabc import SiamABC, random_crops
 from toolkit import load_config
 from toolkit.checkpoint import export_folder
 
@@ -85,6 +88,40 @@ def big_lama(bench: Bench) -> Iterator[Row]:
             f"at most {target:.2f}×",
             wall <= target,
         )
+
+
+@torch.no_grad()
+def tracker(bench: Bench) -> Iterator[Row]:
+    import onnxruntime
+
+    config, path = load_config(TrackerConfig, "fear_xs"), bench.scratch / "fear.onnx"
+    network, folder = SiamABC(config.model).eval(), bench.scratch / "fear"
+    export_folder(folder, config, {"model": network}, card="")
+    crops = random_crops(config.model, 1)
+    inputs = {"template": network.embed(crops["template"])[0], "search": crops["search"]}
+    network.forward = lambda template, search: network.track(template, None, search, 0)[:2]
+    with quiet(), warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(network, (*inputs.values(),), path, input_names=[*inputs], dynamo=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(path, options, disabled_optimizers=["EliminateIdentity"])
+    feed = {name: maps.numpy() for name, maps in inputs.items()}
+    frame = np.random.default_rng(0).integers(256, size=(360, 640, 3), dtype=np.uint8)
+
+    def hundred(work: Callable[[], object]) -> Callable[[], object]:
+        return lambda: [work() for _ in range(100)]
+
+    def updates(lost_below: float) -> Callable[[], object]:
+        one = Tracker.load(folder, "cpu", lost_below=lost_below)
+        one.init(frame, (300, 150, 40, 60))
+        return hundred(partial(one.update, frame))
+
+    works = updates(lost_below=0), hundred(partial(session.run, None, feed)), updates(lost_below=1)
+    ours, peer, lost = (10 * wall for wall, _ in _in_turns(*works, turns=3))
+    measured = f"{ours:.1f} ms; onnxruntime's network alone {peer:.1f}: {ours / peer:.2f}×"
+    yield Row("FEAR-XS in `Tracker.update`, at 640×360", measured, "at most 1×", ours <= peer)
+    measured = f"{lost:.1f} ms: {lost / ours:.2f}× an ordinary one"
+    yield Row("A frame searched for a lost target", measured, "at most 5×", lost <= 5 * ours)
 
 
 def ppo(_: Bench) -> Iterator[Row]:

@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 
 from recipes.inpainting.compat import checkpoints
 from recipes.inpainting.compat.checkpoints import read_checkpoint
-from recipes.inpainting.compat.downloads import fetch_if_published
 from recipes.inpainting.config import FtrConfig, PhotoConfig, SsuConfig, StructureMaps, TsrConfig
 from recipes.inpainting.model import InpaintingModel
 from recipes.inpainting.networks.wireframe import WireframeDetector
@@ -103,7 +102,7 @@ def open_pretrained(model: str | Path | SavedModel, *, for_training: bool) -> Pr
 
     Unless `for_training`, the EMA stands in for the trained weights, and no Adam state is read.
     """
-    found = model if isinstance(model, SavedModel) else find_model(fetch_if_published(model))
+    found = model if isinstance(model, SavedModel) else find_model(model)
     if isinstance(found, SavedModel):
         return _from_steadyloop(found, for_training)
     if found.is_dir():

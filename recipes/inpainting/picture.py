@@ -100,7 +100,7 @@ class Picture:
         """Write it in the format of the suffix of `out`, and warn of what that cannot hold."""
         files.require_replaceable(out, overwrite)
         dropped = DESCRIPTIVE_KEYS if strip_metadata else ()
-        info = {key: value for key, value in self.image.info.items() if key not in dropped}
+        info = {str(key): value for key, value in self.image.info.items() if key not in dropped}
         if lost := write_photo(out, self.image, self.deep, info):
             logger.warning(f"{out.name} cannot hold this of {self.source}: {', '.join(lost)}")
 
@@ -146,7 +146,7 @@ def _read_other(file: BinaryIO, path: Path, head: bytes) -> tuple[Image.Exif, np
         heif = pillow_heif.open_heif(path, convert_hdr_to_8bit=False)
         pixels = np.asarray(heif)[:, : heif.size[0]] >> (16 - bits)
     elif header.format == "PPM":
-        pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)[..., ::-1]
+        pixels = np.asarray(cv2.imdecode(np.fromfile(path, "u1"), cv2.IMREAD_UNCHANGED))[..., ::-1]
     else:
         decode = getattr(imagecodecs, f"{header.format.lower().replace('2000', '2k')}_decode")
         pixels = decode(path.read_bytes(), **({"index": 0} if header.format == "AVIF" else {}))

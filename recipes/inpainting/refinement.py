@@ -54,7 +54,8 @@ def refine(model: InpaintingModel, side: int, rgb: np.ndarray, hole: np.ndarray)
     ]
     radius = round(side * _EROSION_RADIUS_PER_SIDE)
     disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * radius + 1,) * 2)
-    filled = model.fill(*(array[None] for array in pyramid[0]))[0][0]
+    small_rgb, small_hole = pyramid[0]
+    filled = model.fill(small_rgb[None], small_hole[None])[0][0]
     # A step costs four times as much at each scale, so the bar counts pixels.
     work = STEPS * sum(level_hole.size for _, level_hole in pyramid[1:])
     layout = f"refining {width}×{height}: {{percentage:3.0f}}%|{{bar}}| {{elapsed}}<{{remaining}}"

@@ -147,7 +147,7 @@ def _tiff_with(metadata: dict[str, Any], file: io.BytesIO) -> bytes:
 
 def _save_options(info: dict[str, Any], kind: str) -> dict[str, Any]:
     """Restate a photo's metadata as the options of Pillow's `save`."""
-    options = {key: info[key] for key in ("exif", "xmp", "iptc", "dpi") if key in info}
+    options = {key: value for key, value in info.items() if key in ("exif", "xmp", "iptc", "dpi")}
     options["icc_profile"] = info.get("icc_profile")  # Without this key, Pillow takes the image's.
     if "dpi" in info and "exif" not in info and kind in ("TIFF", "WEBP"):
         exif = Image.Exif()  # These formats have no other place for the resolution.

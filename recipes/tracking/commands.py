@@ -16,7 +16,11 @@ def add_commands(commands: Any) -> None:
     parser = commands.add_parser("track", help="track targets through a video")
     # argparse would take a box that starts left of the frame, such as -4,12,16,14, for a flag.
     parser._negative_number_matcher = re.compile(r"-\.?\d")
-    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help=f"fear-xs, siamabc-tiny or siamabc-small, which are downloaded; or {MODEL_HELP}",
+    )
     parser.add_argument("video", metavar="VIDEO", help="a file, or a folder of frames")
     parser.add_argument(
         "--box",

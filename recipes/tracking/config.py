@@ -1,16 +1,22 @@
 """The tracker's settings. The defaults are the `demo` preset."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from recipes.tracking.compat import settings as original_settings
-from toolkit import RunConfig, Schedule, require
-from toolkit.config import check_at_least, check_fractions
+from toolkit import RunConfig, Schedule, UserError, require
+from toolkit.config import apply_layers, check_at_least, check_fractions, override
+
+if TYPE_CHECKING:
+    from toolkit.checkpoint import SavedModel
 
 PUBLISHED_BACKBONES = ("s_tiny", "s_small")
 Protocol = Literal["otb", "got10k", "lasot", "trackingnet"]
+_GONE_SHARE = 0.2
+_KEPT_BY_A_MODEL = ("model", "tracker", "pairs", "loss", "schedule")
 
 
 @dataclass
@@ -19,6 +25,8 @@ class ModelConfig:
 
     backbone: str = "resnet10t"
     """The backbone: s_tiny, s_small, or the name of a timm model."""
+    architecture: Literal["siamabc", "fear"] = "siamabc"
+    """`fear` has no filtration, a shorter box tower, and batch norms with fixed statistics."""
     pretrained: bool = False
     """Start the backbone from ImageNet weights, which are downloaded once."""
     pretrained_file: str | None = None
@@ -93,24 +101,32 @@ class TrackerConfig:
     """The number of frames between updates of the dynamic template."""
     adaptation: float = 0.1
     """The share of the heads' batch-norm statistics that comes from the current frame."""
+    appearance: float = 10.0
+    """The weight, in each cell's logit, of its box's similarity to the target's recent features."""
+    score_offset: float = 0.0
+    """The logit at which the confidence is 0.5. Training calibrates it for each checkpoint."""
     lost_below: float = 0.5
     """The confidence under which the target is flagged as lost, and the template is not updated."""
     redetect: bool = False
-    """Search the whole frame for a lost target. From the fourth lost frame on, 8 to 64 regions a
-    frame are searched, nearest first. That covers the frame in eight frames, or more for a tiny
-    target. For 15 frames after a re-detection, the old place wins if the target reappears there."""
+    """Search the whole frame for a lost target: from the fourth lost frame on, three regions a
+    frame, nearest first. For 15 frames after a find, the old place wins if the target is back."""
     found_above: float = 0.8
     """With `redetect`, the minimum confidence to update the template or accept a re-detection. For
     a re-detection it falls to `lost_below` as the confidence at the old place falls to 0."""
     anchor: float = 0.0
     """The share of each prediction that comes from the first template alone, which cannot drift."""
     momentum: float = 0.0
-    """The share of the recent velocity by which the search is centred ahead of the last box."""
+    """The share of the expected step by which the search is centred ahead of the last box."""
+
+    @property
+    def gone_below(self) -> float:
+        """The confidence under which the target is gone. Above it, it may only have changed."""
+        return _GONE_SHARE * self.lost_below
 
     def check(self) -> None:
         check_fractions(self, "window_influence", "size_rate", "adaptation")
         check_fractions(self, "lost_below", "found_above", "anchor", "momentum")
-        check_at_least(0, self, "penalty_k")
+        check_at_least(0, self, "penalty_k", "appearance")
         check_at_least(1, self, "update_every")
 
 
@@ -191,6 +207,7 @@ class Config(RunConfig):
     presets = Path(__file__).parent / "presets"
     # A resume checks the data by its fingerprint, so the paths to it may change.
     may_change = ("tracker.*", "extra_data", "extra_val_data")
+    weight_keys = ("init", "model.pretrained_file")
 
     steps: int = 450
     batch_size: int = 8
@@ -213,10 +230,36 @@ class Config(RunConfig):
     loss: LossConfig = field(default_factory=LossConfig)
 
     def translate(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        return original_settings.translate(values)
+        """Translate the original's keys. Without a preset, `init` brings its own settings."""
+        values = original_settings.translate(values)
+        if values.get("init") and self == type(self)():
+            with suppress(UserError):  # A run that resumes no longer needs its initial weights.
+                return vars(override(self.for_model(str(values["init"])), values))
+        return values
+
+    @classmethod
+    def for_model(cls, model: "str | Path | SavedModel") -> Self:
+        """Return the settings with which to use or fine-tune a trained model."""
+        # These load torch, for which `--help` should not wait.
+        from recipes.tracking.compat.checkpoints import infer_architecture
+        from toolkit.checkpoint import SavedModel, find_model
+
+        found = model if isinstance(model, SavedModel) else find_model(model)
+        if isinstance(found, SavedModel):
+            saved = found.config(cls)
+            return cls(**{name: getattr(saved, name) for name in _KEPT_BY_A_MODEL})
+        preset, settings = infer_architecture(found)
+        return apply_layers(cls(), preset, {"model": settings})
+
+    def check_adaptation(self) -> None:
+        require(
+            self.model.architecture != "fear" or not self.tracker.adaptation,
+            "FEAR has no batch-norm statistics to adapt; give --tracker.adaptation 0",
+        )
 
     def check(self) -> None:
         super().check()
+        self.check_adaptation()
         check_at_least(1, self, "photo_clips")
         check_at_least(0, self, "weight_decay")
         require(

@@ -12,7 +12,7 @@ import numpy as np
 from torch import nn
 
 from recipes.tracking import metrics, visualization
-from recipes.tracking.config import Config, Protocol
+from recipes.tracking.config import Config, Protocol, TrackerConfig
 from recipes.tracking.data.annotations import box_line
 from recipes.tracking.data.clips import Clip
 from recipes.tracking.data.sources import ValidationClips
@@ -20,7 +20,6 @@ from recipes.tracking.inference import Tracker
 from toolkit import Evaluation, Run, SkipSample, distributed, evaluating, files, logger, require
 from toolkit.checkpoint import read_results
 from toolkit.data import contact_sheet
-from toolkit.performance import Performance
 
 _ILLUSTRATED_CLIPS, _THUMBNAILS_PER_CLIP = 12, 6
 
@@ -39,16 +38,16 @@ class ClipResult:
 
 
 def evaluate(
-    model: nn.Module, clips: ValidationClips, config: Config, performance: Performance
+    model: nn.Module, clips: ValidationClips, settings: TrackerConfig, run: Run[Config]
 ) -> list[ClipResult]:
     """Track the clips, shared out among the processes. Every process gets all results, in order."""
     results = {}
     with evaluating(model) as network:
-        tracker = Tracker(network, config.tracker, performance)
+        tracker = Tracker(network, settings, run.performance)
         for index in range(distributed.rank(), len(clips), distributed.world_size()):
             illustrate = index < _ILLUSTRATED_CLIPS
             try:
-                results[index] = track_clip(tracker, clips[index], config.protocol, illustrate)
+                results[index] = track_clip(tracker, clips[index], run.config.protocol, illustrate)
             except SkipSample as reason:
                 logger.warning(f"{reason}; skipping its clip", extra={"all_processes": True})
     results = {index: part[index] for part in distributed.all_gather(results) for index in part}
@@ -98,6 +97,16 @@ def log_tracks(run: Run, name: str, results: Sequence[ClipResult]) -> None:
     if shown := [clip for clip in results if clip.thumbnails]:
         rows, captions = [clip.thumbnails for clip in shown], [clip.name for clip in shown]
         run.log_image(name, contact_sheet(rows, captions=captions))
+
+
+def log_next_steps(run: Run[Config]) -> None:
+    """Say that the demo's model is no tracker for real videos, and name one that is."""
+    config = run.config
+    if config.mode == "train" and not (config.data or config.extra_data or config.init):
+        logger.info(
+            "\nThis model knows only its synthetic clips. To track a real video, use fear-xs:\n"
+            "  steadyloop track fear-xs video.mp4 --box X,Y,W,H -o tracked/"
+        )
 
 
 def write_test_files(run: Run, results: Sequence[ClipResult]) -> None:

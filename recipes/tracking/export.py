@@ -14,7 +14,7 @@ library_name: steadyloop
 tags: [object-tracking, video]
 ---
 
-# SiamABC tracker
+# {name} tracker
 
 It tracks one target through a video, from its box in the first frame. The backbone is
 `{model.backbone}`, with templates of {model.template_size} pixels and search regions of \
@@ -24,8 +24,12 @@ It tracks one target through a video, from its box in the first frame. The backb
 steadyloop track THIS_FOLDER video.mp4 --box X,Y,W,H -o tracked/
 ```
 
-The method is from Zaveri, Patel, Gu and Doretto, WACV 2025 (arXiv:2411.18855).
+The method is from {paper}.
 """
+_CREDITS = {
+    "siamabc": ("SiamABC", "Zaveri, Patel, Gu and Doretto, WACV 2025 (arXiv:2411.18855)"),
+    "fear": ("FEAR", "Borsuk et al., ECCV 2022 (arXiv:2112.07957), whose weights are MIT-licensed"),
+}
 
 
 class _OnnxModel(nn.Module):
@@ -50,7 +54,8 @@ def export(model: SavedModel | Path, out: Path, *, overwrite: bool = False) -> N
             out, graph, examples, ["scores", "distances"], source=model, overwrite=overwrite
         )
         return
-    card, keep = _CARD.format(model=config.model), ["model.backbone"]
+    name, paper = _CREDITS[config.model.architecture]
+    card, keep = _CARD.format(model=config.model, name=name, paper=paper), ["model.backbone"]
     export_folder(
         out, config, {"model": network}, card, source=model, keep=keep, overwrite=overwrite
     )

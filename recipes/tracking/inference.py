@@ -1,6 +1,6 @@
 """Online tracking: following targets through a video, a frame at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from scipy.special import expit
 from torch import Tensor
 
 from recipes.tracking import boxes, crops, decoding
 from recipes.tracking.boxes import Size
 from recipes.tracking.config import TrackerConfig
+from recipes.tracking.cues import Appearance, Motion, describe
 from recipes.tracking.loading import load_network
 from recipes.tracking.networks.siamabc import SiamABC
-from recipes.tracking.performance import optimize_for_inference
+from recipes.tracking.performance import Track, optimize_for_inference, track_on_cpu
 from recipes.tracking.redetection import Found, Redetector
 from toolkit import require
 from toolkit.checkpoint import find_model
@@ -27,8 +29,9 @@ from toolkit.performance import Performance
 Frame = np.ndarray | Image.Image
 Box = Sequence[float] | np.ndarray
 MAX_TARGETS = 64
-# These are the weights of the latest frame in the running means.
-_CONFIDENCE_RATE, _VELOCITY_RATE = 0.1, 0.3
+_CONFIDENCE_RATE = 0.1
+# A box that is this similar to the target keeps its score.
+_NEUTRAL_SIMILARITY = 0.7
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Sighting:
 
     Args:
         box: x, y, width and height in pixels. While the target is lost, the best guess.
-        confidence: The network's score for that box, from 0 to 1.
+        confidence: The calibrated score of that box, from 0 to 1.
         lost: Whether the confidence is under the `lost_below` setting.
     """
 
@@ -57,8 +60,8 @@ class _Target:
     mixed_template: Tensor
     dynamic_search: Tensor | None
     redetector: Redetector
-    velocity: np.ndarray = field(default_factory=lambda: np.zeros(2))
-    """The running mean of the centre's movement, in pixels per frame."""
+    appearance: Appearance
+    motion: Motion = field(default_factory=Motion)
     mean_confidence: float = 1.0
     confident_crops: tuple[np.ndarray, np.ndarray] | None = None
 
@@ -75,14 +78,15 @@ class Tracker:
         performance: The optimisations. Trackers that are given the same one share a CUDA graph.
 
     Example:
-        >>> tracker = Tracker.load("runs/tracker/small-photos")
+        >>> tracker = Tracker.load("fear-xs")
         >>> tracker.init(frames[0], (120, 80, 40, 90))
         >>> boxes = [tracker.update(frame).box for frame in frames[1:]]
     """
 
     def __init__(self, network: SiamABC, config: TrackerConfig, performance: Performance) -> None:
         self._network, self._config = network, config
-        self._track = performance.graph(network.track)
+        self._track_any_batch = track_on_cpu(network, config, performance)
+        self._track = performance.graph(self._track_any_batch)
         self._targets: list[_Target] = []
 
     @classmethod
@@ -92,14 +96,15 @@ class Tracker:
         """Load a trained tracker.
 
         Args:
-            model: A run, a checkpoint, an exported folder, a Hub id, or a checkpoint of the
-                original program.
+            model: `fear-xs`, `siamabc-tiny`, `siamabc-small` or one's file; or a run, a checkpoint,
+                an exported folder or a Hub id.
             device: Where it runs. By default the best device available.
             **settings: Override the model's `tracker` settings, as in `adaptation=0`.
         """
         network, config = load_network(find_model(model))
         config = override(config, {"tracker": settings})
         check_settings(config.tracker, "tracker.")
+        config.check_adaptation()
         performance = replace(Performance.for_use(device), precision="fp32")
         return cls(optimize_for_inference(network, performance), config.tracker, performance)
 
@@ -161,45 +166,52 @@ class Tracker:
         moved = [self._move(frame, *pair) for pair in zip(self._targets, found, strict=True)]
         return [replace(one, box=tuple((scale * one.box).tolist())) for one in moved]
 
-    def _move(self, frame: np.ndarray, target: _Target, local: Found) -> Sighting:
+    def _move(self, frame: np.ndarray, target: _Target, found: Found) -> Sighting:
         """Update a target with what was found around its last box."""
-        (box, confidence), config = local, self._config
-        is_confident = confidence >= config.lost_below
-        moved = boxes.centre(box) - boxes.centre(target.box) if is_confident else 0
-        target.velocity += _VELOCITY_RATE * (moved - target.velocity)
+        config = self._config
+        is_confident = found.confidence >= config.lost_below
+        target.motion.update((boxes.centre(found.box) - boxes.centre(target.box)) * is_confident)
         if config.redetect:
             search = partial(self._search_elsewhere, frame, target)
-            box, confidence = target.redetector.revise(local, search, crops.size_of(frame))
-        target.box = box
+            found = target.redetector.revise(found, search, crops.size_of(frame))
+        target.box, lost = found.box, found.confidence < config.lost_below
         # An unconfirmed re-detection must not become the template that judges it.
-        if config.dynamic_update and target.redetector.former_box is None:
-            self._update_dynamic_template(target, frame, confidence)
-        return Sighting(tuple(box.tolist()), confidence, lost=confidence < config.lost_below)
+        if target.redetector.former_box is None:
+            if found.parts is not None and found.confidence >= config.gone_below:
+                target.appearance.update(found.parts)
+            if config.dynamic_update:
+                self._update_dynamic_template(target, frame, found.confidence)
+        return Sighting(tuple(found.box.tolist()), found.confidence, lost)
 
     def _new_target(self, frame: np.ndarray, box: np.ndarray) -> _Target:
+        model = self._network.config
         box = decoding.place_in_frame(box, crops.size_of(frame), self._config.whole_pixels)
         template_crop, search_crop = self._dynamic_crops(frame, box)
         template = self._embed(template_crop)
         mixed, dynamic_search = self._dynamic_features(template, template_crop, search_crop)
-        redetector = Redetector(self._config, self._network.config.search_context, box)
-        return _Target(box, template, mixed, mixed, dynamic_search, redetector)
+        redetector = Redetector(self._config, model.search_context, box)
+        region = boxes.with_context(box, model.search_context)
+        in_cells = boxes.to_crop(box, region, model.search_size // model.stride)
+        appearance = Appearance(self._embed(search_crop)[0].float().cpu().numpy(), in_cells)
+        return _Target(box, template, mixed, mixed, dynamic_search, redetector, appearance)
 
     def _expected_box(self, target: _Target) -> np.ndarray:
         """Return the target's expected box in the next frame."""
-        return target.box + np.pad(self._config.momentum * target.velocity, (0, 2))
+        return target.box + np.pad(self._config.momentum * target.motion.expected, (0, 2))
 
     def _search_elsewhere(
         self, frame: np.ndarray, target: _Target, around: np.ndarray, favours_near: bool
     ) -> list[Found]:
         config = self._config if favours_near else replace(self._config, window_influence=0)
         # These batches vary too much for a CUDA graph.
-        return self._search(frame, [(target, box) for box in around], self._network.track, config)
+        places = [(target, box) for box in around]
+        return self._search(frame, places, self._track_any_batch, config)
 
     def _search(
         self,
         frame: np.ndarray,
         places: list[tuple[_Target, np.ndarray]],
-        track: Callable[..., tuple[Tensor, Tensor]],
+        track: Track,
         config: TrackerConfig,
     ) -> list[Found]:
         """Return the best box and its confidence around each (target, box), in one batch."""
@@ -209,7 +221,7 @@ class Tracker:
         templates += [target.anchor for target, _ in places if config.anchor]
         earlier = [t.dynamic_search for t, _ in places if t.dynamic_search is not None]
         searches = self._on_device(*(crop for crop, _ in views))
-        logits, distances = track(
+        logits, distances, features = track(
             torch.cat(templates),
             torch.cat(earlier) if earlier else None,
             searches,
@@ -219,15 +231,22 @@ class Tracker:
             # The batch's first half used the dynamic templates, and its second the first ones.
             logits = logits[: len(places)].lerp(logits[len(places) :], config.anchor)
             distances = distances[: len(places)].lerp(distances[len(places) :], config.anchor)
-        scores, reaches = logits[:, 0].sigmoid().cpu().numpy(), distances.cpu().numpy()
+        outputs = (batch.float().cpu().numpy() for batch in (logits, distances, features))
         found = []
-        for index, ((_, last_box), (_, region)) in enumerate(zip(places, views, strict=True)):
-            candidates = decoding.cell_boxes(reaches[index], model.stride)
+        for (target, last_box), (_, region), (logit,), reaches, maps in zip(
+            places, views, *outputs, strict=True
+        ):
+            candidates = decoding.cell_boxes(reaches, model.stride)
+            if config.appearance:
+                similarity = target.appearance.similarity(maps, candidates / model.stride)
+                logit = logit + config.appearance * (similarity - _NEUTRAL_SIMILARITY)
+            scores = expit(logit.astype(float) - config.score_offset)
             last_sides = boxes.to_crop(last_box, region, side)[2:]
-            box, confidence = decoding.choose_box(scores[index], candidates, last_sides, config)
+            box, confidence = decoding.choose_box(scores, candidates, last_sides, config)
+            parts = describe(maps, box / model.stride) if config.appearance else None
             box = boxes.to_frame(box, region, side)
             box = decoding.place_in_frame(box, crops.size_of(frame), config.whole_pixels)
-            found.append((box, confidence))
+            found.append(Found(box, confidence, parts))
         return found
 
     def _update_dynamic_template(

@@ -1,8 +1,8 @@
 """Re-detection: searching the frame for a lost target, while guarding against look-alikes."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,16 +10,26 @@ from recipes.tracking import boxes, decoding
 from recipes.tracking.boxes import Size
 from recipes.tracking.config import TrackerConfig
 
-Found = tuple[np.ndarray, float]
-"""A box and its confidence."""
+
+class Found(NamedTuple):
+    """The best box of one search."""
+
+    box: np.ndarray
+    confidence: float
+    parts: np.ndarray | None = None
+    """Its appearance."""
+
+
 Search = Callable[[np.ndarray, bool], list[Found]]
 """A search of this frame around each of `[count, 4]` boxes. The flag favours places near them."""
 
 # A target that is unclear for a moment is most often still where it was.
 _FRAMES_BEFORE_SWEEP = 3
 _FRAMES_TO_CONFIRM = 15
-FRAMES_PER_SWEEP = 8
-_MIN_WINDOWS, _MAX_WINDOWS = 8, 64
+# With the search around the last box, a frame then costs under five ordinary ones.
+EXTRA_SEARCHES = 3
+# A sweep takes in this much more than a usual search region. The network knows smaller targets too.
+_ZOOM_OUT = 1.3
 
 
 @dataclass
@@ -39,67 +49,82 @@ class Redetector:
     former_box: np.ndarray | None = None
     """The box that an unconfirmed re-detection replaced. It is tracked too."""
     frames_unconfirmed: int = 0
+    regions_swept: int = 0
+    candidate: np.ndarray | None = None
+    """The likeliest place that the last frame's sweep found."""
 
     def revise(self, local: Found, search: Search, frame: Size) -> Found:
         """Return the frame's box and confidence, given what was found around the last box."""
-        box, confidence = self._reconsider(local, search)
-        if confidence < self.config.lost_below:
-            box, confidence = self._sweep((box, confidence), search, frame) or (box, confidence)
-        if confidence >= self.config.lost_below:
-            self.confident_box, self.frames_lost = box, 0
-            return box, confidence
+        budget = EXTRA_SEARCHES - (self.former_box is not None)
+        found = self._reconsider(local, search)
+        if found.confidence < self.config.lost_below and self.frames_lost >= _FRAMES_BEFORE_SWEEP:
+            found = self._sweep(found, search, frame, budget) or found
+        if found.confidence >= self.config.lost_below:
+            self.confident_box, self.candidate = found.box, None
+            self.frames_lost = self.regions_swept = 0
+            return found
         self.frames_lost += 1
+        # A target that turns or bends scores low for a while, and its box must follow its shape.
+        if found.confidence >= self.config.gone_below:
+            return found
         # The size that is predicted on background means nothing, so it stays.
-        box = boxes.from_centre(boxes.centre(box), self.confident_box[2:])
-        return decoding.place_in_frame(box, frame, self.config.whole_pixels), confidence
+        box = self._at_known_size(found.box)
+        return found._replace(box=decoding.place_in_frame(box, frame, self.config.whole_pixels))
 
-    def _sweep(self, guess: Found, search: Search, frame: Size) -> Found | None:
-        if (sweeps := self.frames_lost - _FRAMES_BEFORE_SWEEP) < 0:
-            return None
-        places = sweep_boxes(self.confident_box, frame, self.context, sweeps)
-        best, _ = max(search(places, False), key=lambda found: found[1])
-        # Search again with the candidate in the centre, where the score is most reliable.
-        ((box, confidence),) = search(best[None], False)
-        # The more confident the local guess is, the higher a re-detection must score.
-        thresholds = self.config.lost_below, self._found_threshold
-        if confidence < np.interp(guess[1], (0, self.config.lost_below), thresholds):
-            return None
-        self.former_box, self.frames_unconfirmed = guess[0], 0
-        return box, confidence
+    def _sweep(self, guess: Found, search: Search, frame: Size, budget: int) -> Found | None:
+        """Check the last frame's candidate, and search the next regions for a new one."""
+        if self.candidate is not None:
+            # The score is most reliable with the target in the centre, at its usual size.
+            (found,) = search(self.candidate[None], False)
+            # The more confident the local guess is, the higher a re-detection must score.
+            lost_below = self.config.lost_below
+            least = np.interp(
+                guess.confidence, (0, lost_below), (lost_below, self._found_threshold)
+            )
+            if found.confidence >= least:
+                self.former_box, self.frames_unconfirmed = guess.box, 0
+                return found
+            budget -= 1
+        places = sweep_boxes(self.confident_box, frame, self.context)
+        turns = self.regions_swept + np.arange(min(budget, len(places)))
+        self.regions_swept += len(turns)
+        best = max(search(places[turns % len(places)], False), key=lambda one: one.confidence)
+        is_promising = best.confidence > max(guess.confidence, self.config.gone_below)
+        self.candidate = self._at_known_size(best.box) if is_promising else None
+        return None
 
     def _reconsider(self, local: Found, search: Search) -> Found:
         """Go back to where the target was lost, if it reappears there before it is confirmed."""
         if self.former_box is None:
             return local
-        ((box, confidence),) = search(self.former_box[None], True)
-        is_back = confidence >= self._found_threshold
+        (former,) = search(self.former_box[None], True)
+        is_back = former.confidence >= self._found_threshold
         self.frames_unconfirmed += 1
         is_decided = is_back or self.frames_unconfirmed >= _FRAMES_TO_CONFIRM
-        self.former_box = None if is_decided else box
-        return (box, confidence) if is_back else local
+        self.former_box = None if is_decided else former.box
+        return former if is_back else local
+
+    def _at_known_size(self, box: np.ndarray) -> np.ndarray:
+        return boxes.from_centre(boxes.centre(box), self.confident_box[2:])
 
     @property
     def _found_threshold(self) -> float:
         return max(self.config.found_above, self.config.lost_below)
 
 
-def sweep_boxes(last: np.ndarray, frame: Size, context: float, frames_lost: int) -> np.ndarray:
-    """Return the `[count, 4]` boxes to search around in one frame, of the target's last size.
+def sweep_boxes(last: np.ndarray, frame: Size, context: float) -> np.ndarray:
+    """Return the `[count, 4]` boxes whose search regions cover the frame, nearest first.
 
-    Their search regions overlap by half, and cover the frame once in `FRAMES_PER_SWEEP` frames,
-    nearest first. A target so small that this needs over 64 in a frame takes longer.
+    Neighbours overlap by more than the target, so that it lies whole in one of them.
 
     Args:
         last: The target's last confident box.
         frame: The frame's size.
         context: The margin of a search region on each side, in box sizes.
-        frames_lost: How many frames have been swept since the target was lost.
     """
-    counts = np.ceil(frame / ((0.5 + context) * last[2:])).astype(int)
+    sides = _ZOOM_OUT * last[2:]
+    counts = np.ceil(frame / (max(2 * context, 1) * sides)).astype(int)
     axes = [(np.arange(n) + 0.5) * side / n for n, side in zip(counts, frame, strict=True)]
     centres = np.stack(np.meshgrid(*axes), -1).reshape(-1, 2)
     centres = centres[np.linalg.norm(centres - boxes.centre(last), axis=1).argsort(kind="stable")]
-    per_frame = min(max(math.ceil(len(centres) / FRAMES_PER_SWEEP), _MIN_WINDOWS), _MAX_WINDOWS)
-    first = per_frame * (frames_lost % math.ceil(len(centres) / per_frame))
-    chosen = centres[first : first + per_frame]
-    return boxes.from_centre(chosen, np.broadcast_to(last[2:], chosen.shape))
+    return boxes.from_centre(centres, np.broadcast_to(sides, centres.shape))

@@ -16,8 +16,10 @@ from recipes.tracking import Tracker, boxes, crops
 from recipes.tracking.config import Config
 from recipes.tracking.loading import load_network
 from recipes.tracking.networks.siamabc import SiamABC
+from tests.downloads import serving
 from tests.tracking.footage import moving_square, write_frames, write_video
 from toolkit import UserError, load_config
+from toolkit.checkpoint import find_model
 
 FRAMES, BOXES = moving_square(20, seed=9)
 BOX = ",".join(map(str, BOXES[0]))
@@ -153,6 +155,14 @@ def test_the_originals_checkpoints_load_in_both_layouts(has_filtration, capsys):
     assert ("no filtration" in capsys.readouterr().out) != has_filtration
     steadyloop("export", "bare.pt", "-o", "model")
     assert follow(Tracker.load("model"), FRAMES[:2]) == follow(Tracker.load("bare.pt"), FRAMES[:2])
+
+
+def test_siamabc_by_name_is_its_file():
+    torch.save(weights := published_weights(head_filtration=False), "bare.pt")
+    with serving("siamabc-tiny", Path("bare.pt").read_bytes()):
+        network, _ = load_network(find_model("siamabc-tiny"))
+        assert load_config(Config, init="siamabc-tiny").model.head_filtration is False
+    torch.testing.assert_close(list(network.state_dict().values()), list(weights.values()))
 
 
 def test_a_checkpoint_that_lacks_a_weight_is_refused():

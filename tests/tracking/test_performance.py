@@ -1,13 +1,13 @@
-"""Folding batch norm computes what the backbone does, however that has been edited."""
+"""The optimisations compute what the network does, however that has been edited."""
 
 import pytest
 import torch
 from torch import nn
 
-from recipes.tracking.config import ModelConfig
+from recipes.tracking.config import ModelConfig, TrackerConfig
 from recipes.tracking.networks.backbones import ConvNorm
-from recipes.tracking.networks.siamabc import SiamABC
-from recipes.tracking.performance import optimize_for_inference
+from recipes.tracking.networks.siamabc import SiamABC, random_crops
+from recipes.tracking.performance import optimize_for_inference, track_on_cpu
 from toolkit.performance import Performance
 
 
@@ -62,3 +62,17 @@ def test_folding_steps_aside_for_what_it_does_not_know(edit):
 def test_an_edited_forward_is_kept(monkeypatch, forward):
     monkeypatch.setattr(ConvNorm, "forward", forward)
     assert norms_left_after_folding(build()) > 0
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("is_traceable", [True, False])
+def test_tracking_on_a_cpu_gives_the_edited_networks_outputs(is_traceable):
+    config = ModelConfig("s_tiny", stride=16, width=8, correlation="dot", dynamic_search=True)
+    model = SiamABC(config).eval()
+    edit = torch.tanh if is_traceable else lambda x: x if x.sum() > 0 else -x
+    model.neck.register_forward_hook(lambda module, inputs, output: edit(output))
+    track = track_on_cpu(model, TrackerConfig(anchor=0.5), Performance(torch.device("cpu")))
+    assert (track != model.track) == is_traceable
+    searches = random_crops(model.config, 2, seed=1)["search"]
+    inputs = torch.randn(4, 8, 3, 3), torch.randn(2, 8, 6, 6), searches, 0.1
+    torch.testing.assert_close(track(*inputs), model.track(*inputs), rtol=1e-4, atol=1e-4)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from recipes.tracking import Tracker, boxes
 from recipes.tracking.config import TrackerConfig
-from recipes.tracking.redetection import FRAMES_PER_SWEEP, Redetector, sweep_boxes
+from recipes.tracking.redetection import EXTRA_SEARCHES, Found, Redetector, sweep_boxes
 
 
 def scene(box=None):
@@ -17,14 +17,14 @@ def scene(box=None):
 
 
 HERE, THERE = (20, 30, 16, 14), (350, 200, 16, 14)
-FRAMES = [*[scene(HERE)] * 2, *[scene()] * 3, *[scene(THERE)] * 10]
+FRAMES = [*[scene(HERE)] * 2, *[scene()] * 3, *[scene(THERE)] * 20]
 
 
 def follow(tracker, frames=FRAMES):
     return [tracker.init(frames[0], HERE), *map(tracker.update, frames[1:])]
 
 
-def test_a_target_that_returns_elsewhere_is_found_within_ten_frames_if_asked(trained):
+def test_a_target_that_returns_elsewhere_is_found_within_one_sweep_if_asked(trained):
     sightings = follow(Tracker.load(trained, redetect=True, found_above=0.6))
     assert [item.lost for item in sightings[:5]] == [False, False, True, True, True]
     assert not sightings[-1].lost
@@ -45,14 +45,18 @@ def revised(here_scores, there_score):
     here, there = np.array(HERE, float), np.array(THERE, float)
     config = TrackerConfig(lost_below=0.75, found_above=0.95)
     redetector, box, places = Redetector(config, 1.5, here), here, []
+    searched = []
     for score in here_scores:
 
         def search(around, is_local, score=score):
+            searched[-1] += len(around)
             is_here = is_local and around[0][0] == here[0]
-            return [(here, score) if is_here else (there, there_score)] * len(around)
+            return [Found(here, score) if is_here else Found(there, there_score)] * len(around)
 
-        box, _ = redetector.revise(search([box], True)[0], search, (400, 240))
+        searched.append(0)
+        box = redetector.revise(search([box], True)[0], search, (400, 240)).box
         places.append("h" if box[0] == here[0] else "t")
+    assert max(searched) <= 1 + EXTRA_SEARCHES < 5
     return "".join(places)
 
 
@@ -61,12 +65,12 @@ def test_a_moments_doubt_starts_no_search():
 
 
 def test_a_find_must_show_more_the_likelier_the_old_place_is():
-    assert revised([0.0] * 5, 0.85) == "hhhtt"
-    assert revised([0.7] * 5, 0.85) == "hhhhh"
+    assert revised([0.0] * 6, 0.85) == "hhhhtt"
+    assert revised([0.7] * 6, 0.85) == "hhhhhh"
 
 
 def test_a_look_alike_is_given_up_if_the_target_soon_shows_again():
-    assert revised([0.5] * 6 + [0.99] * 2, 1) == "hhhttthh"
+    assert revised([0.5] * 6 + [0.99] * 2, 1) == "hhhhtthh"
     assert revised([0.5] * 30 + [0.99] * 2, 1).endswith("ttt")
 
 
@@ -88,13 +92,19 @@ def test_momentum_keeps_up_with_a_target_that_gathers_speed(trained):
         assert (boxes.iou(np.array(box), last) > 0.3) == keeps_up
 
 
-@given(
-    st.tuples(*[st.floats(0, 1)] * 4), st.tuples(*[st.integers(20, 300)] * 2), st.integers(0, 99)
-)
-def test_any_point_is_central_in_some_region_within_a_sweep(shares, sides, frames_lost):
+def test_a_doubtful_target_changes_its_shape_and_a_gone_one_keeps_it():
+    here, wide = np.array(HERE, float), np.array([20.0, 30, 30, 8])
+    for confidence, sides in ((0.3, wide[2:]), (0.01, here[2:])):
+        found = Redetector(TrackerConfig(), 1.5, here).revise(
+            Found(wide, confidence), None, (99, 99)
+        )
+        assert found.box[2:].tolist() == sides.tolist()
+
+
+@given(st.tuples(*[st.floats(0, 1)] * 4), st.tuples(*[st.integers(20, 300)] * 2))
+def test_a_target_anywhere_lies_whole_in_some_region_of_a_sweep(shares, sides):
     frame = (640, 480)
-    corner, point = np.reshape(shares, (2, 2)) * frame
-    last = np.array([*corner, *sides])
-    frames = range(frames_lost, frames_lost + FRAMES_PER_SWEEP)
-    places = np.concatenate([sweep_boxes(last, frame, 1.5, number) for number in frames])
-    assert (np.abs(boxes.centre(places) - point) / sides).max(axis=1).min() <= 1 + 1e-9
+    corner, centre = np.reshape(shares, (2, 2)) * frame
+    regions = boxes.with_context(sweep_boxes(np.array([*corner, *sides]), frame, 1.5), 1.5)
+    seen = boxes.intersection(regions, boxes.from_centre(centre, np.array(sides)))
+    assert np.isclose(seen[:, 2:], sides).all(axis=1).any()

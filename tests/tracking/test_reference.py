@@ -61,7 +61,7 @@ def test_the_published_networks(preset):
         optimized.mix(optimized.embed(*inputs[:2])),
         optimized.embed(inputs[3]),
     )
-    logits, distances = optimized.track(template, earlier, inputs[2], 0.1)
+    logits, distances, _ = optimized.track(template, earlier, inputs[2], 0.1)
     assert_close(logits, wanted["output/cls_tta"])
     assert_close(distances, wanted["output/box_tta"])
 

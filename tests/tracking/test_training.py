@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from recipes.cli import main
 from recipes.tracker import Config, train
 from tests.harness import Fault, assert_same_weights, metrics, results, run_script
 from tests.tracking.footage import TINY, moving_square, write_boxes, write_clips, write_frames
 from toolkit import UserError, load_config
+from toolkit.checkpoint import find_model
 
 SHORT = {**TINY, "steps": 6, "batch_size": 6, "save_every": 2, "validate_every": 3, "log_every": 1}
 
@@ -30,6 +32,13 @@ def test_it_learns_to_follow_a_target_and_leaves_its_reports(trained):
     assert len(list(trained.glob("samples/test-1-*.png"))) == 2
     with zipfile.ZipFile(trained / "submissions/test-1/trackingnet.zip") as zipped:
         assert len(zipped.read(f"{task['name']}.txt").splitlines()) == task["frames"] == 20
+
+
+def test_the_checkpoint_and_its_export_hold_the_calibration(trained):
+    stored = find_model(trained).config(Config).tracker
+    assert stored.score_offset != 0
+    main(["export", str(trained), "-o", "model"])
+    assert load_config(Config, init="model", mode="test").tracker == stored
 
 
 def test_a_killed_run_resumes_to_the_same_bits():

@@ -19,7 +19,7 @@ _RENAMED_IN_INPAINTING = {
 }
 
 # What a missing key meant. A default may change later, so these must not be read from the classes.
-# Format 1 lacks them all. Format 2 left the shared ones out while they had these values.
+# Format 1 lacks them all. Format 2 lacks some, and left the shared ones out at these values.
 _SHARED = {
     "epochs": "null",
     "graphs": "true",
@@ -37,7 +37,10 @@ _BY_RECIPE: dict[str, dict[str, Any]] = {
         "generator": {"factory": "null"},
     },
     "tracker": {
-        "tracker": {"redetect": "false", "found_above": "0.8", "anchor": "0.0", "momentum": "0.0"},
+        "tracker": {
+            **{"redetect": "false", "found_above": "0.8", "anchor": "0.0", "momentum": "0.0"},
+            **{"appearance": "0.0", "score_offset": "0.0"},
+        },
         "pairs": {"cache_crops": "false", "vanished": "0.0"},
     },
     "policy": {

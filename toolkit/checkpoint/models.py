@@ -1,6 +1,7 @@
 """Finding a trained model from what a user typed."""
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from toolkit.checkpoint.discovery import best_or_newest, checkpoints_under
+from toolkit.checkpoint.published import PUBLISHED, fetch
 from toolkit.checkpoint.storage import MANIFEST, manifest_of, verify, weights_id
 from toolkit.checkpoint.weights import (
     Network,
@@ -58,15 +60,19 @@ class SavedModel:
 
 
 def find_model(model: str | Path) -> SavedModel | Path:
-    """Resolve `model`: a run folder, checkpoint, exported folder or Hub id.
+    """Resolve `model`: a run folder, checkpoint, exported folder, published name or Hub id.
 
-    Any other existing file or folder comes back as a path, for the recipe to read as the
-    original project's checkpoint.
+    A published model's file comes back as a path, as does any other existing file or folder, for
+    the recipe to read as the original project's checkpoint. A local path wins over a name.
     """
-    path = user_path(model)
+    return _find_model(model, ())
+
+
+def _find_model(model: str | Path, foreign_files: Sequence[str]) -> SavedModel | Path:
+    path, name = user_path(model), str(model).lower().replace("_", "-")
     require_no_dangling_link(path)
     if not path.exists():
-        path = _download(str(model))
+        path = fetch(name) if name in PUBLISHED else _download(str(model), foreign_files)
     if path.is_file() and manifest_of(path.parent):
         path = path.parent
     candidates = checkpoints_under(path) if path.is_dir() else []
@@ -79,15 +85,22 @@ def find_model(model: str | Path) -> SavedModel | Path:
     return SavedModel(folder, verify(folder))
 
 
-def _download(name: str) -> Path:
-    require(is_hub_id(name), f"the model {name} does not exist")
+def _download(name: str, foreign_files: Sequence[str]) -> Path:
+    """Download a Hub model of ours. Of another project's, only `foreign_files` are fetched."""
+    near = difflib.get_close_matches(name.lower(), PUBLISHED, n=1)
+    hint = f"; did you mean {near[0]}?" if near else ""
+    require(is_hub_id(name), f"the model {name} does not exist{hint}")
     from huggingface_hub import snapshot_download
 
     try:
-        # A missing manifest shows another project's model before any of its weights are fetched.
-        if not Path(snapshot_download(name, allow_patterns=MANIFEST), MANIFEST).is_file():
-            raise UserError(f"{name} is not a Steadyloop model; download it, and name its file")
-        return Path(snapshot_download(name))
+        folder = Path(snapshot_download(name, allow_patterns=[MANIFEST, *foreign_files]))
+        if (folder / MANIFEST).is_file():
+            return Path(snapshot_download(name))
+        require(
+            any((folder / file).is_file() for file in foreign_files),
+            f"{name} is not a Steadyloop model; download it, and name its file",
+        )
+        return folder
     except UserError:
         raise
     except Exception as error:  # The client's errors share no base class.
@@ -98,7 +111,7 @@ def _download(name: str) -> Path:
 
 
 def load_initial_weights(init: str, networks: Mapping[str, nn.Module]) -> None:
-    source = find_model(init)
+    source = _find_model(init, [f"{name}.safetensors" for name in networks])
     for name, module in networks.items():
         if isinstance(source, SavedModel):
             require(name in source, f"{source.folder} holds no {name} weights")

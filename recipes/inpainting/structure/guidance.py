@@ -41,7 +41,7 @@ def transformer_inputs(
     for layers, hole in zip(rgbs, holes, strict=True):
         lines = draw_lines(find_segments(layers[..., :3], detector, hole), size, size)
         layers, hole = resize_known(layers, hole, size, size)
-        rgb, strokes = layers[..., :3], layers[..., 3:].any(2)
+        rgb, strokes = layers[..., :3], layers[..., 3:].sum(2) > 0
         structure, unknown = known_structure(rgb, hole, lines, sigma), hole
         if strokes.any():
             drawn = _stroke_structure(strokes, sigma)

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from toolkit import logger
+from recipes.tracking.compat import coreml
+from toolkit import require
 from toolkit.checkpoint import Weights, read_weights_file
 
 
@@ -17,11 +18,14 @@ def read_weights(path: Path) -> Weights:
     return weights if any(key.startswith("connect_model.") for key in weights) else {}
 
 
-def infer_architecture(weights: Weights, path: Path) -> tuple[str, dict[str, int]]:
-    """Return the preset and `model` settings that fit these weights, which have no config."""
+def infer_architecture(path: Path) -> tuple[str, dict[str, int]]:
+    """Return the preset and `model` settings that fit a published file, which has no config."""
+    require(path.is_file(), f"{path} is not a run, a checkpoint or an exported model")
+    if coreml.is_model(path):
+        return "fear_xs", {}
+    weights = read_weights(path)
+    require(weights, f"{path} is not a SiamABC checkpoint")
     has_filtration = any("_dw.att." in key for key in weights)
-    if not has_filtration:
-        logger.info(f"{path} has no filtration in its heads, so model.head_filtration is false")
     depth = sum("cls_tower" in key and key.endswith("running_mean") for key in weights)
     preset = "s_tiny" if any(".xif" in key for key in weights) else "s_small"
     return preset, {"head_filtration": has_filtration, "score_layers": max(depth, 1)}

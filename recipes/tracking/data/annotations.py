@@ -111,6 +111,16 @@ def _is_title(line: str) -> bool:
     return bool(is_words and (not _COLUMN_NAMES.fullmatch(line) or _BOX_HEADER.fullmatch(line)))
 
 
+def read_nfs_boxes(path: Path) -> np.ndarray:
+    """Read NfS's lines, which begin with a track's number and two corners."""
+    lines = files.read_text(path, _MAX_TEXT_BYTES).splitlines()
+    try:
+        corners = np.loadtxt(lines, usecols=(1, 2, 3, 4), ndmin=2)
+    except ValueError:
+        raise UserError(f"{path} should begin each line with: id left top right bottom") from None
+    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+
+
 def read_flags(path: Path, count: int) -> np.ndarray:
     """Read one number for each of `count` boxes, from one line or from many."""
     try:

@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from toolkit.data import Part, parts_by_folder
 
 # OTB numbers the files of a sequence that has several targets.
 _TRUTH = re.compile(r"ground_?truth(?:_rect)?(\.\d+)?\.txt", re.IGNORECASE)
-_ABSENCE_FLAGS = ("absence.label", "full_occlusion.txt", "out_of_view.txt")
+_ABSENCE_FLAGS = ("full_occlusion", "out_of_view")
 
 
 def find_sequences(root: Path) -> dict[Part, list[Iterator[Annotated]]]:
@@ -35,9 +36,18 @@ def find_sequences(root: Path) -> dict[Part, list[Iterator[Annotated]]]:
         if truths := list(filter(None, map(_TRUTH.fullmatch, sorted(names)))):
             folders.clear()
             found[folder] = _sequence(folder, truths, _relative(folder, root))
+        elif ranges := [name for name in names if _is_tcolor_range(folder / name)]:
+            folders.clear()
+            found[folder] = _tcolor_sequence(folder / ranges[0], _relative(folder, root))
+        elif nfs_truth := _nfs_truth(folder):
+            folders.clear()
+            found[folder] = _nfs_sequence(nfs_truth, _relative(folder, root))
+        elif {"anno", "sequences"} <= set(folders):
+            folders.clear()
+            found[folder / "anno"] = _chunk(folder / "sequences", root)
         elif {"anno", "frames"} <= set(folders) and _has_frames(folder, folders):
             folders.clear()
-            found[folder / "anno"] = _trackingnet_chunk(folder, root)
+            found[folder / "anno"] = _chunk(folder / "frames", root)
         elif {"anno", "zips"} <= set(folders):
             folders.clear()
             zipped.append(folder)
@@ -101,10 +111,48 @@ def _sequence(folder: Path, truths: list[re.Match], name: str) -> Iterator[Annot
             yield _annotated(name + (truth[1] or ""), name, frames, folder / truth[0])
 
 
-def _trackingnet_chunk(chunk: Path, root: Path) -> Iterator[Annotated]:
-    missing = []
+def _is_tcolor_range(path: Path) -> bool:
+    name = path.name.removesuffix("_frames.txt")
+    return name != path.name and path.with_name(f"{name}_gt.txt").is_file()
+
+
+def _tcolor_sequence(range_file: Path, name: str) -> Iterator[Annotated]:
+    """Read a sequence of TColor128, whose boxes are for a range of its numbered frames."""
+    first, last = annotations.read_flags(range_file, 2).astype(int)
+    every = frames_in(range_file.parent)
+    stems = {Path(file).stem.lstrip("0"): file for file in getattr(every, "names", ())}
+    wanted = list(takewhile(stems.__contains__, map(str, range(first, last + 1))))
+    require(
+        wanted and len(wanted) == last + 1 - first,
+        f"{range_file} names frames {first} to {last}, and frame {first + len(wanted)} is missing",
+    )
+    truth = range_file.with_name(range_file.name.removesuffix("_frames.txt") + "_gt.txt")
+    yield _annotated(name, name, ImageSequence(every.path, [stems[key] for key in wanted]), truth)
+
+
+def _nfs_truth(folder: Path) -> Path | None:
+    """Return the boxes of an NfS sequence at 30 frames a second, as papers use it, or else 240."""
+    truths = (folder / rate / f"{folder.resolve().name}.txt" for rate in ("30", "240"))
+    return next((path for path in truths if os.path.isfile(path)), None)  # noqa: PTH113
+
+
+def _nfs_sequence(truth: Path, name: str) -> Iterator[Annotated]:
+    frames, boxes = frames_in(truth.with_suffix("")), annotations.read_nfs_boxes(truth)
+    # The file at 30 frames a second often has the boxes of all 240.
+    boxes = boxes[:: 8 if abs(len(boxes) / len(frames) - 8) < 1 else 1]
+    require(
+        abs(len(boxes) - len(frames)) <= 1,
+        f"{truth} has {len(boxes)} boxes for {len(frames)} frames",
+    )
+    boxes = boxes[: len(frames)]
+    yield Track(name, name, crops.size_of(frames[0]), boxes, np.zeros(len(boxes), bool)), frames
+
+
+def _chunk(sequences: Path, root: Path) -> Iterator[Annotated]:
+    """Read AVisT or a chunk of TrackingNet, which keep their boxes apart, in `anno`."""
+    chunk, missing = sequences.parent, []
     for truth in files.list_files(chunk / "anno", [".txt"]):
-        folder, name = (chunk / part / Path(truth).stem for part in ("frames", ""))
+        folder, name = sequences / Path(truth).stem, chunk / Path(truth).stem
         if folder.is_dir():
             sequence, frames = _relative(name, root), frames_in(folder)
             yield _annotated(sequence, sequence, frames, chunk / "anno" / truth)
@@ -124,7 +172,7 @@ def _annotated(name: str, sequence: str, frames: Frames, truth: Path) -> Annotat
         # Its annotations begin at the 300th frame.
         frames = ImageSequence(frames.path, frames.names[299:])
     count = min(len(boxes), len(frames))
-    absent = _absent(truth.parent, count)
+    absent = _absent(truth, count)
     if len(boxes) == 1:
         # A test set that is scored by a server gives the first box alone.
         boxes = np.vstack([boxes, np.tile(annotations.NO_BOX, (len(frames) - 1, 1))])
@@ -147,12 +195,14 @@ def _is_from_the_start(frames: Frames) -> bool:
     return all(int(number) <= len(frames) for number in re.findall(r"[0-9]+", last)[-1:])
 
 
-def _absent(folder: Path, count: int) -> np.ndarray:
-    """Return a mask of the frames that GOT-10k's or LaSOT's flags mark as hidden or out of view."""
-    absent = np.zeros(count, bool)
-    for name in _ABSENCE_FLAGS:
-        if (folder / name).is_file():
-            absent |= annotations.read_flags(folder / name, count) > 0
+def _absent(truth: Path, count: int) -> np.ndarray:
+    """Return a mask of the frames that a benchmark's flags mark as hidden or out of view."""
+    folder, absent = truth.parent, np.zeros(count, bool)
+    lasot = [folder / f"{flag}.txt" for flag in _ABSENCE_FLAGS]
+    avist = [folder.parent / flag / f"{truth.stem}_{flag}.txt" for flag in _ABSENCE_FLAGS]
+    for path in (folder / "absence.label", *lasot, *avist):
+        if path.is_file():
+            absent |= annotations.read_flags(path, count) > 0
     # GOT-10k grades how much of the target is visible, from 0 (none) to 8.
     if (folder / "cover.label").is_file():
         absent |= annotations.read_flags(folder / "cover.label", count) == 0

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from recipes.tracking.config import ModelConfig
 
-_BOX_LAYERS = 4
+_BOX_LAYERS = {"siamabc": 4, "fear": 2}
 # This gives cosines about the spread of the batch-normalised features concatenated with them.
 _COSINE_GAIN = 4.0
 
@@ -108,8 +108,8 @@ class _Merge(nn.Module):
         self.enc = Tower(maps + config.width, config.width)
         self.att = MixedFiltration(config.width, 1) if config.head_filtration else nn.Identity()
 
-    def forward(self, maps: Tensor, search: Tensor, adaptation: float) -> Tensor:
-        return self.att(self.enc(torch.cat([maps, search], dim=1), adaptation))
+    def forward(self, parts: list[Tensor], adaptation: float) -> Tensor:
+        return self.att(self.enc(torch.cat(parts, dim=1), adaptation))
 
 
 class Heads(nn.Module):
@@ -119,13 +119,14 @@ class Heads(nn.Module):
         super().__init__()
         width, maps = config.width, (config.template_size // config.stride) ** 2
         self.is_cosine, self.output_scale = config.correlation == "cosine", config.output_scale
+        self.is_fear = config.architecture == "fear"
         if self.is_cosine:
             maps *= 2
         else:
             self.cls_encode, self.reg_encode = _encoder(width), _encoder(width)
         self.cls_dw, self.reg_dw = _Merge(maps, config), _Merge(maps, config)
         self.cls_tower = Tower(width, width, config.score_layers)
-        self.bbox_tower = Tower(width, width, _BOX_LAYERS)
+        self.bbox_tower = Tower(width, width, _BOX_LAYERS[config.architecture])
         self.cls_pred, self.bbox_pred = separable(width, 1), separable(width, 4)
         self.adjust = nn.Parameter(torch.full((1,), config.output_scale))
         # Start at the size that a target usually has: tiny boxes give the IoU little gradient.
@@ -137,11 +138,16 @@ class Heads(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         if self.is_cosine:
             maps = correlate(_COSINE_GAIN * F.normalize(mixed_template), F.normalize(mixed_search))
-            score_maps = box_maps = torch.cat([maps, centred(maps)], dim=1)
+            for_scores = for_boxes = [maps, centred(maps), search]
         else:
-            score_maps = correlate(mixed_template, self.cls_encode(mixed_search))
-            box_maps = correlate(mixed_template, self.reg_encode(mixed_search))
-        scores = self.cls_tower(self.cls_dw(score_maps, search, adaptation), adaptation)
-        boxes = self.bbox_tower(self.reg_dw(box_maps, search, adaptation), adaptation)
+            for_scores = self._matched(mixed_template, self.cls_encode(mixed_search), search)
+            for_boxes = self._matched(mixed_template, self.reg_encode(mixed_search), search)
+        scores = self.cls_tower(self.cls_dw(for_scores, adaptation), adaptation)
+        boxes = self.bbox_tower(self.reg_dw(for_boxes, adaptation), adaptation)
         logits = self.output_scale * self.cls_pred(scores).float()
         return logits, torch.exp(self.adjust * self.bbox_pred(boxes).float() + self.bias)
+
+    def _matched(self, template: Tensor, encoded: Tensor, search: Tensor) -> list[Tensor]:
+        """Return a branch's correlation maps, and the features that go with them."""
+        maps = correlate(template, encoded)
+        return [encoded, maps] if self.is_fear else [maps, search]

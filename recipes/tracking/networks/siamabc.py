@@ -1,4 +1,4 @@
-"""SiamABC (Zaveri, Patel, Gu and Doretto, WACV 2025)."""
+"""SiamABC (Zaveri et al., WACV 2025), and FEAR (Borsuk et al., ECCV 2022), which it extends."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -16,6 +16,8 @@ from recipes.tracking.networks.heads import Heads, MixedFiltration
 
 PROJECTOR_KEYS = ("classifier.", "predictor.")
 _POOLED_SIDE = 6
+# FEAR mixes its templates by interpolation, with this share of the dynamic one.
+_DYNAMIC_SHARE = 0.3
 
 
 def crop_sides(config: ModelConfig) -> dict[str, int]:
@@ -49,8 +51,9 @@ class SiamABC(nn.Module):
         self.config = config
         self.encoder = build_backbone(config).requires_grad_(not config.frozen)
         self.neck = _neck(self.encoder.channels, config.width)
-        self.polarized_self_attention = MixedFiltration(2 * config.width, 2)
-        self.attention_neck = _neck(2 * config.width, config.width)
+        if config.architecture == "siamabc":
+            self.polarized_self_attention = MixedFiltration(2 * config.width, 2)
+            self.attention_neck = _neck(2 * config.width, config.width)
         self.connect_model = Heads(config)
         if config.projector_width:
             self.classifier, self.predictor = _projector(config), _predictor(config)
@@ -61,6 +64,10 @@ class SiamABC(nn.Module):
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.encoder.train(mode and not self.config.frozen)
+        if self.config.architecture == "fear":
+            # Its batch norms were published folded in, so they keep their statistics.
+            for part in (self.encoder, self.neck, self.connect_model):
+                part.eval()
         return self
 
     def embed(self, *crops: Tensor) -> list[Tensor]:
@@ -73,6 +80,8 @@ class SiamABC(nn.Module):
 
     def mix(self, *pairs: Sequence[Tensor]) -> list[Tensor]:
         """Fuse each (template, dynamic template) or (dynamic search, search) pair of features."""
+        if self.config.architecture == "fear":
+            return [first.lerp(second, _DYNAMIC_SHARE) for first, second in pairs]
         maps = [self.polarized_self_attention(torch.cat(list(pair), dim=1)) for pair in pairs]
         return self._apply_neck(self.attention_neck, maps)
 
@@ -86,17 +95,18 @@ class SiamABC(nn.Module):
 
     def track(
         self, mixed_template: Tensor, dynamic: Tensor | None, search: Tensor, adaptation: float
-    ) -> tuple[Tensor, Tensor]:
-        """Return one frame's logits and distances, from its search crop and cached features.
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return one frame's logits, distances and features, from its crop and cached features.
 
         `dynamic` is the embedded dynamic search crop, if the model has one. `mixed_template` may
         have several batches, end to end, which then share the backbone's work.
         """
         (current,) = self.embed(search)
         (mixed,) = self.mix((current if dynamic is None else dynamic, current))
-        if (copies := len(mixed_template) // len(search)) > 1:
-            mixed, current = (maps.repeat(copies, 1, 1, 1) for maps in (mixed, current))
-        return self.connect_model(mixed_template, mixed, current, adaptation)
+        copies = mixed_template.shape[0] // search.shape[0]
+        repeated = (maps.repeat(copies, 1, 1, 1) for maps in (mixed, current))
+        logits, distances = self.connect_model(mixed_template, *repeated, adaptation)
+        return logits, distances, current
 
     def forward(
         self,

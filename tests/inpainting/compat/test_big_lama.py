@@ -1,31 +1,24 @@
 """big-lama by name, zipped and as TorchScript, on stand-ins of the same form."""
 
-import dataclasses
-import hashlib
 import pickle
-import threading
 import zipfile
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import constants
 from torch import nn
 
 from recipes import ftr
 from recipes.cli import main
 from recipes.inpainting import Inpainter
 from recipes.inpainting.compat import checkpoints
-from recipes.inpainting.compat.downloads import PUBLISHED, fetch_if_published
 from recipes.inpainting.loading import open_network
+from tests.downloads import serving
 from tests.harness import Trap, final_weights
 from tests.inpainting import published
 from tests.inpainting.tiny import box_hole, photo_folder, picture
 from toolkit import UserError, load_config
-
-FILE = PUBLISHED["big-lama"]
 
 
 @pytest.fixture(scope="module")
@@ -40,49 +33,15 @@ def release(tmp_path_factory):
     return folder
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.server.requests.append(self.command)
-        is_pinned = self.path == f"/smartywu/big-lama/resolve/{FILE.revision}/big-lama.zip"
-        self.send_response(200 if is_pinned else 404)
-        self.send_header("X-Repo-Commit", FILE.revision)
-        self.send_header("ETag", '"stand-in"')
-        self.send_header("Content-Length", len(self.server.content) * is_pinned)
-        self.end_headers()
-        return is_pinned
-
-    def do_GET(self):
-        if self.do_HEAD():
-            self.server.downloads += 1
-            self.wfile.write(self.server.content)
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
-def hub(release, monkeypatch, tmp_path):
-    with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.content = (release / "big-lama.zip").read_bytes()
-        server.requests, server.downloads = [], 0
-        stand_in = dataclasses.replace(FILE, sha256=hashlib.sha256(server.content).hexdigest())
-        monkeypatch.setitem(PUBLISHED, "big-lama", stand_in)
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+def hub(release):
+    with serving("big-lama", (release / "big-lama.zip").read_bytes()) as server:
         yield server
-        server.shutdown()
 
 
-def test_the_name_is_fetched_once_and_paints_as_the_unpacked_file_does(hub, release, monkeypatch):
+def test_the_name_is_fetched_once_and_paints_as_the_unpacked_file_does(hub, release):
     expected = Inpainter(release / "big-lama")(picture(0), box_hole())
     assert np.array_equal(Inpainter("big-lama")(picture(0), box_hole()), expected)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     main(["export", "big-lama", "-o", "exported"])
     assert np.array_equal(Inpainter("exported")(picture(0), box_hole()), expected)
     assert hub.downloads == 1
@@ -100,21 +59,7 @@ def test_a_run_starts_from_the_name(hub):
 def test_a_local_path_of_that_name_wins(hub, release):
     Path("big-lama").symlink_to(release / "big-lama")
     assert open_network("big-lama", "generator").source == Path("big-lama/models/best.ckpt")
-    assert not hub.requests
-
-
-def test_a_wrong_download_is_refused_and_then_replaced(hub):
-    good, hub.content = hub.content, b"something else"
-    with pytest.raises(UserError, match="wrong SHA-256"):
-        fetch_if_published("big-lama")
-    hub.content = good
-    assert fetch_if_published("big-lama").read_bytes() == good
-
-
-def test_offline_the_message_says_what_to_get(hub, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(UserError, match=r"Get https://.*/big-lama\.zip and give that file's path"):
-        Inpainter("big-lama")
+    assert not hub.downloads
 
 
 def torchscript(path, prefix):
