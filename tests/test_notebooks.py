@@ -42,6 +42,7 @@ def text(outputs):
     return "".join(one.get("text") or "".join(one.get("traceback", "")) for one in outputs)
 
 
+@pytest.mark.slow
 def test_the_inpainter_trains_alike_on_one_process_and_then_two():
     outputs = [output for cell in execute("inpainting") for output in cell]
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
@@ -53,6 +54,7 @@ def test_the_inpainter_trains_alike_on_one_process_and_then_two():
     )
 
 
+@pytest.mark.slow
 def test_your_own_recipe_goes_on_and_an_interrupt_saves():
     launched = "from accelerate import notebook_launcher\n" + INTERRUPTED.format(path="two")
     launch = "notebook_launcher(train, (config,), 2, use_port=os.environ['MASTER_PORT'])"

@@ -48,6 +48,7 @@ def assert_matches_plain(name, count, backend, **changes):
 
 
 @pytest.mark.parametrize("name", tiny_recipes.NAMES)
+@pytest.mark.slow
 def test_traced_on_two_processes_it_has_the_plain_losses_and_gradients(name):
     # Without the code generator, which would take minutes for each.
     assert_matches_plain(name, 2, "eager")
@@ -58,6 +59,7 @@ def test_traced_on_one_process_with_the_written_out_penalty():
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.slow
 def test_with_generated_code():
     assert_matches_plain("ssu", 1, "inductor")
 

@@ -26,7 +26,7 @@ from toolkit.config.flags import (
 from toolkit.config.loading import LAUNCH_KEYS, apply_layers
 from toolkit.config.run_config import Config
 from toolkit.config.user_code import require_code_is_named
-from toolkit.console import is_main_process, logger
+from toolkit.console import is_main_process, is_notebook, logger
 from toolkit.errors import Diverged, exit_on_user_error, require
 from toolkit.stopping import time_limit
 
@@ -82,7 +82,7 @@ def _supervise(restarts: int) -> None:
     from toolkit.unattended.supervisor import NEEDS_LAUNCH, is_supervised, supervise
 
     if not is_supervised():
-        require("ipykernel" not in sys.modules, NEEDS_LAUNCH)
+        require(not is_notebook(), NEEDS_LAUNCH)
         supervise(restarts)
     die_with_parent()
 
@@ -159,10 +159,10 @@ def parse_config(kind: type[Config], argv: Sequence[str] | None = None, **chosen
     flags = parse_flags(kind, sys.argv[1:] if argv is None else argv)
     values = {key: value for key, value in flags.items() if key != "config"}
     asked = apply_layers(kind(), flags.get("config"), values | chosen)
-    observing.observer.parsed(asked)
     from toolkit.start import find_start  # It loads torch, for which `--help` should not wait.
 
     config = find_start(asked, flags).config
+    observing.observer.parsed(config)
     require_code_is_named(config, flags)
     settings.check_settings(config)
     return config

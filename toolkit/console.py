@@ -18,6 +18,12 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def is_notebook() -> bool:
+    """Tell whether a Jupyter kernel is running. A script may have only imported its package."""
+    ipython = sys.modules.get("IPython")
+    return bool(ipython and hasattr(ipython.get_ipython(), "kernel"))
+
+
 class _ConsoleHandler(logging.Handler):
     """A handler that writes through tqdm, so that a message does not tear a progress bar."""
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
-from toolkit.console import is_main_process, logger
+from toolkit.console import is_main_process, is_notebook, logger
 
 MISTAKE, UNFINISHED = 2, 75
 """The exit statuses for a `UserError`, and for a run that has saved and stopped before its end."""
@@ -74,7 +74,7 @@ class StoppedCell(KeyboardInterrupt):
 
 
 def stop_program() -> NoReturn:
-    is_cell = "ipykernel" in sys.modules and multiprocessing.parent_process() is None
+    is_cell = is_notebook() and multiprocessing.parent_process() is None
     raise StoppedCell if is_cell else Stopped(UNFINISHED)
 
 

@@ -38,6 +38,7 @@ def log_summary(run: Run[FtrConfig], evaluator: Evaluator) -> None:
         logger.info(f"\n{describe_scores(run.folder)}")
         folder, factory = shlex.quote(str(run.folder)), config.generator.factory
         is_brick = not config.data and config.built_in == "brick"
+        inputs = _write_example(run.folder, evaluator) if is_brick else "photo.jpg mask.png"
         if test["psnr"] <= test.get("fill_psnr", 0):
             logger.info(
                 "\nThis model does not beat the smooth fill, which needs no training.\n"
@@ -46,7 +47,6 @@ def log_summary(run: Run[FtrConfig], evaluator: Evaluator) -> None:
         else:
             if is_brick:
                 logger.info("\nThis model knows its brick wall, and no other kind of picture.")
-            inputs = _write_example(run.folder, evaluator) if is_brick else "photo.jpg mask.png"
             command = f"steadyloop inpaint {folder} {inputs} -o filled.png"
             lines["Fill a hole:"] = command + f" --generator.factory {factory}" * bool(factory)
         lines["See the curves:"] = f"tensorboard --logdir {folder}"

@@ -7,6 +7,7 @@ from torch import Tensor
 from recipes.inpainting.data.samples import TransformerSamples
 from recipes.inpainting.networks.transformer import StructureTransformer, complete_structure
 from recipes.inpainting.performance import optimize_sampling, optimize_transformer
+from recipes.inpainting.structure.guidance import transformer_batch
 from recipes.tsr import Config, build_optimizer, update
 from recipes.workloads import Workload, prepared_update
 from recipes.workloads.photos import batch_of, generated_holes, no_lines
@@ -35,8 +36,10 @@ def training(run: Run[Config], batch_size: int) -> Workload:
 
 
 def _batch(run: Run[Config], batch_size: int) -> dict[str, Tensor]:
-    samples = TransformerSamples(run.config, generated_holes(run), no_lines, mask_predict_step=0)
-    return batch_of(samples, batch_size, run)
+    config = run.config
+    samples = TransformerSamples(config, generated_holes(run), no_lines, mask_predict_step=0)
+    sigma = config.structure.sigma_at(config.transformer.size)
+    return transformer_batch(batch_of(samples, batch_size, run), sigma)
 
 
 def _sample(config: Config) -> str:

@@ -82,6 +82,9 @@ def test_the_run_gives_its_recorded_scores(name):
     scores = {
         key: value for key, value in recorded.items() if type(value) is float and key != "fps"
     }
+    # Pendulum defines no success, for which these releases recorded 0.
+    if name == "policy":
+        assert scores.pop("success", 0) == 0
     assert scores
     assert {key: again[key] for key in scores} == pytest.approx(scores, rel=0.01, abs=1e-3)
 

@@ -13,6 +13,7 @@ from recipes.inpainting import Inpainter
 from recipes.inpainting.loading import load_model
 from tests.harness import results
 from tests.inpainting.tiny import box_hole, photo_folder, picture, tiny_config
+from tests.serve.test_state import open_tab, run
 from toolkit import UserError
 
 
@@ -106,3 +107,19 @@ def test_a_mistake_is_refused_before_anything_is_written(inpaint, capsys, flags,
 def test_an_unfit_guide_is_refused(zits_run, guide, message):
     with pytest.raises(UserError, match=message):
         Inpainter(zits_run)(picture(0), box_hole(), guide=guide)
+
+
+def test_the_pages_guide_steers_the_fill_as_its_command_does(listener):
+    Image.fromarray(picture(0, 96, 96)).save("photo.png")
+    page, tab = open_tab("inpainting", "zits", "photo.png", listener)
+    page.respond(tab, lambda: page.paint(tab, [[0.3, 0.5], [0.7, 0.5]]), brush=200)
+    run(page, tab)
+    unguided = np.array(Image.open(tab.state.fills[-1].photo))
+    page.undo(tab, "fills")
+    page.respond(tab, lambda: page.paint(tab, [[0.5, 0.1], [0.5, 0.9]]), tool="Guide")
+    run(page, tab)
+    ((verb, *words),) = page.commands(tab.state)
+    main([verb, page.model, *map(str, words)])
+    guided = np.array(Image.open(tab.state.fills[-1].photo))
+    assert np.array_equal(guided, np.array(Image.open("photo-filled.png")))
+    assert not np.array_equal(guided, unguided)

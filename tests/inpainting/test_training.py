@@ -81,7 +81,7 @@ def test_tsr_counts_epochs_without_being_given_steps():
     assert last_step("run") == 3
 
 
-@pytest.mark.parametrize("processes", [1, 3])
+@pytest.mark.parametrize("processes", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_kills_in_any_stage_change_no_bit(processes):
     flags = ("--data", photo_folder("photos", 5), "--ema_decay", 0.5)
     train("calm", *flags, processes=processes).succeeded()
@@ -142,6 +142,7 @@ def test_two_processes_give_the_gradients_of_one(accumulate):
             torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_eleven_photos_score_the_same_on_any_number_of_processes(zits_run):
     shutil.copytree(zits_run, "run")
     flags = ("--path", "run", "-m", "test", "--val_data", photo_folder("other", 11, 100))
@@ -239,6 +240,7 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(flags, message):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_the_cpu_profile_cooperates_and_a_killed_launcher_takes_its_workers_along():
     profile = ROOT / "accelerate_configs/cpu_multi.yaml"
     start = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", profile]

@@ -11,13 +11,12 @@ import tifffile
 import torch
 from PIL import Image
 
-from recipes.cli import main
 from recipes.serve.page import Tab
 from tests.formats import releases
 
 
-def open_tab(domain, recipe, path):
-    model = str(releases.HERE / "0.1.0" / recipe / "export")
+def open_tab(domain, recipe, path, model=None):
+    model = str(model or releases.HERE / "0.1.0" / recipe / "export")
     with gr.Blocks(analytics_enabled=False):
         page = pkgutil.resolve_name(f"recipes.serve.{domain}:PAGE")(model, Path.cwd())
     tab = Tab(page.empty)
@@ -54,22 +53,6 @@ def test_the_eraser_takes_paint_away():
     page.paint(tab, [[0.2, 0.5], [0.8, 0.5]])
     page.respond(tab, lambda: page.paint(tab, [[0.5, 0.5]]), tool="Eraser")
     assert tab.state.painted((100, 100))[50, [30, 50, 70]].tolist() == [True, False, True]
-
-
-def test_a_guide_steers_the_fill_as_its_command_does():
-    Image.fromarray(releases.photo(0, 96, 96)).save("photo.png")
-    page, tab = open_tab("inpainting", "zits", "photo.png")
-    page.respond(tab, lambda: page.paint(tab, [[0.3, 0.5], [0.7, 0.5]]), brush=200)
-    run(page, tab)
-    unguided = np.array(Image.open(tab.state.fills[-1].photo))
-    page.undo(tab, "fills")
-    page.respond(tab, lambda: page.paint(tab, [[0.5, 0.1], [0.5, 0.9]]), tool="Guide")
-    run(page, tab)
-    ((verb, *words),) = page.commands(tab.state)
-    main([verb, page.model, *map(str, words)])
-    guided = np.array(Image.open(tab.state.fills[-1].photo))
-    assert np.array_equal(guided, np.array(Image.open("photo-filled.png")))
-    assert not np.array_equal(guided, unguided)
 
 
 @pytest.mark.parametrize("step", [1, -1])

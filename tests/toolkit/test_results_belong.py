@@ -117,6 +117,7 @@ def test_a_run_says_what_made_it_and_what_has_changed(monkeypatch, capsys):
     shown = describe_runs(Path("run"))
     assert "launch 2" in shown and record["host"] in shown
 
+    monkeypatch.setattr(provenance, "_script", lambda: Path(loops.__file__))
     repeat = provenance._repeat_command(load_config(loops.Config), Path("run"), 1)
     command(shlex.join(repeat[repeat.index("-c") :]))
     assert metrics("run-again") == metrics("run")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -50,6 +51,7 @@ def insert_before(path, anchor, line):
     Path(path).write_text(text.replace(anchor, f"    {line}\n{anchor}"))
 
 
+@pytest.mark.slow
 def test_the_term_that_the_docs_add_is_logged_and_trained(monkeypatch):
     section = (ROOT / "docs/tracking.md").read_text().partition("## Changing the recipe")[2]
     term, weight = re.findall(r"^(terms\[.*|\w+: float.*)$", section, re.MULTILINE)

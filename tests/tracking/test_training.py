@@ -52,6 +52,7 @@ def test_a_killed_run_resumes_to_the_same_bits():
     assert metrics("stormy") == metrics("calm")
 
 
+@pytest.mark.slow
 def test_two_processes_train_and_score_as_one_does():
     # Without learning, rounding cannot grow, and both runs meet the same weights at every step.
     data = {"data": write_clips("clips"), "pairs.negatives": 0.4}

@@ -91,6 +91,7 @@ def test_an_exported_folder_segments_a_folder_of_scans(trained):
     assert "100: 'label_100'" in Path("model/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_onnx_gives_the_networks_logits_at_any_batch_size(trained):
     segmenter = Segmenter.load(trained)
     # So small a model scores its tokens all alike, and rounding would choose among them.

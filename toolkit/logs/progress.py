@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-from toolkit.console import logger
+from toolkit.console import is_notebook, logger
 from toolkit.distributed.processes import cores_per_process
 
 _SECONDS_BETWEEN_LINES, _SECONDS_BEFORE_FORECAST = 30, 5
@@ -29,7 +29,7 @@ class Progress:
         self._started = self._shown = time.time()
         self._warm: tuple[float, int] | None = None
         self._bar: tqdm | None = None
-        if sys.stderr.isatty() or "ipykernel" in sys.modules:
+        if sys.stderr.isatty() or is_notebook():
             self._bar = tqdm(
                 desc=name,
                 initial=step,

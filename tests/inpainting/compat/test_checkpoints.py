@@ -1,5 +1,6 @@
 """The original projects' checkpoints, through the real commands."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -71,7 +72,7 @@ def test_fine_tuning_starts_from_big_lama_and_resumes_without_it():
         assert 0 < (trained[key] - start).abs().max() < 1e-5
     assert yaml.safe_load(Path("run/config.yml").read_text())["generator"]["layout"] == "lama"
 
-    Path("big-lama/models/best.ckpt").unlink()
+    shutil.rmtree("big-lama")
     config.steps = 2
     ftr.train(config)
     assert newest_checkpoint("run").name == "step-00000002"
@@ -91,6 +92,7 @@ def test_a_zits_release_finds_its_companions_and_exports_as_one_folder(capsys):
     assert np.array_equal(inpaint("exported"), filled)
 
 
+@pytest.mark.slow
 def test_published_weights_are_tested_and_trained_on():
     common = {"init": published.zits_release("ckpt"), "data": photo_folder("photos", 2)}
     ftr.train(tiny_config(path="tested", mode="test", **common))

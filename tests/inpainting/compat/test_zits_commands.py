@@ -22,7 +22,7 @@ CONFIG = """
 SEED: 3407
 No_Bar: False
 TRAIN_FLIST: train.txt
-VAL_FLIST: train.txt
+VAL_FLIST: val.txt
 TEST_FLIST: train.txt
 TRAIN_MASK_FLIST: ['masks.txt', 'masks.txt']
 TEST_MASK_FLIST: masks
@@ -69,8 +69,9 @@ dis_weights_path0: dis.pth
 
 @pytest.fixture(autouse=True)
 def original_files():
-    photo_folder("photos", 3)
-    Path("train.txt").write_text("\n".join(map(str, sorted(Path("photos").iterdir()))))
+    for split, folder, first_seed in (("train", "photos", 0), ("val", "held", 3)):
+        paths = sorted(Path(photo_folder(folder, 3, first_seed)).iterdir())
+        Path(f"{split}.txt").write_text("\n".join(map(str, paths)))
     Path("masks").mkdir()
     Image.fromarray(box_hole()).save("masks/0.png")
     Path("masks.txt").write_text("masks/0.png")
@@ -81,6 +82,7 @@ def ftr_config(*argv):
     return parse_config(ftr.Config, ftr_flags(argv, ftr.Config()))
 
 
+@pytest.mark.slow
 def test_an_original_command_line_trains_on_two_processes():
     flags = "--path run --config_file config.yml --nodes 1 --gpus 2 --node_rank 0 --DDP --lama"
     command = [sys.executable, ROOT / "recipes/ftr.py", *flags.split()]
@@ -94,6 +96,7 @@ def test_an_original_command_line_trains_on_two_processes():
     assert "val/psnr" in metrics("run")[1]
 
 
+@pytest.mark.slow
 def test_an_original_run_folder_carries_on_untouched():
     published.zits_lama("old", iteration=1000)
     Path("old/config.yml").write_text(CONFIG.replace("MAX_ITERS: 2", "MAX_ITERS: 1001"))
@@ -149,7 +152,7 @@ def test_launch_flags_are_refused_where_they_cannot_work(monkeypatch):
 
 
 def test_tsrs_flags_train_both_phases():
-    flags = "--name demo --ckpt_path ckpt --data_path train.txt --validation_path train.txt "
+    flags = "--name demo --ckpt_path ckpt --data_path train.txt --validation_path val.txt "
     flags += "--mask_path masks.txt masks.txt --mask_rates [0.4,0.8,1.0] --valid_mask_path masks "
     flags += "--batch_size 3 --image_size 32 --n_layer 2 --n_embd 8 --n_head 2 --print_freq 1 --AMP"
     first = run_script("recipes/tsr.py", *flags.split(), "--train_epoch", 2).succeeded()

@@ -40,6 +40,7 @@ def test_a_pass_has_every_photo_but_those_held_out(kind, source):
     assert sorted(photo.source for photo in photos) == sorted(contents[1:])
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bits_and_two_processes_see_the_same_photos():
     write_shards("parquet")
     flags = ("-c", tiny_file(), "--lama", "--data", "shards", "--stream", "--stream_window", 8)

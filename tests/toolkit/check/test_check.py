@@ -43,6 +43,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_sound_script_passes_a_broken_one_fails_and_the_users_run_is_untouched():
     run_script("examples/regression.py", "--path", "mine", "--steps", 1, "--width", 4).succeeded()
     before = contents(".")

@@ -70,6 +70,7 @@ def test_the_multi_cpu_profile_of_accelerate_config_trains_on_its_processes():
     assert metrics("my run") == [pytest.approx(row, rel=1e-2) for row in metrics("alone")]
 
 
+@pytest.mark.slow
 def test_two_nodes_are_killed_and_one_goes_on_with_the_same_samples():
     flags = ("--path", "run", "--steps", 10**6, "--save_every", 5, "--log_every", 1)
     shape = ("--num_processes", 2, "--main_process_port", free_port())
@@ -112,6 +113,7 @@ launch(regression.train, regression.Config)
 """
 
 
+@pytest.mark.slow
 def test_the_shorthand_launches_workers_and_a_crashed_one_fails_it_with_its_cause():
     Path("crashing.py").write_text(CRASHING)
     launcher = start("crashing.py", "-d", "--local_rank", 0)
