@@ -14,4 +14,4 @@ model:
   search_size: 160
   template_context: 0.3
   width: 64
-tracker: {anchor: 0.25, momentum: 0.8, redetect: true, lost_below: 0.75, found_above: 0.95}
+tracker: {anchor: 0.25, momentum: 0.8, redetect: true}
