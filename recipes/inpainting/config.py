@@ -317,6 +317,8 @@ class FtrConfig(MaskedPhotoConfig):
     """The discriminator's peak learning rate. Its schedule has the generator's shape."""
     encoder_warmup: int = 20
     """Steps over which the encoder's learning rate rises to the generator's."""
+    encoder_gate: float = 0.0
+    """The first weight of the encoder's features. From the paper's 0, only long runs open it."""
     augment: Augment = field(default_factory=Augment)
     losses: Losses = field(default_factory=Losses)
     generator: GeneratorShape = field(default_factory=GeneratorShape)

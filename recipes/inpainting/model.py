@@ -35,7 +35,8 @@ def build_generator(config: FtrConfig) -> GuidedGenerator:
         raise UserError(
             "ZITS calls its generator as (image, mask, guidance); take all three, or add --lama"
         ) from None
-    return GuidedGenerator(generator, StructureEncoder(config.encoder, config.generator.width))
+    encoder = StructureEncoder(config.encoder, config.generator.width, config.encoder_gate)
+    return GuidedGenerator(generator, encoder)
 
 
 def build_restorer(config: FtrConfig) -> StructureRestorer | None:

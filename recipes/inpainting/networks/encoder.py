@@ -43,9 +43,9 @@ class DilatedBlock(nn.Module):
 
 
 class StructureEncoder(nn.Module):
-    """The encoder. Its outputs' weights start at 0 (ReZero), so ZITS starts as its LaMa."""
+    """The encoder. Its outputs' weights start at `gate`. At 0 (ReZero), ZITS is its LaMa."""
 
-    def __init__(self, shape: EncoderShape, width: int) -> None:
+    def __init__(self, shape: EncoderShape, width: int, gate: float = 0) -> None:
         super().__init__()
         self.shape = shape
 
@@ -61,11 +61,11 @@ class StructureEncoder(nn.Module):
         self.convt1, self.bnt1 = up(8 * width), nn.BatchNorm2d(4 * width)
         self.convt2, self.bnt2 = up(4 * width), nn.BatchNorm2d(2 * width)
         self.convt3, self.bnt3 = up(2 * width), nn.BatchNorm2d(width)
-        self.alpha1, self.alpha2, self.alpha3, self.alpha4 = (_zero() for _ in range(4))
+        self.alpha1, self.alpha2, self.alpha3, self.alpha4 = (_scalar(gate) for _ in range(4))
         if shape.distances:
             self.rel_pos_emb = nn.Embedding.from_pretrained(sinusoid_table(shape.distances, width))
             self.direct_emb = nn.Embedding(4, width)
-            self.alpha5, self.alpha6 = (_zero() if shape.rezero else 1.0 for _ in range(2))
+            self.alpha5, self.alpha6 = (_scalar(0) if shape.rezero else 1.0 for _ in range(2))
 
     def forward(
         self, structure: Tensor, mask: Tensor, distance: Tensor, direction: Tensor
@@ -96,5 +96,5 @@ class StructureEncoder(nn.Module):
         return rearrange(embedding, "b h w c -> b c h w")
 
 
-def _zero() -> nn.Parameter:
-    return nn.Parameter(torch.zeros(()))
+def _scalar(value: float) -> nn.Parameter:
+    return nn.Parameter(torch.tensor(float(value)))

@@ -1,16 +1,17 @@
 # One kind of picture at 64×64, with the papers' networks, in a quarter of an hour on two CPU cores.
 # The loss is L1 alone. The preset `sharp` adds the papers' others afterwards.
 lama: false
-steps: 600
-batch_size: 16
+steps: 1_000
+batch_size: 8
 size: 64
 crop: 0
 val_size: 64
 masks: {style: medium}
-mix_start: 100
-mix_end: 700
+mix_start: 300
+mix_end: 1_400
+encoder_gate: 0.2
 save_every: 200
-validate_every: 300
+validate_every: 500
 log_every: 50
 weight_decay: 0.1
 schedule: {lr: 2e-3, warmup: 20, decay: linear, floor: 0}
@@ -21,11 +22,11 @@ generator: {width: 16, blocks: 3}
 stages:
   lama:
     steps: 4_000
+    batch_size: 16
     validate_every: 500
     schedule: {lr: 4e-3, warmup: 30, decay: linear, floor: 0}
   tsr:
     steps: 1_000
-    batch_size: 8
     mask_predict_from: 0
     augment: {perspective: 0.03, scale: 0.05, rotation: 4}
     schedule: {lr: 3e-3, warmup: 20, decay: linear, floor: 0}
