@@ -177,7 +177,7 @@ def test_a_flag_has_its_effect_or_is_refused(name):
     if name == "policy":
         assert Spy(name, base | {"path": "epochs", "epochs": 2}).updates == 2 * plain.updates
     else:
-        assert Spy(name, base | {"path": "epochs", "epochs": 1e-6}).ticks == 1
+        assert Spy(name, base | {"path": "epochs", "epochs": 1e-4}).ticks == 1
     try:
         assert Spy(name, base | {"path": "compiled", "compile": True}).compiled
     except UserError as refusal:

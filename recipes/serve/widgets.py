@@ -40,6 +40,10 @@ for (const kind of ["change", "drop"]) document.addEventListener(kind, (event) =
   event.stopPropagation();
   trigger("upload", {name: file.name});
 }, true);
+// Gradio's text box reports only a key press as input, and so would miss a paste or a deletion.
+document.addEventListener("input", ({target}) => {
+  if (target.matches("textarea")) target.dispatchEvent(new KeyboardEvent("keypress"));
+});
 """
 _CANVAS_CSS = """
 div { height: min(440px, 80vw); overflow: auto; display: grid; container-type: size }

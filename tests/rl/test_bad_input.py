@@ -90,6 +90,7 @@ def test_a_bug_in_an_environment_keeps_its_traceback(workers):
 def test_time_spent_suspended_is_no_timeout(workers):
     code = f"""
 import os, signal, time
+import toolkit.distributed.processes  # As in a run, so that the worker need not import torch.
 from recipes.rl.envs.pools import LocalPool, ProcessPool
 main = os.getpid()
 class Slow:

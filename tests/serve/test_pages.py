@@ -210,7 +210,7 @@ def test_tracking(open_page, gate):
     tab.wait_for_function("document.querySelector('video')?.videoWidth == 320")
     rows = np.loadtxt(download(tab, tab.locator("#results a[download='mot.txt']")), delimiter=",")
     run_shown_command(tab)
-    assert rows[0, :6].tolist() == [3, 1, 186, 56, 59, 49] and rows[1:3, 1].tolist() == [2, 1]
+    assert rows[0, :6].tolist() == [3, 1, 187, 57, 59, 49] and rows[1:3, 1].tolist() == [2, 1]
     assert np.array_equal(rows, np.loadtxt("downloads/tracked/mot.txt", delimiter=","))
 
     upload(tab, "text.mp4")

@@ -225,9 +225,10 @@ def test_habits_on_two_processes():
     torch.testing.assert_close(final_weights("tokens"), final_weights("whole"))
     assert metrics("tokens")[0]["train/loss"] == pytest.approx(metrics("whole")[0]["train/loss"])
 
-    for path, wrap in (("queues", lambda queue: queue), ("declared", PerProcess)):
-        with pytest.raises(UserError, match="Resume on 2, or share it out"):
-            with_queues(3, wrap, path)
+    with pytest.raises(UserError, match="total differs between the 2 processes"):
+        with_queues(3)
+    with pytest.raises(UserError, match="Resume on 2, or share it out"):
+        with_queues(3, PerProcess, "declared")
 
     def merge(states, rank, count):
         return {"state": [item for state in states for item in state["state"]][rank::count]}

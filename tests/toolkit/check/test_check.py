@@ -40,7 +40,9 @@ def outcomes(output):
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    """Every file but the font cache, which matplotlib writes to the home folder at its import."""
+    paths = (path for path in Path(folder).rglob("*") if "matplotlib" not in path.parts)
+    return {path: path.read_bytes() for path in paths if path.is_file()}
 
 
 @pytest.mark.slow
