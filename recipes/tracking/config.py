@@ -107,7 +107,7 @@ class TrackerConfig:
     """The logit at which the confidence is 0.5. Training calibrates it for each checkpoint."""
     lost_below: float = 0.5
     """The confidence under which the target is flagged as lost, and the template is not updated."""
-    redetect: bool = False
+    redetect: bool = True
     """Search the whole frame for a lost target: from the fourth lost frame on, three regions a
     frame, nearest first. For 15 frames after a find, the old place wins if the target is back."""
     found_above: float = 0.8

@@ -29,7 +29,7 @@ def test_a_target_that_returns_elsewhere_is_found_within_one_sweep_if_asked(trai
     assert [item.lost for item in sightings[:5]] == [False, False, True, True, True]
     assert not sightings[-1].lost
     assert boxes.iou(np.array(sightings[-1].box), np.array(THERE)) > 0.5
-    assert follow(Tracker.load(trained))[-1].lost
+    assert follow(Tracker.load(trained, redetect=False))[-1].lost
 
 
 def test_a_lost_target_keeps_its_template(trained):

@@ -18,7 +18,7 @@ model:
   dynamic_search: true
   projector_width: 2048
   predictor_width: 512
-tracker: {size_rate: 0.765, update_every: 150, appearance: 0}
+tracker: {size_rate: 0.765, update_every: 150, appearance: 0, redetect: false}
 pairs:
   negatives: 0.1
   context: 4

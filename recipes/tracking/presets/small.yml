@@ -14,4 +14,4 @@ model:
   search_size: 160
   template_context: 0.3
   width: 64
-tracker: {anchor: 0.25, momentum: 0.8, redetect: true}
+tracker: {anchor: 0.25, momentum: 0.8}
