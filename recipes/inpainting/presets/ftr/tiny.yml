@@ -1,4 +1,4 @@
-# One kind of picture at 64×64, with the papers' networks, in a quarter of an hour on two CPU cores.
+# One kind of picture at 64×64, with the papers' networks, in 25 minutes on one CPU core.
 # The loss is L1 alone. The preset `sharp` adds the papers' others afterwards.
 lama: false
 steps: 1_000
