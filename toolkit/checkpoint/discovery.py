@@ -45,8 +45,12 @@ def verified(candidates: Iterable[Path]) -> Iterator[Path]:
 
 
 def _numbered(folders: Iterable[Path]) -> list[Path]:
-    named = (path for path in folders if re.fullmatch(r"step-\d+", path.name) and path.is_dir())
-    return sorted(named, key=lambda path: (step_of(path), path.stat().st_mtime_ns))
+    order = {}
+    for path in folders:
+        with suppress(FileNotFoundError):  # A running job may prune it at any moment.
+            if re.fullmatch(r"step-\d+", path.name) and path.is_dir():
+                order[path] = step_of(path), path.stat().st_mtime_ns
+    return sorted(order, key=order.__getitem__)
 
 
 def checkpoints_in_run(run: Path) -> list[Path]:

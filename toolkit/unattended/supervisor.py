@@ -105,7 +105,9 @@ class _Supervisor:
                 status = UNFINISHED
             if status or self._store.add(f"{attempt}/succeeded", 1) == self._count:
                 self._store.compare_set(key, "", f"{status} {place.readline().strip()}")
-        while not self._store.check([key]):
+        # No process may start again while another of this attempt still writes to the folder.
+        self._store.add(f"{attempt}/ended", 1)
+        while self._store.add(f"{attempt}/ended", 0) < self._count:
             time.sleep(_POLL_SECONDS)
         first, _, where = self._store.get(key).decode().partition(" ")
         return int(first), where

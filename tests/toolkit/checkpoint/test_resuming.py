@@ -234,3 +234,19 @@ def test_exported_weights_are_as_readable_as_any_file():
         Path("ordinary").stat().st_mode
     }
     assert torch.is_tensor(find_model("out").weights("model")["bias"])
+
+
+def test_a_checkpoint_that_is_pruned_while_it_is_listed_is_left_out(monkeypatch):
+    pruned = NEWEST.with_name("step-00000001")
+    for folder in (pruned, NEWEST):
+        folder.mkdir(parents=True)
+    is_dir = Path.is_dir
+
+    def prune_once_seen(path):
+        was_there = is_dir(path)
+        if path == pruned:
+            shutil.rmtree(path, ignore_errors=True)
+        return was_there
+
+    monkeypatch.setattr(Path, "is_dir", prune_once_seen)
+    assert checkpoints_in_run(Path("run")) == [NEWEST]
