@@ -29,7 +29,7 @@ UNTRAINED = [f"--{stage}steps=0" for stage in ("", "stages.lama.", "stages.tsr."
 # Each stroke is its two ends, as (x, y).
 GUIDES = (
     [[(20, 0), (26, 63)], [(42, 0), (48, 63)]],
-    [[(20, 0), (26, 63)], [(42, 0), (48, 63)], [(23, 30), (45, 30)]],
+    [[(31, 0), (37, 63)]],
 )
 
 

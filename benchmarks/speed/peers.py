@@ -96,7 +96,7 @@ def tracker(bench: Bench) -> Iterator[Row]:
 
     config, path = load_config(TrackerConfig, "fear_xs"), bench.scratch / "fear.onnx"
     network, folder = SiamABC(config.model).eval(), bench.scratch / "fear"
-    export_folder(folder, config, {"model": network}, card="")
+    export_folder(folder, config, {"model": network}, card="", keep=["model.backbone"])
     crops = random_crops(config.model, 1)
     inputs = {"template": network.embed(crops["template"])[0], "search": crops["search"]}
     network.forward = lambda template, search: network.track(template, None, search, 0)[:2]

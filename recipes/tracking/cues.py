@@ -44,7 +44,9 @@ class Appearance:
     def similarity(self, features: np.ndarray, candidates: np.ndarray) -> np.ndarray:
         """Return the mean cosine with the target's parts, for each of `[..., 4]` boxes."""
         cells = features.reshape(len(features), -1)
-        cosines = _unit(self._parts) @ cells / np.sqrt(np.einsum("cp,cp->p", cells, cells) + 1e-12)
+        # `@` would wake BLAS's threads, which then spin on the cores that the network needs.
+        products = np.einsum("kc,cp->kp", _unit(self._parts), cells)
+        cosines = products / np.sqrt(np.einsum("cp,cp->p", cells, cells) + 1e-12)
         corners, weights = _bilinear(candidates, features.shape[-1])
         return (cosines[np.arange(len(_PARTS)), corners] * weights).sum(0).mean(-1)
 

@@ -1,5 +1,5 @@
 # Every stage of ZITS, with the papers' networks made narrow, learns one photo of a brick wall in
-# six minutes on two CPU cores. The loss is L1 alone: a discriminator needs longer to pay.
+# eight minutes on two CPU cores. The loss is L1 alone: a discriminator needs longer to pay.
 built_in: brick
 steps: 900
 batch_size: 8
