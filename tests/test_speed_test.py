@@ -47,7 +47,7 @@ def test_each_recipe_is_measured_whole_and_by_part_without_data(recipe, capsys):
         assert f"{result['parameters']:,}" in table
     if recipe not in ("ftr", "tsr"):  # Whose inference takes several rounds of TSR.
         assert training["macs"] > 2 * using["macs"]
-    assert [path.name for path in Path().iterdir()] == ["speed.json"]
+    assert {path.name for path in Path().iterdir()} - {"home"} == {"speed.json"}  # Its cache.
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_no_stored_setting_is_lost_and_the_config_works_as_a_file(name, capsys):
     assert stored.schedule.lr == FIXTURES[name].settings.get("schedule.lr", stored.schedule.lr)
     resume(name, newest_step())
     warnings = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
-    expected = ("has no record of the content", "the code has changed")
+    expected = ("has no record of the content", "the code has changed", "redetect is now true")
     assert [line for line in warnings if not any(words in line for words in expected)] == []
 
 

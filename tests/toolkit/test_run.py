@@ -42,7 +42,7 @@ def test_it_learns_and_leaves_a_whole_run_folder():
     assert {"train/loss", "val/error", "validation/error"} <= set(board.Tags()["scalars"])
 
 
-@pytest.mark.parametrize("processes", [1, 3])
+@pytest.mark.parametrize("processes", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_killed_runs_resume_to_the_same_bits(processes):
     # Wide enough for DDP to use several buckets, whose order decides the rounding.
     flags = ("--width", 640, "--accumulate", 2)

@@ -114,6 +114,7 @@ def test_an_exported_folder_tracks_as_the_run_does(trained):
     assert follow(Tracker.load("model")) == follow(Tracker.load(trained))
 
 
+@pytest.mark.slow
 def test_onnx_scores_the_target_highest(trained):
     steadyloop("export", trained, "-o", "model.onnx")
     template = crops.crop(FRAMES[0], boxes.with_context(BOXES[0], 0.5), (32, 32))[None]

@@ -41,6 +41,7 @@ def test_the_checkpoint_and_its_export_hold_the_calibration(trained):
     assert load_config(Config, init="model", mode="test").tracker == stored
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bits():
     write_frames("photos", moving_square(4)[0])
     mix = {"data": write_clips("clips"), "extra_data": "[{path: photos}]", "photo_clips": 1}

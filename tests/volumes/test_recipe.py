@@ -155,6 +155,7 @@ def test_a_dense_model_learns_regions_from_several_modalities_in_small_scans():
     assert min(result["dice/whole"], result["dice/core"]) > 0.8
 
 
+@pytest.mark.slow
 def test_killed_runs_resume_to_the_same_bits_and_processes_change_nothing():
     decathlon("data", training=3, validation=3)
     segmentation("calm").succeeded()
