@@ -6,7 +6,7 @@ import signal
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ def serve(model: str, domain: str, host: str, port: int | None, **options: str) 
         **options: The command line's flags for that domain.
     """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with serving(model, domain, host, port, **options) as blocks:
+    with serving(model, domain, host, port, **options) as blocks, suppress(KeyboardInterrupt):
         logger.info(f"open {blocks.local_url} in a browser. Ctrl-C stops the server")
         blocks.block_thread()
 
