@@ -117,11 +117,10 @@ def relative_cost(config: Any, photos: int) -> float:
     samples = (config.pending_epochs or 0) * photos or config.steps * config.batch_size
     if config.recipe == "ftr":
         name, side = "lama" if config.lama else "zits", min(config.crop or config.size, config.size)
+    elif config.recipe == "tsr":
+        name, side = "tsr", config.transformer.size
     else:
-        name, side = (
-            config.recipe,
-            config.size if config.recipe == "ssu" else config.transformer.size,
-        )
+        name, side = "ssu", config.size
     return _COST_PER_PIXEL[name] * samples * side**2
 
 

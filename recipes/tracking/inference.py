@@ -137,12 +137,9 @@ class Tracker:
         """
         require(0 < len(boxes) <= MAX_TARGETS, f"give 1 to {MAX_TARGETS} boxes, not {len(boxes)}")
         frame = _as_rgb(frame)
-        checked = [_as_box(box, crops.size_of(frame)) for box in boxes]
-        self._fill, self._size, self._frame_count = (
-            crops.mean_colour(frame),
-            crops.size_of(frame),
-            0,
-        )
+        size = crops.size_of(frame)
+        checked = [_as_box(box, size) for box in boxes]
+        self._fill, self._size, self._frame_count = crops.mean_colour(frame), size, 0
         self._targets = [self._new_target(frame, box) for box in checked]
         return [Sighting(tuple(box.tolist()), 1.0, lost=False) for box in checked]
 
@@ -192,7 +189,8 @@ class Tracker:
         redetector = Redetector(self._config, model.search_context, box)
         region = boxes.with_context(box, model.search_context)
         in_cells = boxes.to_crop(box, region, model.search_size // model.stride)
-        appearance = Appearance(self._embed(search_crop)[0].float().cpu().numpy(), in_cells)
+        features = self._embed(search_crop) if dynamic_search is None else dynamic_search
+        appearance = Appearance(features[0].float().cpu().numpy(), in_cells)
         return _Target(box, template, mixed, mixed, dynamic_search, redetector, appearance)
 
     def _expected_box(self, target: _Target) -> np.ndarray:

@@ -20,8 +20,8 @@ def with_chosen_accumulation(config: Config) -> Config:
     path = config.folder / _CHOICE
     if not (config.auto_accumulate and path.is_file()):
         return config
-    counts = _possible_counts(config)
-    count = next((n for n in counts if n >= files.read_json(path)), counts[-1] if counts else 1)
+    counts, recorded = _possible_counts(config), files.read_json(path)
+    count = next((n for n in counts if n >= recorded), counts[-1] if counts else 1)
     return dataclasses.replace(config, accumulate=max(count, config.accumulate))
 
 
