@@ -28,8 +28,8 @@ ROOT = Path(__file__).resolve().parents[1]
 UNTRAINED = [f"--{stage}steps=0" for stage in ("", "stages.lama.", "stages.tsr.", "stages.ssu.")]
 # Each stroke is its two ends, as (x, y).
 GUIDES = (
-    [[(20, 0), (26, 63)], [(42, 0), (48, 63)]],
-    [[(31, 0), (37, 63)]],
+    [[(38, 0), (43, 63)]],
+    [[(29, 24), (49, 24)], [(12, 42), (31, 42)]],
 )
 
 
@@ -56,19 +56,20 @@ def two_ways(inpainter: Inpainter, tile: np.ndarray) -> np.ndarray:
     holed = np.where(hole[..., None], np.uint8([255, 140, 60]), tile)
     cells = [holed]
     for lines in GUIDES:
-        guide = cv2.polylines(np.zeros(hole.shape, np.uint8), np.array(lines), False, 255, 2)
+        guide = cv2.polylines(np.zeros(hole.shape, np.uint8), np.array(lines), False, 255)
         cells.append(np.where((hole & (guide > 0))[..., None], np.uint8(255), holed))
         cells.append(np.asarray(inpainter(tile, hole, guide=guide)))
     zoomed = [cell.repeat(2, 0).repeat(2, 1) for cell in cells]
     return contact_sheet([zoomed], ["hole", "your strokes", "ours", "other strokes", "ours"])
 
 
-def print_scores(run: Path, untrained: Path) -> None:
-    zits, lama, tsr, zits_untrained, tsr_untrained = (
+def print_scores(run: Path, untrained: Path, control: Path) -> None:
+    zits, lama, longer_lama, tsr, zits_untrained, tsr_untrained = (
         read_results(folder)[-1]
         for folder in (
             run,
             run / "stages/lama",
+            control,
             run / "stages/tsr",
             untrained,
             untrained / "stages/tsr",
@@ -81,6 +82,7 @@ def print_scores(run: Path, untrained: Path) -> None:
             ("Telea's method", zits, "telea_", {}),
             ("The smooth fill", zits, "fill_", {}),
             ("The LaMa stage", lama, "", {}),
+            ("LaMa, for as many steps as ZITS has in all", longer_lama, "", {}),
             ("ZITS", zits, "", tsr),
         ]
     ]
@@ -96,9 +98,13 @@ def main(folder: Path, *flags: str) -> None:
     launch(folder, *flags)
     wall, usage = time.monotonic() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
     launch(folder, *flags, "--path", "untrained", *UNTRAINED, quiet=True)
-    draw(folder / "runs/ftr/demo", ROOT / "docs/demo.jpg")
+    run = folder / "runs/ftr/demo"
+    config = load_model(run, {}, None)[0].config
+    steps = f"--steps={config.stages.lama.steps + config.steps}"
+    launch(folder, *flags, "--path", "lama", "--lama", steps, quiet=True)
+    draw(run, ROOT / "docs/demo.jpg")
     print(f"\nThe demo took {wall:.0f} s, and {usage.ru_utime + usage.ru_stime:.0f} s of CPU time.")
-    print_scores(folder / "runs/ftr/demo", folder / "untrained")
+    print_scores(run, folder / "untrained", folder / "lama")
 
 
 if __name__ == "__main__":

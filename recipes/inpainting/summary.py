@@ -66,8 +66,6 @@ def describe_scores(folder: Path) -> str:
     count = last["num_tasks_evaled"]
     lines = [f"PSNR on {last['data']} ({count} image{'s' * (count != 1)}):"]
     lines += [f"  {name:<16}{psnr:.2f} dB" for name, psnr in rows.items() if psnr is not None]
-    if lama:
-        lines[-1] += f" ({last['psnr'] - lama['psnr']:+.2f} over its LaMa stage)"
     if "true_structure_psnr" in last:
         true, known = last["true_structure_psnr"], last["known_structure_psnr"]
         lines.append(f"With the holes' true edges and lines {true:.2f} dB; with none {known:.2f}")

@@ -64,7 +64,8 @@ def test_the_demo_ends_with_its_scores_and_a_command_that_works():
     assert last["data"] == "the held-out strip of the brick wall"
     assert all(task["name"].startswith("test tile") for task in last["tasks"])
     assert f"smooth fill     {last['fill_psnr']:.2f} dB" in output
-    assert f"{last['psnr']:.2f} dB ({last['psnr'] - lama['psnr']:+.2f} over its LaMa" in output
+    assert f"LaMa stage      {lama['psnr']:.2f} dB" in output
+    assert f"ZITS            {last['psnr']:.2f} dB" in output
     assert f"true edges and lines {last['true_structure_psnr']:.2f} dB" in output
     assert "no other kind of picture" in output
 

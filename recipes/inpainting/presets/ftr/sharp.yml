@@ -1,6 +1,6 @@
 # Train a `tiny` run, given with --init, on with the papers' losses, for firmer details.
 config: tiny
-steps: 1_000
+steps: 1_200
 mix_start: 0
 mix_end: 0
 # PSNR prefers blur, so no validation picks the checkpoint, and the last one is used.
@@ -17,7 +17,6 @@ losses:
   perceptual_network: timm/resnet18.a1_in1k
 stages:
   lama:
-    steps: 1_000
-    batch_size: 8
+    steps: 1_200
     validate_every: 0
     schedule: {lr: 1e-3, warmup: 20}
