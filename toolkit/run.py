@@ -383,7 +383,7 @@ class Run(Generic[Config]):
         """Seed the global generators by position, so that dropout repeats after a resume."""
         self._unseeded_generator, position = None, self.clock.samples + self._position_in_batch
         if position or self._draws_batches:  # At the very start, entering the run has seeded them.
-            sampling.seed_globals_at(self.config.seed, position, self.device)
+            sampling.seed_globals_at(self.config.seed, position, device=self.device)
 
     def batches(
         self,

@@ -82,44 +82,50 @@ def tracker_samples(bench: Bench) -> Iterator[Row]:
     )
 
 
-def toolkit_cost(bench: Bench) -> Iterator[Row]:
-    steps, numbers = 2000, itertools.count()
-    points = list(torch.rand(1000, 1))
+def _cost_per_step(path: Path, batch_size: int, steps: int) -> float:
+    """Milliseconds more than a bare loop. Their turns are short, as the machine's speed drifts."""
+    points, turn = list(torch.rand(1000, 1)), 50
+    length = steps + turn + 1
+    config = RunConfig(path=str(path), steps=length, batch_size=batch_size, threads=1, workers=0)
+    with quiet(), Run(config) as run:
+        model = nn.Linear(1, 1)
+        model, optimizer = run.prepare(model, torch.optim.AdamW(model.parameters()))
+        clock = run.resume(model=model, optimizer=optimizer)
+        sampler = RandomSampler(points, num_samples=length * batch_size)
+        bare = iter(run.accelerator.prepare(DataLoader(points, batch_size, sampler=sampler)))
+        ours = run.batches(points)
 
-    def milliseconds(batch_size: int, is_bare: bool) -> float:
-        path = str(bench.scratch / str(next(numbers)))
-        config = RunConfig(path=path, steps=steps + 1, batch_size=batch_size, threads=1, workers=0)
-        with quiet(), Run(config) as run:
-            model = nn.Linear(1, 1)
-            model, optimizer = run.prepare(model, torch.optim.AdamW(model.parameters()))
-            clock = run.resume(model=model, optimizer=optimizer)
-            sampler = RandomSampler(points, num_samples=steps * batch_size)
-            bare = run.accelerator.prepare(DataLoader(points, batch_size, sampler=sampler))
+        def seconds(batches: Iterator[torch.Tensor]) -> float:
             start = time.perf_counter()
-            for batch in itertools.islice(bare if is_bare else run.batches(points), steps):
+            for batch in itertools.islice(batches, turn):
                 loss = model(batch).square().mean()
                 run.accelerator.backward(loss)
                 optimizer.step()
                 optimizer.zero_grad()
-                if not is_bare:
+                if batches is ours:
                     clock.tick()
                     run.log({"loss": loss})
                     run.save_if_due()
-            return 1000 * (time.perf_counter() - start) / steps
+            return time.perf_counter() - start
 
-    cases = [(1, True), (1, False), (33, True), (33, False)]
-    bare, ours, bare_33, ours_33 = _medians(*(partial(milliseconds, *case) for case in cases))
-    each = (ours_33 - bare_33 - ours + bare) / 32
+        _, *extra = (seconds(ours) - seconds(bare) for _ in range(steps // turn + 1))
+        return 1000 * sum(extra) / steps
+
+
+def toolkit_cost(bench: Bench) -> Iterator[Row]:
+    one = _cost_per_step(bench.scratch / "one", 1, 10_000)
+    each = (_cost_per_step(bench.scratch / "many", 33, 2000) - one) / 32
     yield Row(
         "The toolkit's cost per step",
-        f"{ours - bare:.3f} ms at batch 1, and {each:.3f} in the loader for each further sample",
+        f"{one:.3f} ms at batch 1, and {each:.3f} in the loader for each further sample",
         "under 0.2 ms",
-        ours - bare < 0.2,
+        one < 0.2,
     )
 
 
-def checkpoint_pause(bench: Bench) -> Iterator[Row]:
-    config = load_config(ftr.Config, "lama", path=str(bench.scratch), keep=1)
+def _pauses(path: Path, mirror: str | None = None) -> tuple[float, float, int]:
+    """Seconds that LaMa's save pauses training, blocking and in the background, and its bytes."""
+    config = load_config(ftr.Config, "lama", path=str(path), keep=1, mirror=mirror)
     with quiet(), Run(config) as run:
         workload = training(run, batch_size=1)
         for optimizer in workload.optimizers:  # To give them state.
@@ -137,12 +143,24 @@ def checkpoint_pause(bench: Bench) -> Iterator[Row]:
             return seconds
 
         blocking, background = _medians(partial(pause, True), partial(pause, False))
-        size = sum(path.stat().st_size for path in run.checkpoint.iterdir())
+        return blocking, background, sum(file.stat().st_size for file in run.checkpoint.iterdir())
+
+
+def checkpoint_pause(bench: Bench) -> Iterator[Row]:
+    blocking, background, size = _pauses(bench.scratch / "run")
     yield Row(
         f"Training paused by LaMa's checkpoint of {size >> 20} MiB",
         f"{background:.2f} s, against {blocking:.2f} blocking: {background / blocking:.0%}",
         "under 20%",
         background < blocking / 5,
+    )
+    # The saves follow each other at once, so each meets the upload of the one before.
+    _, mirrored, _ = _pauses(bench.scratch / "mirrored", (bench.scratch / "mirror").as_uri())
+    yield Row(
+        "The further pause that `--mirror` adds, while it uploads",
+        f"{mirrored - background:+.2f} s, to {mirrored:.2f}",
+        f"at most the save's {background:.2f} s",
+        mirrored - background <= background,
     )
 
 

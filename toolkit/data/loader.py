@@ -25,7 +25,7 @@ from toolkit.data.sampling import (
     local_offsets,
     preserved_globals,
     rng_for,
-    seed_globals_like,
+    seed_globals_at,
 )
 from toolkit.data.streams import Stream, is_streamed, require_indexable
 from toolkit.distributed import processes
@@ -50,6 +50,12 @@ class Loaded(NamedTuple):
     skipped: list[str]
 
 
+class _Drawn(NamedTuple):
+    number: int
+    sample: Any
+    names: list[str]
+
+
 @dataclass
 class _Batches(Dataset):
     """A dataset whose items are whole batches, each built from a step and its requests."""
@@ -68,36 +74,36 @@ class _Batches(Dataset):
         try:
             with preserved_globals() if self.preserves_globals else nullcontext():
                 drawn = [self._draw(request, step, skipped) for request in requests]
-                kept = [pair for pair in drawn if pair]
+                kept = [one for one in drawn if one]
                 # A random collator goes on from the last sample's seed, so it repeats too.
-                batch = self.collate([sample for _, sample in kept]) if kept else None
+                batch = self.collate([one.sample for one in kept]) if kept else None
         except UserError as error:
             # It is returned, since a worker's exception arrives with a traceback in its message.
             return UserError(str(error))
-        names = [name for draw, _ in kept for name in draw.names]
-        return Loaded(batch, [draw.index for draw, _ in kept], names, skipped)
+        names = [name for one in kept for name in one.names]
+        return Loaded(batch, [one.number for one in kept], names, skipped)
 
-    def _draw(self, request: Request, step: int, skipped: list[str]) -> tuple[Draw, Any] | None:
+    def _draw(self, request: Request, step: int, skipped: list[str]) -> _Drawn | None:
         index, position, item = request
         for attempt in range(_MAX_REPLACEMENTS):
-            rng = rng_for(self.seed, self.stream, position, attempt)
+            keys, names = (self.stream, position, attempt), list[str]()
             if attempt:
-                index, item = substitute_from(self.samples, rng), None
+                index, item = substitute_from(self.samples, rng_for(self.seed, *keys, "row")), None
             # Datasets and third-party transforms may use the global generators.
-            seed_globals_like(rng)
+            seed_globals_at(self.seed, *keys)
             try:
-                item = self.samples[index] if item is None else item
-                draw = Draw(index, position, step, rng)
-                sample = self.transform(item, draw) if self.transform else item
+                sample = item = self.samples[index] if item is None else item
+                if self.transform:
+                    draw = Draw(index, position, step, rng_for(self.seed, *keys), names)
+                    sample = self.transform(item, draw)
             except SkipSample as reason:
                 skipped.append(str(reason))
                 if not self.replace:
                     return None
             else:
-                if not draw.names:
-                    name = getattr(item, "name", None)
-                    draw.names.append(name if isinstance(name, str) else f"row {index}")
-                return draw, sample
+                name = getattr(item, "name", None)
+                names = names or [name if isinstance(name, str) else f"row {index}"]
+                return _Drawn(index, sample, names)
         raise UserError(
             f"{_MAX_REPLACEMENTS} samples in a row were unusable. The last: {skipped[-1]}"
         )

@@ -91,7 +91,7 @@ def rng_for(seed: int, *keys: int | str) -> np.random.Generator:
     Example:
         noise = rng_for(config.seed, "noise", clock.step).normal(size=8)
     """
-    return np.random.default_rng(_sequence(seed, keys))
+    return np.random.Generator(np.random.PCG64(_sequence(seed, keys)))
 
 
 def seed_globals(seed: int, *keys: int | str, device: torch.device | None = None) -> None:
@@ -106,18 +106,13 @@ def seed_globals(seed: int, *keys: int | str, device: torch.device | None = None
     _seed(number, device)
 
 
-def seed_globals_at(seed: int, position: int, device: torch.device) -> None:
-    """Seed the global generators for the step at `position`.
+def seed_globals_at(seed: int, *place: int | str, device: torch.device | None = None) -> None:
+    """Seed the global generators for the step or the sample that `place` identifies.
 
     A hash is much quicker than a `SeedSequence`.
     """
-    hashed = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=8)
+    hashed = hashlib.blake2b(" ".join(map(str, (seed, *place))).encode(), digest_size=8)
     _seed(int.from_bytes(hashed.digest()), device)
-
-
-def seed_globals_like(rng: np.random.Generator) -> None:
-    """Seed the host's global generators from the state of `rng`, without advancing it."""
-    _seed(rng.bit_generator.state["state"]["state"] >> 64)
 
 
 def _seed(number: int, device: torch.device | None = None) -> None:
