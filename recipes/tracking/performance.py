@@ -59,7 +59,7 @@ def _is_known(module: nn.Module) -> bool:
 
 
 def track_on_cpu(network: SiamABC, config: TrackerConfig, performance: Performance) -> Track:
-    """Return `network.track`, run by onnxruntime where that is faster: about three times for FBNet.
+    """Return `network.track`, run by onnxruntime on a CPU, for the published backbones.
 
     The graph is traced from the network as it is now, so it follows edits. Code that cannot be
     traced, such as a branch on a tensor's values, stays in PyTorch.

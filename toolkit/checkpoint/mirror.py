@@ -42,9 +42,8 @@ class Mirror:
     """The copy at `config.mirror` of the run in `config.folder`, with its stages."""
 
     def __init__(self, config: RunConfig) -> None:
-        self._recipe, self._folder = config.recipe, config.folder
-        if run_folder.is_stage(self._folder):
-            self._recipe, self._folder = "", self._folder.parent.parent
+        self._folder = run_folder.whole_run(config.folder)
+        self._recipe = config.recipe if self._folder == config.folder else ""
         self._name = without_credentials(str(config.mirror))
         try:
             self._store, root = fsspec.url_to_fs(config.mirror, use_listings_cache=False)

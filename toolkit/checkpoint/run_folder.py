@@ -62,6 +62,11 @@ def is_stage(folder: Path) -> bool:
     return folder.parent.name == "stages" and recipe_of(folder.parent.parent) is not None
 
 
+def whole_run(folder: Path) -> Path:
+    """Return the run that `folder` is a stage of, or else `folder`."""
+    return folder.parent.parent if is_stage(folder) else folder
+
+
 def has_progress(folder: Path) -> bool:
     return bool(checkpoints_in_run(folder) or any(folder.glob("stages/*/checkpoints/step-*")))
 
@@ -107,9 +112,8 @@ def mark_rewound(folder: Path) -> None:
 
 def mark_stepped(folder: Path) -> None:
     """Note that a step was taken with the saved settings. A stage's step counts for its run."""
-    _update_record(folder, stepped=True)
-    if is_stage(folder):
-        mark_stepped(folder.parent.parent)
+    for run in {folder, whole_run(folder)}:
+        _update_record(run, stepped=True)
 
 
 def mark_finished(folder: Path) -> None:
@@ -186,6 +190,6 @@ def _undo_refused_launch(folder: Path, before: set[Path] | None) -> None:
             path.unlink()
         if before is None:
             folder.rmdir()
-    for run in (folder, *[folder.parent.parent] * is_stage(folder)):
+    for run in {folder, whole_run(folder)}:
         if not has_progress(run):
             _update_record(run, stepped=False)

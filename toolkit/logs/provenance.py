@@ -27,7 +27,7 @@ _STARTED = datetime.now().astimezone()
 
 def record_launch(config: RunConfig, processes: int) -> None:
     """Record this program in the run's folder, and say what has changed since its last launch."""
-    run = config.folder.parent.parent if run_folder.is_stage(config.folder) else config.folder
+    run = run_folder.whole_run(config.folder)
     earlier, started = _records(run), _STARTED.isoformat(timespec="milliseconds")
     if earlier and earlier[-1]["time"] == started:
         return
