@@ -24,7 +24,6 @@ from toolkit.stopping import STOP_SIGNALS
 
 _PLACE_FILE, _ATTEMPT = "STEADYLOOP_PLACE_FILE", "TORCHELASTIC_RESTART_COUNT"
 NEEDS_LAUNCH = "--restarts and --accumulate auto need a script that calls launch(train, Config)"
-_PLACE = os.environ.get(_PLACE_FILE)
 _POLL_SECONDS, _SECONDS_TO_EXIT = 0.1, 5
 _INTERRUPTED = 128 + signal.SIGINT
 
@@ -36,13 +35,13 @@ class Retry(Crash):
 
 
 def is_supervised() -> bool:
-    return _PLACE is not None
+    return _PLACE_FILE in os.environ
 
 
 def note_place(folder: Path, step: int) -> None:
     """Tell the supervisor, if there is one, where this process stands in case it dies."""
-    if _PLACE:
-        with open(_PLACE, "r+") as file:  # noqa: PTH123  (Path's costs more, at every step.)
+    if path := os.environ.get(_PLACE_FILE):
+        with open(path, "r+") as file:  # noqa: PTH123  (Path's costs more, at every step.)
             file.write(f"after step {step} of {folder}\n")
 
 
