@@ -91,7 +91,7 @@ def rng_for(seed: int, *keys: int | str) -> np.random.Generator:
     Example:
         noise = rng_for(config.seed, "noise", clock.step).normal(size=8)
     """
-    return np.random.Generator(np.random.PCG64(_sequence(seed, keys)))
+    return np.random.default_rng(_sequence(seed, keys))
 
 
 def seed_globals(seed: int, *keys: int | str, device: torch.device | None = None) -> None:
